@@ -1,0 +1,84 @@
+"""Calls into the CUDA driver: results checked, errors named, and the right context current."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from devaddr.errors import DeviceError, OutOfMemoryError
+
+__all__ = ["Context", "call", "cu", "initialize"]
+
+_OUT_OF_MEMORY = 2
+# After one of these the context is dead, and stays so until the process ends.
+_STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
+
+_initialized_in: int | None = None
+
+
+class DriverError(DeviceError):
+    code = 0
+
+
+def call(function: Callable[..., Any], *args: object) -> Any:
+    """Call the driver, and return its one result, its several, or None."""
+    try:
+        status, *results = function(*args)
+    except (KeyError, ValueError, RuntimeError) as error:  # the driver and the bindings differ in age
+        raise DeviceError(f"{function.__name__} failed: {error}") from error
+    if status == _OUT_OF_MEMORY:
+        raise OutOfMemoryError(f"{function.__name__} failed: {status.name}")
+    if status:
+        failure = DriverError(f"{function.__name__} failed: {status.name} ({int(status)})")
+        failure.code = int(status)
+        raise failure
+    return results[0] if len(results) == 1 else results or None
+
+
+def initialize() -> None:
+    global _initialized_in
+    _refuse_forked()
+    try:
+        (status,) = cu.cuInit(0)
+    except RuntimeError as error:
+        raise DeviceError(f"no NVIDIA driver was found: {str(error).splitlines()[0]}") from None
+    if status:
+        raise DeviceError(f"the NVIDIA driver did not start: {status.name}")
+    _initialized_in = os.getpid()
+
+
+def _refuse_forked() -> None:
+    if _initialized_in not in (None, os.getpid()):
+        raise DeviceError("CUDA cannot be used in a child forked after its first use; use the 'spawn' method")
+
+
+class Context:
+    """A device's primary context, which PyTorch and CuPy share. It is never released."""
+
+    def __init__(self, index: int) -> None:
+        self.device = call(cu.cuDeviceGet, index)
+        self.handle = call(cu.cuDevicePrimaryCtxRetain, self.device)
+        self._lost: str | None = None
+
+    def __call__(self, function: Callable[..., Any], *args: object) -> Any:
+        """`call` with this context current; the thread's own context is current again afterwards."""
+        _refuse_forked()
+        if self._lost:
+            raise DeviceError(f"the device is lost until the process restarts: {self._lost}")
+        try:
+            call(cu.cuCtxPushCurrent, self.handle)
+            try:
+                return call(function, *args)
+            finally:
+                cu.cuCtxPopCurrent()
+        except DriverError as error:
+            if error.code in _STICKY:
+                self._lost = str(error)
+            raise
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cu.cuDeviceGetAttribute, attribute, self.device))

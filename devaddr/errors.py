@@ -1,0 +1,56 @@
+"""What devaddr raises. Each error is also the built-in that a Python user would catch."""
+
+import sys
+import warnings
+
+
+class Error(Exception):
+    """The base of every devaddr error."""
+
+
+class ShapeError(Error, ValueError):
+    """A shape, size or offset does not fit."""
+
+
+class FormatError(Error, ValueError):
+    """A format is unknown, malformed, or cannot hold the tensor."""
+
+
+class DTypeError(Error, TypeError):
+    """A dtype is unknown, or a cast is not defined."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument is wrong in a way that no other error names, such as a read-only `out`."""
+
+
+class CastOverflowError(Error, OverflowError):
+    """A value does not fit the target dtype, under `overflow="raise"`."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """Memory cannot be had, even after the caches were dropped."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device is missing, or its driver failed."""
+
+
+class StateError(Error, RuntimeError):
+    """An address cannot do this now: it was freed, for example."""
+
+
+class FileFormatError(Error, ValueError):
+    """A file is truncated, corrupt, foreign or too new."""
+
+
+class CastOverflowWarning(RuntimeWarning):
+    """A value did not fit the target dtype, under `overflow="warn"`."""
+
+
+def warn(warning: Warning) -> None:
+    """Issue `warning` at the nearest line that is not ours, however deep the call is."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "devaddr":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(warning, stacklevel=level)

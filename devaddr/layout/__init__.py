@@ -1,0 +1,1 @@
+"""Formats, layouts and plans: where elements lie, with no device in sight."""
