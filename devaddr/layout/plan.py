@@ -173,11 +173,9 @@ def _through(cells: list[_Cell], rounds: Sequence[Round], side: int) -> list[_Ce
 
 
 def _padding(rounds: Sequence[Round]) -> Iterator[_Cell]:
-    """What each round adds at the end of each axis, followed through the rounds after it."""
+    """What each round adds at the ends of its axes, followed through the rounds after it."""
     for number, step in enumerate(rounds):
-        shape, padded = step.shape, step.padded
-        for axis in range(len(shape)):
-            if padded[axis] > shape[axis]:
-                low = tuple(size if i == axis else 0 for i, size in enumerate(shape))
-                cell = _Cell.between(low, padded[: axis + 1] + shape[axis + 1 :])
-                yield from _through([cell.mapped(_SRC, lambda _: (0,))], rounds[number:], _DST)
+        ranges = [[(0, size), (size, end)][: 1 + (end > size)] for size, end in zip(step.shape, step.padded)]
+        for corner in itertools.islice(itertools.product(*ranges), 1, None):  # the first is the data
+            cell = _Cell.between(*zip(*corner)).mapped(_SRC, lambda _: (0,))
+            yield from _through([cell], rounds[number:], _DST)
