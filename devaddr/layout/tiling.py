@@ -1,7 +1,7 @@
-"""A plan as tiles for a GPU, one for each block of threads.
+"""A plan as tiles for a GPU.
 
-A block copies the rows of its tile into an *image* of the source in shared memory, converts that into
-an image of the destination, and copies the rows of that out. So global memory is only ever touched in
+A block of threads copies the rows of a tile into an *image* of the source in shared memory, converts that
+into an image of the destination, and copies the rows of that out. So global memory is only ever touched in
 contiguous vectors, and the permutation happens where any order is cheap.
 
 Every tile of a box has the same shape: the last one along a dim steps back over its neighbour, and
@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,9 +25,10 @@ WARP, THREADS = 32, 256
 VECTOR, SECTOR, LINE = 16, 32, 128  # bytes: of a thread's access, of a memory transaction, across all banks
 SLOTS = 4 * THREADS  # the most vectors in an image
 TILE_RANK, ROW_RANK, GRID_RANK = 4, 3, 6
-MAX_BLOCKS = 2**31 - 1
+MAX_TILES = 2**27  # in a job: several such can be numbered in 31 bits
 
-_MAX_IMAGE = 24 << 10  # bytes, gaps included: two fit the shared memory of any GPU
+_MAX_IMAGE = 23 << 10  # bytes, gaps included: any GPU lets a block have two, and a little more
+_MAX_SPAN = 2**32 - 1  # so that threads can keep their offsets in 32 bits
 
 
 class Image(NamedTuple):
@@ -42,6 +43,11 @@ class Image(NamedTuple):
     @property
     def height(self) -> int:
         return math.prod(size for size, _ in self.rows)
+
+    @property
+    def span(self) -> int:
+        """From the first element in memory to the end of the last."""
+        return self.run + sum((size - 1) * stride for size, stride in self.rows)
 
 
 class Loop(NamedTuple):
@@ -83,7 +89,7 @@ class Job(NamedTuple):
     grid: tuple[Axis, ...]
 
     @property
-    def blocks(self) -> int:
+    def tiles(self) -> int:
         return math.prod(axis.tiles for axis in self.grid)
 
     @property
@@ -114,7 +120,7 @@ def schedule(plan: Plan) -> tuple[list[Job], list[Job]]:
 def _jobs(box: Box, src: Element | None, dst: Element) -> Iterator[Job]:
     tile, axes = _tiling(box.dims, box.pad, src, dst)
     grid, outer = list(axes), []
-    while len(grid) > GRID_RANK or Job(0, 0, tile, tuple(grid)).blocks > MAX_BLOCKS:
+    while len(grid) > GRID_RANK or math.prod(axis.tiles for axis in grid) > MAX_TILES:
         grid.remove(axis := min(grid))
         starts = [i * axis.extent for i in range(axis.tiles)]
         starts[-1] -= axis.overlap
@@ -154,18 +160,22 @@ class _Side(NamedTuple):
         return Image(run, tuple((extents[d], self.strides[d]) for d in rows), slots, pitch, tuple(strides))
 
     def holds(self, image: Image) -> bool:
-        size = image.height * image.pitch // self.per_byte
-        return len(image.rows) <= ROW_RANK and image.height * image.slots <= SLOTS and size <= _MAX_IMAGE
+        return (
+            len(image.rows) <= ROW_RANK
+            and image.height * image.slots <= SLOTS
+            and image.height * image.pitch <= _MAX_IMAGE * self.per_byte
+            and image.span <= _MAX_SPAN
+        )
 
-    def aligned(self, sizes: Sequence[int]) -> bool:
-        """Whether every run of the box starts as far into a sector as the first."""
-        return all(stride % (SECTOR * self.per_byte) == 0 for _, stride in self.image(sizes).rows)
+    def aligned(self, dims: Iterable[int]) -> bool:
+        """Whether steps along these dims keep their place in a sector."""
+        return all(self.strides[dim] % (SECTOR * self.per_byte) == 0 for dim in dims)
 
-    def images(self, sizes: Sequence[int], extents: Sequence[int]) -> list[Image]:
+    def images(self, extents: Sequence[int]) -> list[Image]:
         """The ways to lay a tile out. They cost global memory the same, and differ in their banks."""
-        whole, sector = self.image(extents), SECTOR * self.per_byte
-        cuts = [s for s in self.strides if 0 < s < whole.run and s % sector == 0 and self.aligned(sizes)]
-        choices = itertools.product([math.inf, *cuts], range(LINE // VECTOR))
+        order, run = self.order(), self.image(extents).run
+        cuts = [self.strides[dim] for i, dim in enumerate(order) if self.aligned(order[i:])]
+        choices = itertools.product([run, *(cut for cut in cuts if 0 < cut < run)], range(LINE // VECTOR))
         return list(filter(self.holds, dict.fromkeys(self.image(extents, *choice) for choice in choices)))
 
 
@@ -195,7 +205,7 @@ def _tiling(
     neighbours = bool(dims) and dims[0][1:] == (word(src), word(dst))
     if not neighbours or extents[0] % width or pads[0] % width:
         width = 1
-    images = [sides[side].images(sizes, extents) for side in ("src", "dst")]
+    images = [sides[side].images(extents) for side in ("src", "dst")]
     reading, writing, loops = _conversion(extents, width, images, (src, dst))
     blank = pad > 0 or dst_step > word(dst) or (dst.packed and width == 1)  # lone nibbles are ORed in
     return Tile(reading, writing, loops, width > 1, blank), grid
@@ -205,18 +215,18 @@ def _extents(sizes: Sequence[int], sides: Sequence[_Side]) -> list[int]:
     """The shape of a tile: grown, while it fits, along whichever side has the shorter runs."""
     padded = max((dim + 1 for side in sides for dim, pad in enumerate(side.pads) if pad), default=0)
     extents = [*sizes[:padded], *[1] * (len(sizes) - padded)]
-    # Rows that start anywhere waste part of a sector each, so they need to be longer.
-    scales = [side.step / side.per_byte / (1 if side.aligned(sizes) else 4) for side in sides]
 
-    def frontier(side: _Side, length: float) -> Iterator[tuple[float, int]]:
-        for dim in side.order():
+    def frontier(side: _Side) -> Iterator[tuple[float, int]]:
+        order, length = side.order(), side.step / side.per_byte
+        for i, dim in enumerate(order):
             length *= extents[dim] + side.pads[dim]
             if extents[dim] < sizes[dim]:
-                yield length, dim
+                # Rows that start anywhere waste part of a sector each, so they need to be longer.
+                yield length if side.aligned(order[i + 1 :]) else length / 16, dim
                 return
 
     def growths() -> Iterator[list[int]]:
-        for _, dim in sorted(itertools.chain(*map(frontier, sides, scales))):
+        for _, dim in sorted(itertools.chain(*map(frontier, sides))):
             lowest_bit = extents[dim] & -extents[dim]
             for more in (extents[dim], lowest_bit // 2) if lowest_bit == extents[dim] > 1 else (lowest_bit,):
                 yield [*extents[:dim], min(extents[dim] + more, sizes[dim]), *extents[dim + 1 :]]
@@ -270,7 +280,12 @@ def _conversion(
     def trips(warps: Sequence[int]) -> list[int]:
         return [-(-size // (a * b)) for size, a, b in zip(sizes, lanes, warps)]
 
-    warps = min(_shapes(THREADS // WARP), key=lambda warps: (math.prod(trips(warps)), -max(trips(warps))))
+    def work(warps: Sequence[int]) -> int:
+        *outer, inner = sorted(trips(warps))
+        burst = group(*elements) if width == 1 else 1  # lone words are converted this many trips at a time
+        return math.prod(outer) * (_round_up(inner, burst) + 1)
+
+    warps = min(_shapes(THREADS // WARP), key=work)
     firsts = [math.prod((*lanes, *warps)[:i]) for i in range(2 * TILE_RANK)]
     loops = map(Loop, sizes, strides(reading), strides(writing), lanes, warps, firsts, firsts[TILE_RANK:])
     return reading, writing, tuple(loop for _, loop in sorted(zip(trips(warps), loops), reverse=True))

@@ -51,6 +51,8 @@ def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object
         target, get_size, get = f"compute_{arch}", nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
     # Contracting a multiply and an add would round differently from the host.
     options = [f"-arch={target}", "-std=c++17", "-fmad=false", *(f"-D{k}={v}" for k, v in macros.items())]
+    if _call(nvrtc.nvrtcVersion) >= [12, 4]:
+        options.append("-minimal")  # skips declarations that the kernels do not use
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"devaddr.cu", len(headers), texts, names)
     try:

@@ -1,6 +1,6 @@
 // Runs the tiles of layout/tiling.py: rows in, convert, rows out. Only the middle step knows the dtypes,
-// and shapes are data, so one compilation serves a pair of types. kernels.py defines the names in
-// capitals that this file does not, and fills the structs.
+// and shapes are data, so one compilation serves a pair of types. A block takes many tiles of one shape,
+// so each thread works out its places in a tile once. kernels.py defines the macros and fills the structs.
 #include "cast.h"
 
 using namespace cast;
@@ -17,31 +17,37 @@ struct Divisor {
 };
 
 // Lengths, strides and addresses count bytes, or nibbles on a packed side.
-struct Image {
-  struct { Divisor count; u64 stride; } rows[ROW_RANK];
-  Divisor slots, words;  // threads to a row when they move vectors, and when they move single words
-  u32 height, run, pitch;
-  u32 skew;  // the low bits that are set in any stride
+struct Slot { u32 row, column, place; };  // the row's offset in memory; an offset in the row; in the image
+constexpr u32 IDLE = 1 << 30;             // a column past every row
 
-  CAST_INLINE u64 offset(u32 row) const {
-    u64 sum = 0;
+struct Image {
+  struct { Divisor count; u32 stride; } rows[ROW_RANK];
+  Divisor vectors, words;  // threads to a row, for each way of moving it
+  u32 height, run, pitch;
+  u32 skew;  // the low bits that are set in the run or in any stride
+
+  // What thread `n` moves, when `threads` share a row and each takes `length` of it.
+  CAST_INLINE Slot slot(u32 n, Divisor threads, u32 length) const {
+    const u32 column = threads.peel(n) * length;
+    Slot slot{0, n < height ? column : IDLE, n * pitch + column};
 #pragma unroll
-    for (int d = 0; d < ROW_RANK - 1; d++) sum += rows[d].count.peel(row) * rows[d].stride;
-    return sum + row * rows[ROW_RANK - 1].stride;
+    for (int d = 0; d < ROW_RANK; d++) slot.row += (d + 1 < ROW_RANK ? rows[d].count.peel(n) : n) * rows[d].stride;
+    return slot;
   }
 };
 
 struct Axis { u64 magic, src, dst; u32 tiles; u16 extent, overlap; };
-struct Loop { u16 size, step, src, dst, lane_shift, lane_mask, warp_shift, warp_mask; };
+struct Loop { u16 size, log_step, src, dst, src_step, dst_step; u8 lane_shift, lane_mask, warp_shift, warp_mask; };
 
 struct Job {
   u64 src, dst;
-  u64 span;  // of a tile in the source
-  u32 blocks, dst_image;
+  Axis grid[GRID_RANK];
   Image reading, writing;
   Loop loops[TILE_RANK];
-  Axis grid[GRID_RANK];
-  u16 rank, grouped, blank, unused;
+  u32 span;  // of a tile in the source; 0 for zeros
+  u32 tiles, blocks;
+  u32 dst_image;  // where it starts, in vectors
+  u16 rank, grouped, blank;
 };
 static_assert(sizeof(Job) == JOB_BYTES, "kernels.py packs another layout");
 
@@ -55,43 +61,63 @@ struct Batch {
 
 struct Call { u64 dst, src; u32* flag; u32 saturate, parity; };
 
-// ---- Types. Those of 8 bits or fewer are described at run time, so that they share kernels.
+// ---- Types. Those narrower than 16 bits are described at run time, so that they share kernels.
 
-template <class T> struct Fixed : T {
-  CAST_INLINE Fixed(Fields) {}
-};
+using Float8 = SmallFloat<u8>;
+using UFloat8 = SmallFloat<u8, false>;
 
-struct NarrowInt : SmallInt {
-  CAST_INLINE NarrowInt(Fields f) : SmallInt(f.bits, f.is_signed) {}
-};
+template <class T> CAST_INLINE T make(Fields) { return {}; }
+template <> CAST_INLINE SmallInt make(Fields f) { return {f.bits, f.is_signed != 0}; }
+template <> CAST_INLINE Float8 make(Fields f) { return {f.bits, f.mantissa, f.bias, f.specials}; }
+template <> CAST_INLINE UFloat8 make(Fields f) { return {f.bits, f.mantissa, f.bias, f.specials}; }
 
-template <bool SIGNED> struct NarrowFloat : SmallFloat<u8, SIGNED> {
-  CAST_INLINE NarrowFloat(Fields f) : SmallFloat<u8, SIGNED>{f.bits, f.mantissa, f.bias, f.specials} {}
-};
+// Shortcuts that agree with cast.h on numbers in range. Any other value is `rare`, and must be cast again.
+struct Shortcut {
+  bool saturate;
+  u32 bad = 0;
+  bool rare = false;
 
-// A GPU can branch around the work that only NaN and overflow need.
-template <class T> struct Quick : T {
-  using T::T;
-  template <class V> CAST_INLINE typename T::Raw encode(V given, bool saturate, u32& bad) const {
-    const float value = to_odd(given);
-    const u32 code = T::nearest(bits<i32>(value) & MAGNITUDE);
-    return code <= T::largest() ? T::with_sign(code, value) : T::encode(value, saturate, bad);
-  }
-};
+  template <class T> CAST_INLINE auto decode(T type, typename T::Raw raw) { return type.decode(raw); }
+  template <class T, class V> CAST_INLINE auto encode(T type, V value) { return type.encode(value, saturate, bad); }
 
-// The hardware's conversions agree with cast.h on every number in range.
-struct Half : Float16 {
-  CAST_INLINE float decode(Raw raw) const {
+  CAST_INLINE float decode(Float16, u16 raw) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(raw));
-    return value == value ? value : bits<float>(u32(raw) >> 15 << 31 | INF | 1 << 22);
+    rare |= value != value;
+    return value;
   }
-  template <class V> CAST_INLINE Raw encode(V given, bool saturate, u32& bad) const {
+  template <class V> CAST_INLINE u16 encode(Float16, V given) {
     const float value = to_odd(given);
-    if (!(fabsf(value) <= 65504.0f)) return Float16::encode(value, saturate, bad);
-    Raw raw;
+    u16 raw;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(raw) : "f"(value));
+    rare |= sizeof(V) > 1 && !(fabsf(value) <= 65504.0f);
     return raw;
+  }
+
+  template <class V> CAST_INLINE u16 encode(BFloat16 type, V given) {
+    const float value = to_odd(given);
+    rare |= is_float<V> && !(fabsf(value) <= 0x1.fep127f);
+#if __CUDA_ARCH__ >= 800
+    u16 raw;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(raw) : "f"(value));
+    return raw;
+#else
+    return type.nearest(bits<i32>(value));
+#endif
+  }
+
+  // The fields go where a float has them, and a product moves the exponent. Subnormals come out right too.
+  CAST_INLINE float decode(Float8 type, u8 raw) {
+    const u32 code = raw & type.top(), sign = u32(raw) << (32 - type.width) & ~MAGNITUDE;
+    const u32 moved = code << (23 - type.mantissa) | sign;
+    rare |= (code > type.largest()) | (moved == (type.specials == ZERO_NAN ? 1u << 31 : ~0u));
+    return bits<float>(moved) * power_of_two(127 - type.bias);
+  }
+  template <class V> CAST_INLINE u8 encode(Float8 type, V given) {
+    const float value = to_odd(given);
+    const u32 code = type.nearest(bits<i32>(value) & MAGNITUDE);
+    rare |= code > type.largest();
+    return type.with_sign(code, value);
   }
 };
 
@@ -117,7 +143,7 @@ template <class T, bool IS_PACKED> struct Side {
     }
   }
 
-  // To shared memory. A lone nibble must find zero there.
+  // A lone nibble must find zero there.
   template <int N> static CAST_INLINE void store(u8* base, u32 at, Group<Raw, N> group) {
     if constexpr (PACKED) {
       u32 nibbles = 0;
@@ -130,9 +156,7 @@ template <class T, bool IS_PACKED> struct Side {
   }
 
   template <class P> static CAST_INLINE P* global(u64 at) {
-    P* pointer = reinterpret_cast<P*>(at >> PACKED);
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
+    return static_cast<P*>(__cvta_global_to_generic(at >> PACKED));
   }
 
   // The vector that starts `skew` into `low`, and ends in `high`.
@@ -149,115 +173,201 @@ template <class T, bool IS_PACKED> struct Side {
 using Src = Side<SRC_TYPE, SRC_PACKED>;
 using Dst = Side<DST_TYPE, DST_PACKED>;
 
+// Left to itself, the compiler fetches only the words that a shift keeps, in several narrow loads.
+CAST_INLINE uint4 whole(uint4 v) {
+  asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w));
+  return v;
+}
+
+// Left to itself, it also works a thread's places out again for each tile.
+CAST_INLINE void keep(u32& value) { asm volatile("" : "+r"(value)); }
+
 // ---- The three steps
 
-// Reads the aligned vectors that cover each row. All loads are issued before any is waited for.
-CAST_INLINE void read_vectors(const Image& rows, u64 start, u8* image) {
-  constexpr int DEPTH = SLOTS / THREADS;
-  constexpr u32 IDLE = ~0u;
-  uint4 low[DEPTH], high[DEPTH];
-  u32 places[DEPTH];  // in the image, with the skew in the low bits
-#pragma unroll
-  for (int i = 0; i < DEPTH; i++) {
-    u32 row = threadIdx.x + i * THREADS;
-    const u32 column = rows.slots.peel(row) * Src::VECTOR;
-    places[i] = IDLE;
-    if (row >= rows.height || column >= rows.run) continue;
-    const u64 at = start + rows.offset(row) + column;
-    const u32 skew = at % Src::VECTOR;
-    const uint4* vectors = Src::global<uint4>(at - skew);
-    low[i] = vectors[0];
-    if (skew && skew + rows.run - column > Src::VECTOR) high[i] = vectors[1];
-    places[i] = row * rows.pitch + column + skew;
-  }
-#pragma unroll
-  for (int i = 0; i < DEPTH; i++) {
-    if (places[i] == IDLE) continue;
-    if (const u32 skew = places[i] % Src::VECTOR) low[i] = Src::shifted(low[i], high[i], skew);
-    reinterpret_cast<uint4*>(image)[places[i] / Src::VECTOR] = low[i];
-  }
-}
+// A thread's part in moving one image from or to global memory.
+template <class S> struct Rows {
+  static constexpr int DEPTH = SLOTS / THREADS;
+  const Image& image;
+  uint4* const vectors;
+  Slot slots[DEPTH];
 
-// For the tiles at the ends of the source, where a vector could leave the allocation.
-CAST_INLINE void read_words(const Image& rows, u64 start, u8* image) {
+  CAST_INLINE Rows(const Image& image, uint4* vectors) : image(image), vectors(vectors) {
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+      slots[i] = image.slot(threadIdx.x + i * THREADS, image.vectors, S::VECTOR);
+      keep(slots[i].row), keep(slots[i].column), keep(slots[i].place);
+    }
+  }
+
+  CAST_INLINE u8* bytes() const { return reinterpret_cast<u8*>(vectors); }
+
+  CAST_INLINE void clear() const {
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < rows.height * rows.words.size; i += THREADS) {
-    u32 row = i;
-    const u32 column = rows.words.peel(row) * Src::WORD << Src::PACKED;
-    const u64 at = start + rows.offset(row) + column;
-    const Src::Raw* words = Src::global<Src::Raw>(at);
-    Src::Raw word = words[0];
-#if SRC_PACKED
-    if (at % 2) word = word >> 4 | (column + 1 < rows.run ? words[1] << 4 : 0);
-#endif
-    *reinterpret_cast<Src::Raw*>(image + ((row * rows.pitch + column) >> Src::PACKED)) = word;
+    for (u32 i = threadIdx.x; i < image.height * image.pitch / S::VECTOR; i += THREADS) vectors[i] = {};
   }
-}
 
-struct Converter {
-  const Src::Type from;
-  const Dst::Type to;
-  const u8* __restrict__ src;
-  u8* __restrict__ dst;
-  bool saturate;
-  u32 bad;
+  CAST_INLINE bool aligned(u64 start) const { return (u32(start) | image.skew) % S::VECTOR == 0; }
+  CAST_INLINE bool busy(int i) const { return slots[i].column < image.run; }
+  CAST_INLINE uint4& shared(int i) const { return *reinterpret_cast<uint4*>(bytes() + (slots[i].place >> S::PACKED)); }
+  CAST_INLINE u64 address(u64 start, int i) const { return start + (slots[i].row + slots[i].column); }
 
-  template <int N, int D = TILE_RANK - 1> CAST_INLINE void run(const Loop* loops, u32 in = 0, u32 out = 0) {
-    if constexpr (D < 0) {
-      const auto given = Src::load<N>(src, in);
-      Group<Dst::Raw, N> result;
+  // Reads the aligned vectors that cover each row. All loads are issued before any is waited for.
+  template <bool ALIGNED> CAST_INLINE void read(u64 start) const {
+    uint4 low[DEPTH] = {}, high[DEPTH] = {};  // left unset, they would hold registers from tile to tile
+    const auto skew = [&](int i) { return ALIGNED ? 0 : u32(address(start, i)) % S::VECTOR; };
 #pragma unroll
-      for (int i = 0; i < N; i++) result.words[i] = to.encode(from.decode(given.words[i]), saturate, bad);
-      Dst::store(dst, out, result);
-    } else {
-      const Loop loop = loops[D];
-      u32 i = (threadIdx.x >> loop.lane_shift & loop.lane_mask) | (threadIdx.x >> loop.warp_shift & loop.warp_mask);
+    for (int i = 0; i < DEPTH; i++) {
+      const uint4* from = S::template global<uint4>(address(start, i) - skew(i));
+      if (busy(i)) low[i] = from[0];
+      if (skew(i) && slots[i].column + S::VECTOR < image.run + skew(i)) high[i] = from[1];
+    }
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++)
+      if (busy(i)) shared(i) = ALIGNED ? low[i] : S::shifted(low[i], whole(high[i]), skew(i));
+  }
+
+  // For the tiles at the ends of the source, where a vector could leave the allocation.
+  CAST_INLINE void read_words(u64 start) const {
 #pragma unroll 1
-      for (; i < loop.size; i += loop.step) run<N, D - 1>(loops, in + i * loop.src, out + i * loop.dst);
+    for (u32 i = threadIdx.x; i < image.height * image.words.size; i += THREADS) {
+      const Slot slot = image.slot(i, image.words, S::WORD << S::PACKED);
+      const u64 at = start + slot.row + slot.column;
+      const auto* from = S::template global<typename S::Raw>(at);
+      auto word = from[0];
+      if constexpr (S::PACKED)
+        if (at % 2) word = word >> 4 | (slot.column + 1 < image.run ? from[1] << 4 : 0);
+      *reinterpret_cast<typename S::Raw*>(bytes() + (slot.place >> S::PACKED)) = word;
+    }
+  }
+
+  CAST_INLINE void write(u64 start) const {
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++)
+      if (busy(i)) *S::template global<uint4>(address(start, i)) = shared(i);
+  }
+
+  // The whole sectors of a row go as vectors. What is left at its ends goes by words, neighbours together.
+  CAST_INLINE void write_ragged(u64 start, u32 parity) const {
+    const auto head = [&](Slot slot) { return least(-u32(start + slot.row) % S::SECTOR, image.run); };
+    const auto body = [&](Slot slot) { return (image.run - head(slot)) & -S::SECTOR; };
+#pragma unroll
+    for (const Slot& slot : slots) {
+      if (slot.column >= body(slot)) continue;
+      const uint4* from = vectors + (slot.place + head(slot)) / S::VECTOR;
+      const u32 skew = head(slot) % S::VECTOR;
+      *S::template global<uint4>(start + slot.row + (slot.column + head(slot))) =
+          S::shifted(whole(from[0]), whole(from[skew != 0]), skew);
+    }
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < image.height * image.words.size; i += THREADS) {
+      const Slot slot = image.slot(i, image.words, S::WORD);
+      const u32 jump = slot.column < head(slot) ? 0 : body(slot), column = slot.column + jump;
+      if (column >= image.run) continue;
+      const auto word = [&](i32 move) { return S::template load<1>(bytes(), slot.place + jump + move).words[0]; };
+      const u64 at = start + slot.row + column;
+      auto* to = S::template global<typename S::Raw>(at);
+      if constexpr (S::PACKED) {
+        // Two blocks may each own half of a byte. A launch settles one half of every byte, so neither is lost.
+        if (at % 2 != parity) continue;
+        const i32 partner = parity ? -1 : 1, shift = 4 * parity;
+        *to = word(0) << shift | (column + partner < image.run ? word(partner) << (4 - shift) : *to & 0xf0 >> shift);
+      } else {
+        *to = word(0);
+      }
     }
   }
 };
 
-// Whole sectors of a row go as vectors. What is left at its ends goes word by word, neighbours together.
-CAST_INLINE void write(const Image& rows, u64 start, const u8* image, u32 parity) {
-  const bool ragged = (u32(start) | rows.skew | rows.run) % Dst::VECTOR;
-  const u32 mask = (ragged ? Dst::SECTOR : Dst::VECTOR) - 1;
-  const auto head = [&](u64 at) { return least(-u32(at) & mask, rows.run); };
-  const auto body = [&](u64 at) { return (rows.run - head(at)) & ~mask; };
+// The places in both images that one thread converts.
+struct Share {
+  const Loop* loops;
+  u32 first_in = 0, first_out = 0, trips[TILE_RANK], busy = true;
 
-#pragma unroll 1
-  for (u32 i = threadIdx.x; i < rows.height * rows.slots.size; i += THREADS) {
-    u32 row = i, column = rows.slots.peel(row) * Dst::VECTOR;
-    const u64 at = start + rows.offset(row);
-    if (column >= body(at)) continue;
-    column += head(at);
-    const uint4* vectors = reinterpret_cast<const uint4*>(image) + (row * rows.pitch + column) / Dst::VECTOR;
-    uint4 vector = vectors[0];
-    if (const u32 skew = column % Dst::VECTOR) vector = Dst::shifted(vector, vectors[1], skew);
-    *Dst::global<uint4>(at + column) = vector;
+  CAST_INLINE Share(const Loop* loops) : loops(loops) {
+#pragma unroll
+    for (int d = 0; d < TILE_RANK; d++) {
+      const Loop& loop = loops[d];
+      const u32 i = (threadIdx.x >> loop.lane_shift & loop.lane_mask) |
+                    (threadIdx.x >> loop.warp_shift & loop.warp_mask);
+      first_in += i * loop.src, first_out += i * loop.dst, busy &= i < loop.size;
+      keep(trips[d] = ((loop.size - 1 - i) >> loop.log_step) + 1);
+    }
+    keep(first_in), keep(first_out), keep(busy);
   }
-  if (!ragged) return;
 
+  // Calls `visit` where each run of the innermost loop starts.
+  template <class F> CAST_INLINE void runs(F visit) const { nest<TILE_RANK - 1>(visit, first_in, first_out); }
+
+  template <int D, class F> CAST_INLINE void nest(F visit, u32 in, u32 out) const {
+    u32 left = trips[D];
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < rows.height * rows.words.size; i += THREADS) {
-    u32 row = i, column = rows.words.peel(row) * Dst::WORD;
-    const u64 at = start + rows.offset(row);
-    if (column >= head(at)) column += body(at);
-    if (column >= rows.run) continue;
-    const auto word_at = [&](u32 column) { return Dst::load<1>(image, row * rows.pitch + column).words[0]; };
-    Dst::Raw* place = Dst::global<Dst::Raw>(at + column);
-#if DST_PACKED
-    // Two blocks may each own half of a byte. A launch settles one half of every byte, so neither is lost.
-    if ((at + column) % 2 != parity) continue;
-    const u32 partner = parity ? column - 1 : column + 1, shift = 4 * parity;
-    *place = word_at(column) << shift | (partner < rows.run ? word_at(partner) << (4 - shift) : *place & 0xf0 >> shift);
-#else
-    *place = word_at(column);
-#endif
+    do {
+      if constexpr (D > 1) nest<D - 1>(visit, in, out);
+      else visit(in, out);
+      in += loops[D].src_step, out += loops[D].dst_step;
+    } while (--left);
   }
+};
+
+// Returns whether a value overflowed.
+CAST_INLINE bool convert(const Share& share, bool grouped, Src::Type from, const u8* src, Dst::Type to, u8* dst,
+                         bool saturate) {
+  using In = Group<Src::Raw, GROUP>;
+  using Out = Group<Dst::Raw, GROUP>;
+  const u32 trips = share.trips[0], in_step = share.loops[0].src_step, out_step = share.loops[0].dst_step;
+  Shortcut shortcut{saturate};
+  const auto exact = [&](Src::Raw raw) { return to.encode(from.decode(raw), saturate, shortcut.bad); };
+  const auto cast = [&](In given) {
+    Out result;
+#pragma unroll
+    for (int i = 0; i < GROUP; i++) {
+      if constexpr (Dst::PACKED) result.words[i] = exact(given.words[i]);  // a nibble cannot be written again
+      else result.words[i] = shortcut.encode(to, shortcut.decode(from, given.words[i]));
+    }
+    return result;
+  };
+
+  share.runs([&](u32 in, u32 out) {
+    u32 done = 0;
+    if (grouped) {
+#pragma unroll 1
+      do Dst::store(dst, out + done * out_step, cast(Src::load<GROUP>(src, in + done * in_step)));
+      while (++done < trips);
+      return;
+    }
+#pragma unroll 1
+    do {  // several trips at once, so that their loads overlap; the last may repeat
+      const auto trip = [&](int i) { return i ? least(done + i, trips - 1) : done; };
+      In given;
+#pragma unroll
+      for (int i = 0; i < GROUP; i++) given.words[i] = Src::load<1>(src, in + trip(i) * in_step).words[0];
+      const Out result = cast(given);
+#pragma unroll
+      for (int i = 0; i < GROUP; i++) Dst::store<1>(dst, out + trip(i) * out_step, {result.words[i]});
+    } while ((done += GROUP) < trips);
+  });
+
+  if (shortcut.rare) {
+    shortcut.bad = 0;
+    share.runs([&](u32 in, u32 out) {
+#pragma unroll 1
+      for (u32 i = 0; i < trips * GROUP; i += grouped ? 1 : GROUP) {
+        const u32 trip = i / GROUP, word = i % GROUP;
+        const Src::Raw raw = Src::load<1>(src, in + trip * in_step + word * Src::WORD).words[0];
+        Dst::store<1>(dst, out + trip * out_step + word * Dst::WORD, {exact(raw)});
+      }
+    });
+  }
+  return shortcut.bad;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) transform(const Call call, const Batch batch) {
+#if __CUDA_ARCH__ < 700  // where the attribute is an error
+#undef __grid_constant__
+#define __grid_constant__
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
+transform(const Call call, const __grid_constant__ Batch batch) {
   extern __shared__ uint4 shared[];
 
   u32 block = blockIdx.x, number = 0;
@@ -265,32 +375,45 @@ extern "C" __global__ void __launch_bounds__(THREADS) transform(const Call call,
   while (block >= batch.jobs[number].blocks) block -= batch.jobs[number++].blocks;
   const Job& job = batch.jobs[number];
 
-  u64 src = (call.src << Src::PACKED) + job.src, dst = (call.dst << Dst::PACKED) + job.dst;
+  // A block has at most a tile for each lane of a warp, so one warp finds where they all start at once.
+  __shared__ ulonglong2 starts[32];
+  if (threadIdx.x < 32) {
+    u64 src = (call.src << Src::PACKED) + job.src, dst = (call.dst << Dst::PACKED) + job.dst;
 #pragma unroll 1
-  for (u32 d = 0; d < job.rank; d++) {
-    const Axis& axis = job.grid[d];
-    const u32 rest = __umul64hi(2 * block, axis.magic), tile = block - rest * axis.tiles;
-    const u64 index = u64(tile) * axis.extent - (tile + 1 == axis.tiles ? axis.overlap : 0);
-    src += index * axis.src, dst += index * axis.dst, block = rest;
+    for (u32 d = 0, n = block + threadIdx.x * job.blocks; d < job.rank; d++) {
+      const Axis& axis = job.grid[d];
+      const u32 rest = __umul64hi(2 * n, axis.magic), tile = n - rest * axis.tiles;
+      const u64 index = u64(tile) * axis.extent - (tile + 1 == axis.tiles ? axis.overlap : 0);
+      src += index * axis.src, dst += index * axis.dst, n = rest;
+    }
+    starts[threadIdx.x] = {src, dst};
   }
 
-  u8* const src_image = reinterpret_cast<u8*>(shared);
-  u8* const dst_image = src_image + job.dst_image;
-  if (job.blank) {
+  const Rows<Src> reading(job.reading, shared);
+  const Rows<Dst> writing(job.writing, shared + job.dst_image);
+  const Share share(job.loops);
+  const auto from = make<Src::Type>(batch.src);
+  const auto to = make<Dst::Type>(batch.dst);
+  bool bad = false;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < job.writing.height * job.writing.pitch / Dst::VECTOR; i += THREADS)
-      reinterpret_cast<uint4*>(dst_image)[i] = {};
-  }
-  if (job.span) {
-    const u64 first = src / Src::VECTOR * 16, last = (src + job.span - 1) / Src::VECTOR * 16;
-    if (first >= call.src + batch.low && last + 16 <= call.src + batch.high) read_vectors(job.reading, src, src_image);
-    else read_words(job.reading, src, src_image);
+  for (u32 turn = 0; block + turn * job.blocks < job.tiles; turn++) {
+    if (Dst::PACKED || !turn) {  // padding stays zero, but nibbles are ORed into zeros each time
+      __syncthreads();
+      if (job.blank) writing.clear();
+    }
+    if (job.span) {
+      const u64 src = starts[turn].x, first = src / Src::VECTOR * 16, last = (src + job.span - 1) / Src::VECTOR * 16;
+      if (reading.aligned(src)) reading.read<true>(src);
+      else if (first >= call.src + batch.low && last + 16 <= call.src + batch.high) reading.read<false>(src);
+      else reading.read_words(src);
+      __syncthreads();
+      if (share.busy) bad |= convert(share, job.grouped, from, reading.bytes(), to, writing.bytes(), call.saturate);
+    }
     __syncthreads();
-    Converter converter{batch.src, batch.dst, src_image, dst_image, call.saturate != 0, 0};
-    if (job.grouped) converter.run<GROUP>(job.loops);
-    else converter.run<1>(job.loops);
-    if (converter.bad && call.flag) *call.flag = 1;
+    if (!call.dst) continue;
+    const u64 dst = starts[turn].y;
+    if (writing.aligned(dst)) writing.write(dst);
+    else writing.write_ragged(dst, call.parity);
   }
-  __syncthreads();
-  if (call.dst) write(job.writing, dst, dst_image, call.parity);
+  if (bad && call.flag) *call.flag = 1;
 }

@@ -1,0 +1,104 @@
+"""What can be known about the CUDA kernels with no driver: that they compile, and how plans are tiled."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+import pytest
+
+from devaddr.dtypes import Array, resolve
+from devaddr.errors import DeviceError
+from devaddr.layout import tiling
+from devaddr.layout.format import Format
+from devaddr.layout.layout import Element, device_layout
+from devaddr.layout.plan import plan
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+from devaddr.backends.cuda import nvrtc
+from devaddr.backends.cuda.kernels import Variant, build
+
+needs_nvrtc = pytest.mark.skipif(nvrtc.version() is None, reason="NVRTC is not installed")
+
+# Each kind of type is here as a source and as a destination, packed ones too.
+CASTS = [
+    ("float32", "float16"),
+    ("float16", "bfloat16"),
+    ("bfloat16", "float8_e4m3fn"),
+    ("float4_e2m1fn", "int4"),
+    ("int4", "float8_e8m0fnu"),
+    ("float8_e8m0fnu", "bool"),
+    ("bool", "float64"),
+    ("float64", "int64"),
+    ("uint64", "float32"),
+]
+
+
+def variant(src: str, dst: str) -> Variant:
+    return Variant.of(*(Element(dtype, packed=dtype.bits == 4) for dtype in map(resolve, (src, dst))))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("capability", [75, 90])
+@pytest.mark.parametrize(("src", "dst"), CASTS)
+def test_a_known_gpu_gets_a_cubin(src: str, dst: str, capability: int) -> None:
+    assert build(variant(src, dst), capability).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+def test_a_newer_gpu_gets_ptx_with_no_division_or_local_memory() -> None:
+    ptx = build(variant("int8", "int8"), 990).decode()
+    assert ".entry transform" in ptx
+    assert not [word for word in ("div.", "rem.", ".local") if word in ptx]
+
+
+@needs_nvrtc
+def test_a_failed_compilation_says_why() -> None:
+    with pytest.raises(DeviceError, match="undeclared_name"):
+        nvrtc.compile("__global__ void kernel() { undeclared_name(); }", {}, {}, 90)
+    with pytest.raises(DeviceError, match="not sm_35"):
+        nvrtc.compile("", {}, {}, 35)
+
+
+@pytest.mark.parametrize(
+    ("driver", "compiler", "remedy"),
+    [(12040, None, "cuda12"), (13000, None, "cuda13"), (12080, (13, 0), "cuda12"), (13000, (12, 9), None)],
+)
+def test_an_unusable_compiler_names_the_extra(
+    monkeypatch: pytest.MonkeyPatch, driver: int, compiler: tuple[int, int] | None, remedy: str | None
+) -> None:
+    monkeypatch.setattr(nvrtc, "call", lambda _: driver)
+    monkeypatch.setattr(nvrtc, "version", lambda: compiler)
+    reason = nvrtc.unusable()
+    assert reason is None if remedy is None else f"devaddr[{remedy}]" in str(reason)
+
+
+def test_similar_dtypes_share_a_kernel() -> None:
+    assert variant("float8_e5m2", "int2") == variant("float6_e2m3fn", "uint1")
+    assert variant("complex64", "complex32") == variant("float32", "float16")
+    assert variant("float32", "float32") == variant("int32", "int32")
+
+
+def written(job: tiling.Job) -> Array:
+    """The offset of every byte that a job's tiles store."""
+    moves = [np.arange(size) * stride for size, stride in ((job.tile.dst.run, 1), *job.tile.dst.rows)]
+    for axis in job.grid:
+        starts = np.arange(axis.tiles) * axis.extent
+        starts[-1] -= axis.overlap
+        moves.append(starts * axis.dst)
+    return np.ravel(sum(np.ix_(*moves), np.array(job.dst)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    list(itertools.product([(2, 17, 55, 55), (65, 3, 7, 7)], ["NHWC", "NC1HWC0", "FRACTAL_Z", "FRACTAL_NZ"])),
+)
+def test_tiles_cover_the_destination_and_repeat_little(shape: tuple[int, ...], name: str) -> None:
+    src = device_layout(shape, resolve("float32"), Format("ND"))
+    dst = device_layout(shape, resolve("float16"), Format(name))
+    counts = np.bincount(
+        np.concatenate([written(job) for jobs in tiling.schedule(plan(src, dst)) for job in jobs])
+    )
+    assert len(counts) == dst.nbytes and counts.all()
+    assert counts.mean() < 1.25
