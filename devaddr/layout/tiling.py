@@ -167,15 +167,14 @@ class _Side(NamedTuple):
             and image.span <= _MAX_SPAN
         )
 
-    def aligned(self, dims: Iterable[int]) -> bool:
-        """Whether steps along these dims keep their place in a sector."""
-        return all(self.strides[dim] % (SECTOR * self.per_byte) == 0 for dim in dims)
+    def aligned(self, steps: Iterable[int]) -> bool:
+        return all(step % (SECTOR * self.per_byte) == 0 for step in steps)
 
     def images(self, extents: Sequence[int]) -> list[Image]:
         """The ways to lay a tile out. They cost global memory the same, and differ in their banks."""
-        order, run = self.order(), self.image(extents).run
-        cuts = [self.strides[dim] for i, dim in enumerate(order) if self.aligned(order[i:])]
-        choices = itertools.product([run, *(cut for cut in cuts if 0 < cut < run)], range(LINE // VECTOR))
+        strides, run = sorted(self.strides), self.image(extents).run
+        cuts = [stride for i, stride in enumerate(strides) if 0 < stride < run and self.aligned(strides[i:])]
+        choices = itertools.product([run, *cuts], range(LINE // VECTOR))
         return list(filter(self.holds, dict.fromkeys(self.image(extents, *choice) for choice in choices)))
 
 
@@ -222,7 +221,8 @@ def _extents(sizes: Sequence[int], sides: Sequence[_Side]) -> list[int]:
             length *= extents[dim] + side.pads[dim]
             if extents[dim] < sizes[dim]:
                 # Rows that start anywhere waste part of a sector each, so they need to be longer.
-                yield length if side.aligned(order[i + 1 :]) else length / 16, dim
+                steps = (extents[dim] * side.strides[dim], *(side.strides[d] for d in order[i + 1 :]))
+                yield length if side.aligned(steps) else length / 16, dim
                 return
 
     def growths() -> Iterator[list[int]]:

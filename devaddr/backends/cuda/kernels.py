@@ -22,8 +22,10 @@ _SOURCE = Path(__file__).with_name("transform.cu")
 _CAST = Path(__file__).parents[2] / "engine" / "native" / "cast.h"
 
 # The structs of transform.cu.
-_AXIS, _IMAGE, _LOOP = "3QI2H", "3I" * tiling.ROW_RANK + "8I", "6H4B"
-_JOB = struct.Struct("<2Q" + _AXIS * tiling.GRID_RANK + _IMAGE * 2 + _LOOP * tiling.TILE_RANK + "4I3H2x")
+_AXIS, _IMAGE, _LOOP = "3QI2H", "3I" * tiling.ROW_RANK + "6I", "6H4B"
+_JOB = struct.Struct(
+    "<2Q" + _AXIS * tiling.GRID_RANK + _IMAGE * 2 + "2I" + _LOOP * tiling.TILE_RANK + "4I3H2x"
+)
 _HEADER = struct.Struct("<2Q" + "5i4x" * 2)
 _CALL_BYTES = 32
 _JOBS = (4096 - _CALL_BYTES - _HEADER.size) // _JOB.size  # what every driver accepts as parameters
@@ -141,10 +143,8 @@ def _pack(plan: Plan, job: Job, blocks: int) -> bytes:
     for axis in job.grid:
         fields += [-(-(2**63) // axis.tiles), axis.src, axis.dst, axis.tiles, axis.extent, axis.overlap]
     fields += [0] * 6 * (tiling.GRID_RANK - len(job.grid))
-    reading = tile.src or tile.dst
-    fields += _image(reading, -(-reading.run // (tiling.word(src) * src.per_byte)))
-    ends = 2 * (tiling.SECTOR * dst.per_byte - tiling.word(dst))
-    fields += _image(tile.dst, min(tile.dst.run, ends) // tiling.word(dst))
+    ends = min(tile.dst.run, 2 * (tiling.SECTOR * dst.per_byte - tiling.word(dst))) // tiling.word(dst)
+    fields += [*_image(tile.src or tile.dst), *_image(tile.dst), *_divisor(ends)]
     for loop in tile.loops:
         step = loop.lanes * loop.warps
         move = step if step < loop.size else 0  # a step that is never taken may not fit its field
@@ -160,12 +160,12 @@ def _pack(plan: Plan, job: Job, blocks: int) -> bytes:
     return _JOB.pack(*fields, len(job.grid), tile.grouped, tile.blank)
 
 
-def _image(image: Image, words: int) -> list[int]:
+def _image(image: Image) -> list[int]:
     fields, skew = [], image.run & 0xFF
     for size, stride in (*image.rows, *[(1, 0)] * (tiling.ROW_RANK - len(image.rows))):
         fields += [*_divisor(size), stride]
         skew |= stride & 0xFF
-    return [*fields, *_divisor(image.slots), *_divisor(words), image.height, image.run, image.pitch, skew]
+    return [*fields, *_divisor(image.slots), image.height, image.run, image.pitch, skew]
 
 
 def _divisor(size: int) -> tuple[int, int]:

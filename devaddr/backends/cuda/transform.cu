@@ -5,44 +5,62 @@
 
 using namespace cast;
 
-// Division by multiplication: `magic` is 2^(bits - 1) / size, rounded up.
+// Hides where values come from. Left to itself, the compiler works a thread's places out again for each tile,
+// or spills registers to hold all that follows from them.
+template <class... T> CAST_INLINE void keep(T&... values) {
+  const auto one = [](auto& value) { asm volatile("" : "+r"(value)); };
+  (one(values), ...);
+}
+
+// It also fetches only the words that a shift needs, in several narrow loads.
+CAST_INLINE uint4 whole(uint4 v) { return keep(v.x, v.y, v.z, v.w), v; }
+
+// ---- Parameters. Lengths, strides and addresses count bytes, or nibbles on a packed side.
+
+// Division by multiplication: `magic` is 2^31 / size, rounded up.
 struct Divisor {
   u32 size, magic;
   // Removes the lowest digit of `n`, and returns it.
   CAST_INLINE u32 peel(u32& n) const {
-    const u32 whole = n;
+    const u32 before = n;
     n = __umulhi(2 * n, magic);
-    return whole - n * size;
+    return before - n * size;
   }
 };
 
-// Lengths, strides and addresses count bytes, or nibbles on a packed side.
-struct Slot { u32 row, column, place; };  // the row's offset in memory; an offset in the row; in the image
-constexpr u32 IDLE = 1 << 30;             // a column past every row
+// The part of a row that one thread moves.
+struct Slot {
+  static constexpr u32 IDLE = 0xffff;  // a column past every row
+  u32 row;                             // where the row starts in memory
+  u32 halves;                          // the next two, in one register
+  CAST_INLINE u32 column() const { return halves & 0xffff; }
+  CAST_INLINE u32 place() const { return halves >> 16; }  // in the image
+};
 
 struct Image {
   struct { Divisor count; u32 stride; } rows[ROW_RANK];
-  Divisor vectors, words;  // threads to a row, for each way of moving it
+  Divisor vectors;  // threads to a row
   u32 height, run, pitch;
   u32 skew;  // the low bits that are set in the run or in any stride
 
   // What thread `n` moves, when `threads` share a row and each takes `length` of it.
   CAST_INLINE Slot slot(u32 n, Divisor threads, u32 length) const {
     const u32 column = threads.peel(n) * length;
-    Slot slot{0, n < height ? column : IDLE, n * pitch + column};
+    Slot slot{0, n < height ? (n * pitch + column) << 16 | column : Slot::IDLE};
 #pragma unroll
     for (int d = 0; d < ROW_RANK; d++) slot.row += (d + 1 < ROW_RANK ? rows[d].count.peel(n) : n) * rows[d].stride;
     return slot;
   }
 };
 
-struct Axis { u64 magic, src, dst; u32 tiles; u16 extent, overlap; };
+struct Axis { u64 magic, src, dst; u32 tiles; u16 extent, overlap; };  // magic: 2^63 / tiles, rounded up
 struct Loop { u16 size, log_step, src, dst, src_step, dst_step; u8 lane_shift, lane_mask, warp_shift, warp_mask; };
 
 struct Job {
   u64 src, dst;
   Axis grid[GRID_RANK];
   Image reading, writing;
+  Divisor ends;  // threads to a row of the destination, one for each word that its ends may have
   Loop loops[TILE_RANK];
   u32 span;  // of a tile in the source; 0 for zeros
   u32 tiles, blocks;
@@ -53,8 +71,10 @@ static_assert(sizeof(Job) == JOB_BYTES, "kernels.py packs another layout");
 
 struct Fields { i32 bits, is_signed, mantissa, bias, specials, unused; };
 
+struct Bounds { u64 low, high; };  // in bytes
+
 struct Batch {
-  u64 low, high;  // the bytes of the source that may be read
+  Bounds readable;  // counted from the source's pointer
   Fields src, dst;
   Job jobs[JOBS];
 };
@@ -70,6 +90,12 @@ template <class T> CAST_INLINE T make(Fields) { return {}; }
 template <> CAST_INLINE SmallInt make(Fields f) { return {f.bits, f.is_signed != 0}; }
 template <> CAST_INLINE Float8 make(Fields f) { return {f.bits, f.mantissa, f.bias, f.specials}; }
 template <> CAST_INLINE UFloat8 make(Fields f) { return {f.bits, f.mantissa, f.bias, f.specials}; }
+
+// Descriptions take registers: past a weight of 1, a third block on each multiprocessor would spill.
+template <class T> constexpr int weight = 0;
+template <> constexpr int weight<SmallInt> = 1;
+template <> constexpr int weight<Float8> = 1;
+template <> constexpr int weight<UFloat8> = 2;
 
 // Shortcuts that agree with cast.h on numbers in range. Any other value is `rare`, and must be cast again.
 struct Shortcut {
@@ -159,6 +185,11 @@ template <class T, bool IS_PACKED> struct Side {
     return static_cast<P*>(__cvta_global_to_generic(at >> PACKED));
   }
 
+  // Whether the aligned vectors that hold a range may all be read.
+  static CAST_INLINE bool covered(u64 at, u32 length, Bounds bounds) {
+    return at / VECTOR * 16 >= bounds.low && (at + length - 1) / VECTOR * 16 + 16 <= bounds.high;
+  }
+
   // The vector that starts `skew` into `low`, and ends in `high`.
   static CAST_INLINE uint4 shifted(uint4 low, uint4 high, u32 skew) {
     const u32 shift = skew * (PACKED ? 4 : 8);
@@ -173,15 +204,6 @@ template <class T, bool IS_PACKED> struct Side {
 using Src = Side<SRC_TYPE, SRC_PACKED>;
 using Dst = Side<DST_TYPE, DST_PACKED>;
 
-// Left to itself, the compiler fetches only the words that a shift keeps, in several narrow loads.
-CAST_INLINE uint4 whole(uint4 v) {
-  asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w));
-  return v;
-}
-
-// Left to itself, it also works a thread's places out again for each tile.
-CAST_INLINE void keep(u32& value) { asm volatile("" : "+r"(value)); }
-
 // ---- The three steps
 
 // A thread's part in moving one image from or to global memory.
@@ -193,10 +215,12 @@ template <class S> struct Rows {
 
   CAST_INLINE Rows(const Image& image, uint4* vectors) : image(image), vectors(vectors) {
 #pragma unroll
-    for (int i = 0; i < DEPTH; i++) {
-      slots[i] = image.slot(threadIdx.x + i * THREADS, image.vectors, S::VECTOR);
-      keep(slots[i].row), keep(slots[i].column), keep(slots[i].place);
-    }
+    for (int i = 0; i < DEPTH; i++) slots[i] = image.slot(threadIdx.x + i * THREADS, image.vectors, S::VECTOR);
+  }
+
+  CAST_INLINE void keep_slots() {
+#pragma unroll
+    for (Slot& slot : slots) keep(slot.row, slot.halves);
   }
 
   CAST_INLINE u8* bytes() const { return reinterpret_cast<u8*>(vectors); }
@@ -207,9 +231,9 @@ template <class S> struct Rows {
   }
 
   CAST_INLINE bool aligned(u64 start) const { return (u32(start) | image.skew) % S::VECTOR == 0; }
-  CAST_INLINE bool busy(int i) const { return slots[i].column < image.run; }
-  CAST_INLINE uint4& shared(int i) const { return *reinterpret_cast<uint4*>(bytes() + (slots[i].place >> S::PACKED)); }
-  CAST_INLINE u64 address(u64 start, int i) const { return start + (slots[i].row + slots[i].column); }
+  CAST_INLINE bool busy(int i) const { return slots[i].column() < image.run; }
+  CAST_INLINE uint4& shared(int i) const { return vectors[slots[i].place() / S::VECTOR]; }
+  CAST_INLINE u64 address(u64 start, int i) const { return start + (slots[i].row + slots[i].column()); }
 
   // Reads the aligned vectors that cover each row. All loads are issued before any is waited for.
   template <bool ALIGNED> CAST_INLINE void read(u64 start) const {
@@ -219,7 +243,7 @@ template <class S> struct Rows {
     for (int i = 0; i < DEPTH; i++) {
       const uint4* from = S::template global<uint4>(address(start, i) - skew(i));
       if (busy(i)) low[i] = from[0];
-      if (skew(i) && slots[i].column + S::VECTOR < image.run + skew(i)) high[i] = from[1];
+      if (skew(i) && slots[i].column() + S::VECTOR < image.run + skew(i)) high[i] = from[1];
     }
 #pragma unroll
     for (int i = 0; i < DEPTH; i++)
@@ -227,16 +251,26 @@ template <class S> struct Rows {
   }
 
   // For the tiles at the ends of the source, where a vector could leave the allocation.
-  CAST_INLINE void read_words(u64 start) const {
+  CAST_INLINE void read_within(u64 start, Bounds bounds) const {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < image.height * image.words.size; i += THREADS) {
-      const Slot slot = image.slot(i, image.words, S::WORD << S::PACKED);
-      const u64 at = start + slot.row + slot.column;
-      const auto* from = S::template global<typename S::Raw>(at);
-      auto word = from[0];
-      if constexpr (S::PACKED)
-        if (at % 2) word = word >> 4 | (slot.column + 1 < image.run ? from[1] << 4 : 0);
-      *reinterpret_cast<typename S::Raw*>(bytes() + (slot.place >> S::PACKED)) = word;
+    for (u32 i = threadIdx.x; i < image.height * image.vectors.size; i += THREADS) {
+      const Slot slot = image.slot(i, image.vectors, S::VECTOR);
+      if (slot.column() >= image.run) continue;
+      const u64 at = start + slot.row + slot.column();
+      const u32 length = least(image.run - slot.column(), S::VECTOR), skew = at % S::VECTOR;
+      if (S::covered(at, length, bounds)) {
+        const uint4* from = S::template global<uint4>(at - skew);
+        vectors[slot.place() / S::VECTOR] = S::shifted(whole(from[0]), whole(from[skew + length > S::VECTOR]), skew);
+        continue;
+      }
+#pragma unroll 1
+      for (u32 done = 0; done < length; done += S::WORD << S::PACKED) {
+        const auto* from = S::template global<typename S::Raw>(at + done);
+        auto word = from[0];
+        if constexpr (S::PACKED)
+          if (at % 2) word = word >> 4 | (done + 1 < length ? from[1] << 4 : 0);
+        *reinterpret_cast<typename S::Raw*>(bytes() + ((slot.place() + done) >> S::PACKED)) = word;
+      }
     }
   }
 
@@ -247,23 +281,23 @@ template <class S> struct Rows {
   }
 
   // The whole sectors of a row go as vectors. What is left at its ends goes by words, neighbours together.
-  CAST_INLINE void write_ragged(u64 start, u32 parity) const {
+  CAST_INLINE void write_ragged(u64 start, Divisor ends, u32 parity) const {
     const auto head = [&](Slot slot) { return least(-u32(start + slot.row) % S::SECTOR, image.run); };
     const auto body = [&](Slot slot) { return (image.run - head(slot)) & -S::SECTOR; };
 #pragma unroll
     for (const Slot& slot : slots) {
-      if (slot.column >= body(slot)) continue;
-      const uint4* from = vectors + (slot.place + head(slot)) / S::VECTOR;
+      if (slot.column() >= body(slot)) continue;
+      const uint4* from = vectors + (slot.place() + head(slot)) / S::VECTOR;
       const u32 skew = head(slot) % S::VECTOR;
-      *S::template global<uint4>(start + slot.row + (slot.column + head(slot))) =
+      *S::template global<uint4>(start + slot.row + (slot.column() + head(slot))) =
           S::shifted(whole(from[0]), whole(from[skew != 0]), skew);
     }
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < image.height * image.words.size; i += THREADS) {
-      const Slot slot = image.slot(i, image.words, S::WORD);
-      const u32 jump = slot.column < head(slot) ? 0 : body(slot), column = slot.column + jump;
+    for (u32 i = threadIdx.x; i < image.height * ends.size; i += THREADS) {
+      const Slot slot = image.slot(i, ends, S::WORD);
+      const u32 jump = slot.column() < head(slot) ? 0 : body(slot), column = slot.column() + jump;
       if (column >= image.run) continue;
-      const auto word = [&](i32 move) { return S::template load<1>(bytes(), slot.place + jump + move).words[0]; };
+      const auto word = [&](i32 move) { return S::template load<1>(bytes(), slot.place() + jump + move).words[0]; };
       const u64 at = start + slot.row + column;
       auto* to = S::template global<typename S::Raw>(at);
       if constexpr (S::PACKED) {
@@ -292,7 +326,7 @@ struct Share {
       first_in += i * loop.src, first_out += i * loop.dst, busy &= i < loop.size;
       keep(trips[d] = ((loop.size - 1 - i) >> loop.log_step) + 1);
     }
-    keep(first_in), keep(first_out), keep(busy);
+    keep(first_in, first_out, busy);
   }
 
   // Calls `visit` where each run of the innermost loop starts.
@@ -310,8 +344,9 @@ struct Share {
 };
 
 // Returns whether a value overflowed.
-CAST_INLINE bool convert(const Share& share, bool grouped, Src::Type from, const u8* src, Dst::Type to, u8* dst,
-                         bool saturate) {
+CAST_INLINE bool convert(const Share& share, bool grouped, const Batch& batch, const u8* src, u8* dst, bool saturate) {
+  const auto from = make<Src::Type>(batch.src);
+  const auto to = make<Dst::Type>(batch.dst);
   using In = Group<Src::Raw, GROUP>;
   using Out = Group<Dst::Raw, GROUP>;
   const u32 trips = share.trips[0], in_step = share.loops[0].src_step, out_step = share.loops[0].dst_step;
@@ -366,7 +401,7 @@ CAST_INLINE bool convert(const Share& share, bool grouped, Src::Type from, const
 #define __grid_constant__
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
+extern "C" __global__ void __launch_bounds__(THREADS, weight<Src::Type> + weight<Dst::Type> > 1 ? 2 : 3)
 transform(const Call call, const __grid_constant__ Batch batch) {
   extern __shared__ uint4 shared[];
 
@@ -389,11 +424,9 @@ transform(const Call call, const __grid_constant__ Batch batch) {
     starts[threadIdx.x] = {src, dst};
   }
 
-  const Rows<Src> reading(job.reading, shared);
-  const Rows<Dst> writing(job.writing, shared + job.dst_image);
+  Rows<Src> reading(job.reading, shared);
+  Rows<Dst> writing(job.writing, shared + job.dst_image);
   const Share share(job.loops);
-  const auto from = make<Src::Type>(batch.src);
-  const auto to = make<Dst::Type>(batch.dst);
   bool bad = false;
 #pragma unroll 1
   for (u32 turn = 0; block + turn * job.blocks < job.tiles; turn++) {
@@ -401,19 +434,21 @@ transform(const Call call, const __grid_constant__ Batch batch) {
       __syncthreads();
       if (job.blank) writing.clear();
     }
+    reading.keep_slots(), writing.keep_slots();
     if (job.span) {
-      const u64 src = starts[turn].x, first = src / Src::VECTOR * 16, last = (src + job.span - 1) / Src::VECTOR * 16;
+      const u64 src = starts[turn].x;
+      const Bounds readable{call.src + batch.readable.low, call.src + batch.readable.high};
       if (reading.aligned(src)) reading.read<true>(src);
-      else if (first >= call.src + batch.low && last + 16 <= call.src + batch.high) reading.read<false>(src);
-      else reading.read_words(src);
+      else if (Src::covered(src, job.span, readable)) reading.read<false>(src);
+      else reading.read_within(src, readable);
       __syncthreads();
-      if (share.busy) bad |= convert(share, job.grouped, from, reading.bytes(), to, writing.bytes(), call.saturate);
+      if (share.busy) bad |= convert(share, job.grouped, batch, reading.bytes(), writing.bytes(), call.saturate);
     }
     __syncthreads();
     if (!call.dst) continue;
     const u64 dst = starts[turn].y;
     if (writing.aligned(dst)) writing.write(dst);
-    else writing.write_ragged(dst, call.parity);
+    else writing.write_ragged(dst, job.ends, call.parity);
   }
   if (bad && call.flag) *call.flag = 1;
 }
