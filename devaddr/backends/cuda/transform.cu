@@ -7,10 +7,8 @@ using namespace cast;
 
 // Hides where values come from. Left to itself, the compiler works a thread's places out again for each tile,
 // or spills registers to hold all that follows from them.
-template <class... T> CAST_INLINE void keep(T&... values) {
-  const auto one = [](auto& value) { asm volatile("" : "+r"(value)); };
-  (one(values), ...);
-}
+CAST_INLINE void keep(u32& value) { asm volatile("" : "+r"(value)); }
+template <class... T> CAST_INLINE void keep(T&... values) { (keep(values), ...); }
 
 // It also fetches only the words that a shift needs, in several narrow loads.
 CAST_INLINE uint4 whole(uint4 v) { return keep(v.x, v.y, v.z, v.w), v; }
