@@ -56,7 +56,8 @@ class DType:
 
         if not hasattr(ml_dtypes, self.name):
             raise DTypeError(f"{self.name} needs a newer ml_dtypes than {ml_dtypes.__version__}")
-        return np.dtype(getattr(ml_dtypes, self.name))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return dtype
 
     @property
     def is_float(self) -> bool:

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 Side: TypeAlias = Literal["src", "dst"]
 
+_LONGEST_PADDED_RUN = 256  # in elements: a padded run must fit in a tile whole
+
 
 class Dim(NamedTuple):
     size: int
@@ -92,7 +94,7 @@ def fuse(copies: Iterable[Box], zeros: Iterable[Box], step: int) -> tuple[list[B
         if zero := remaining.get(box.dst + run.size * step):
             pad = zero.size * run.size // box.size
             dims = [Dim(pad, 0, step), *(dim._replace(src=0) for dim in outer)]
-            if pad and canonical(0, zero.dst, dims) == zero:
+            if 0 < pad <= _LONGEST_PADDED_RUN - run.size and canonical(0, zero.dst, dims) == zero:
                 del remaining[zero.dst]
                 box = Box(box.src, box.dst, (run, *outer), pad)
         fused.append(box)

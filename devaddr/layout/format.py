@@ -142,6 +142,9 @@ def _positive(option: str, value: Any) -> int:
     return operator.index(value)
 
 
+PLAIN = Format("DefaultFormat")
+
+
 @lru_cache(maxsize=4096)
 def rounds(format: Format, shape: Index, dtype: DType) -> tuple[Round, ...]:
     """The functions that lead from a logical index to an index into the device shape."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from devaddr.dtypes import DType
-from devaddr.layout.format import Format, rounds
+from devaddr.dtypes import BYTE, DType
+from devaddr.layout.format import PLAIN, Format, rounds
 from devaddr.layout.pattern import Index, Round
 
 
@@ -51,6 +51,37 @@ class Layout:
     def nbytes(self) -> int:
         return -(-math.prod(self.stored_shape) * self.element.step // self.element.per_byte)
 
+    def same(self, other: Layout) -> bool:
+        """Whether the two put every element in the same place, whatever their formats are called."""
+        return self is other or (self.element, self.strides, self.rounds) == (
+            other.element,
+            other.strides,
+            other.rounds,
+        )
+
+    @cached_property
+    def reach(self) -> tuple[int, int]:
+        """The bytes [start, stop) that the elements lie within."""
+        if self.dense:
+            return 0, self.nbytes
+        spans = [(size - 1) * stride for size, stride in zip(self.stored_shape, self.strides)]
+        return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + self.element.step
+
+    def overlaps(self, other: Layout, distance: int) -> bool:
+        """Whether the two may share bytes, when this one starts `distance` bytes after `other`."""
+        (start, stop), (other_start, other_stop) = self.reach, other.reach
+        return distance + start < other_stop and other_start < distance + stop
+
+    @cached_property
+    def logical_strides(self) -> Index | None:
+        """The strides of `shape`, if the format only reorders axes."""
+        if any(len(digits) > 1 for step in self.rounds for digits in step.digits):
+            return None
+        strides = self.strides
+        for step in reversed(self.rounds):
+            strides = tuple(digit.weights[0] for (digit,) in step.strided(strides).digits)
+        return strides
+
     @cached_property
     def dense(self) -> bool:
         """Whether the elements, in whatever order, fill the `nbytes` that start at the first one."""
@@ -75,9 +106,18 @@ def device_layout(shape: Index, dtype: DType, format: Format) -> Layout:
 
 
 @lru_cache(maxsize=4096)
-def host_layout(shape: Index, element: Element, format: Format, strides: Index | None = None) -> Layout:
-    """A tensor as it lies in a NumPy array of the format's device shape, by default in C order."""
-    steps = rounds(format, shape, element.dtype)
+def host_layout(
+    shape: Index, element: Element, format: Format, strides: Index | None = None, blocked_for: DType | None = None
+) -> Layout:
+    """A tensor as it lies in a NumPy array of the format's device shape, by default in C order.
+
+    `blocked_for` is the dtype that decides C0, if it is not the array's own.
+    """
+    steps = rounds(format, shape, blocked_for or element.dtype)
     if strides is None:
         strides = c_strides(steps[-1].result, element.step)
     return Layout(shape, format, element, steps, strides)
+
+
+def byte_layout(nbytes: int) -> Layout:
+    return device_layout((nbytes,), BYTE, PLAIN)

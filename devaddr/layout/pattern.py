@@ -35,7 +35,7 @@ class Round(NamedTuple):
     digits: tuple[tuple[Digit, ...], ...]  # for each axis, the least significant first
     result: Index  # the shape that comes out
 
-    def __call__(self, index: Index) -> Index:
+    def apply(self, index: Index) -> Index:
         out = [0] * len(self.result)
         for rest, digits in zip(index, self.digits):
             for place, (size, weights) in enumerate(digits, 1):

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
-from devaddr.dtypes import BYTE, can_overflow, check_cast
+from devaddr.dtypes import can_overflow, check_cast
 from devaddr.layout.box import Box, Dim, Side, canonical, fuse
 from devaddr.layout.layout import Element, Layout
 from devaddr.layout.pattern import Index, Round
@@ -58,6 +58,7 @@ class Plan:
             result = self._compiled[compiler] = compiler(self)
         return result
 
+    @cached_property
     def only_zeros(self) -> Plan:
         return replace(self, copies=())
 
@@ -78,12 +79,6 @@ def plan(src: Layout, dst: Layout) -> Plan:
     if dst.element.packed and (count := math.prod(dst.stored_shape)) % 2:
         zeros.append(Box(0, count, ()))
     return Plan(src.element, dst.element, tuple(copies), tuple(zeros), layered)
-
-
-@lru_cache(maxsize=256)
-def byte_plan(nbytes: int) -> Plan:
-    copies = (canonical(0, 0, [Dim(nbytes, 1, 1)]),) if nbytes else ()
-    return Plan(Element(BYTE), Element(BYTE), copies)
 
 
 @lru_cache(maxsize=1024)
@@ -168,7 +163,7 @@ def _through(cells: list[_Cell], rounds: Sequence[Round], side: int) -> list[_Ce
         for axis, digits in enumerate(step.digits):
             for block in itertools.accumulate((digit.size for digit in digits[:-1]), operator.mul):
                 cells = [part for cell in cells for part in cell.without_carry(side, axis, block)]
-        cells = [cell.mapped(side, step) for cell in cells]
+        cells = [cell.mapped(side, step.apply) for cell in cells]
     return cells
 
 

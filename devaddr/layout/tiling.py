@@ -179,9 +179,7 @@ class _Side(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _tiling(
-    dims: tuple[Dim, ...], pad: int, src: Element | None, dst: Element
-) -> tuple[Tile, tuple[Axis, ...]]:
+def _tiling(dims: tuple[Dim, ...], pad: int, src: Element | None, dst: Element) -> tuple[Tile, tuple[Axis, ...]]:
     pads, dst_step = [pad, *[0] * len(dims)], dst.step
     if src and src.dtype.kind == "complex":
         dst_step = word(dst)

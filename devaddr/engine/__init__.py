@@ -1,0 +1,74 @@
+"""Runs plans on host memory, with SIMD and threads. The work is done in `native/`."""
+
+from __future__ import annotations
+
+import operator
+import os
+from functools import cache
+
+from devaddr import _core
+from devaddr._core import num_threads, pointer
+from devaddr.dtypes import Array
+from devaddr.errors import ArgumentError
+from devaddr.layout.layout import Element
+from devaddr.layout.plan import Plan
+
+__all__ = ["compiled", "num_threads", "pointer", "run", "set_num_threads", "simd_level", "simd_levels"]
+
+_KINDS = ("bool", "int", "float", "complex")  # as in kernels.h
+_MOST_THREADS = 1024
+_DEFAULT_THREADS = 16  # at most: a few cores fill the memory bus
+
+simd_levels = _core.levels
+
+
+@cache
+def simd_level() -> str:
+    """The best level that this processor runs, or the one that `DEVADDR_SIMD` names."""
+    levels = simd_levels()
+    level = os.environ.get("DEVADDR_SIMD", "").strip().lower() or levels[-1]
+    if level not in levels:
+        raise ArgumentError(f"DEVADDR_SIMD={level} is not a level that this processor has: {', '.join(levels)}")
+    return level
+
+
+def set_num_threads(n: int) -> None:
+    """Set how many threads the host engine may use for one transfer, the calling one included."""
+    if not hasattr(n, "__index__") or not 1 <= operator.index(n) <= _MOST_THREADS:
+        raise ArgumentError(f"the number of threads must be an integer from 1 to {_MOST_THREADS}, not {n!r}")
+    _core.set_num_threads(operator.index(n))
+
+
+def run(plan: Plan, dst: Array | int | None, src: Array | int | None, saturate: bool = False) -> bool:
+    """Run `plan` from first element to first element, and return whether a value overflowed.
+
+    Without `dst`, only find that out.
+    """
+    return plan.compiled(_compile).run(dst, src, saturate)
+
+
+def compiled(plan: Plan) -> _core.Program:
+    return plan.compiled(_compile)
+
+
+def _compile(plan: Plan) -> _core.Program:
+    level = simd_levels().index(simd_level())
+    return _core.Program(level, _describe(plan.src), _describe(plan.dst), *plan.fused(), plan.layered)
+
+
+def _describe(element: Element) -> list[int]:
+    dtype = element.dtype
+    fields = dtype.bits, dtype.signed, dtype.mantissa, dtype.bias, dtype.specials, *element[1:]
+    return [_KINDS.index(dtype.kind), *map(int, fields)]
+
+
+def _threads_at_start() -> int:
+    if text := os.environ.get("DEVADDR_NUM_THREADS", "").strip():
+        if not text.isdecimal() or not 1 <= int(text) <= _MOST_THREADS:
+            raise ArgumentError(f"DEVADDR_NUM_THREADS={text} is not an integer from 1 to {_MOST_THREADS}")
+        return int(text)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _DEFAULT_THREADS)
+
+
+set_num_threads(_threads_at_start())

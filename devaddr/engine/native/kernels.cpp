@@ -1,0 +1,16 @@
+// Compiled once for each level. Nothing here may have external linkage but the table at the end, and
+// no function of the standard library may be instantiated: the linker could hand it to another level.
+#include "kernels.h"
+
+#include "cast_loops.h"
+#include "move_loops.h"
+
+#define QUOTED(name) #name
+#define NAME(level) QUOTED(level)
+
+namespace devaddr {
+
+extern const Kernels LEVEL;
+const Kernels LEVEL{NAME(LEVEL), find_cast, transpose, collect, copy, stream, fence};
+
+}  // namespace devaddr

@@ -1,0 +1,54 @@
+// The inner loops, one set for each instruction set. Casts know no layout, and transposes no dtype.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace devaddr {
+
+using i64 = std::int64_t;
+using std::size_t;
+
+enum class Kind { Bool, Int, Float, Complex };
+
+// A row of the table in dtypes.py. `bits` are those of one part of a complex number.
+struct Type {
+  Kind kind;
+  int bits, is_signed, mantissa, bias, specials;
+};
+
+// Casts `blocks * CAST_BLOCK` values, and returns whether one overflowed.
+constexpr i64 CAST_BLOCK = 32;
+using CastKernel = bool (*)(const char* in, char* out, i64 blocks, const Type& from, const Type& to, bool saturate);
+
+// A cast to or from a float of 16 bits or fewer takes two steps, through float32, so that only a
+// fraction of the pairs need a kernel. `second` is null for the others.
+struct CastSteps {
+  CastKernel first, second;
+};
+
+// out[m][c][r] = in[rows[m][r] + c], for `count` matrices m. Both buffers are ours, and have slack: a
+// kernel may read a vector past a row, and write garbage past what it has written so far.
+struct Matrices {
+  const std::int32_t* rows;  // in bytes
+  i64 count, height, width, element;
+  i64 pitch;  // between rows, in bytes, if it is the same throughout each matrix; else 0
+};
+
+struct Kernels {
+  const char* name;
+  CastSteps (*find_cast)(const Type& from, const Type& to);
+  // For elements of 1, 2, 4 or 8 bytes.
+  void (*transpose)(const char* in, char* out, const Matrices&);
+  // Appends the `bytes` at each of `rows`, each followed by `pad` zero bytes. It needs the same slack.
+  void (*collect)(const char* in, char* out, const std::int32_t* rows, i64 count, i64 bytes, i64 pad);
+  void (*copy)(const char* in, char* out, i64 bytes);
+  // A copy that bypasses the caches. The thread must call `fence` before another may read the result.
+  void (*stream)(const char* in, char* out, i64 bytes);
+  void (*fence)();
+};
+
+// The levels that this processor can run, the best one last, and then a null.
+const Kernels* const* levels();
+
+}  // namespace devaddr

@@ -1,0 +1,40 @@
+// One line of elements at a time: reading it into a dense buffer, casting it, and writing it back.
+#pragma once
+
+#include "kernels.h"
+
+namespace devaddr {
+
+// How one side stores its values, as in layout.py. Offsets count bytes, or nibbles if it is packed.
+struct Element {
+  Type type;
+  bool packed, swapped;
+
+  i64 parts() const { return type.kind == Kind::Complex ? 2 : 1; }
+  i64 size() const { return (type.bits + 7) / 8 * parts(); }
+  // Whether a line with this stride is a dense buffer already.
+  bool dense(i64 stride) const { return !packed && !swapped && stride == size(); }
+
+  void read(const char* base, i64 offset, i64 stride, i64 count, char* out) const;
+  // May change `in`. Nibbles next to the line are kept, even if another thread is writing them.
+  void write(char* in, char* base, i64 offset, i64 stride, i64 count) const;
+};
+
+// A cast between dense buffers of any length.
+class Cast {
+ public:
+  Cast(const Kernels& kernels, const Element& from, const Element& to);
+  explicit operator bool() const { return steps_.first; }  // false between equal types
+  // Returns whether a value overflowed.
+  bool operator()(const char* in, char* out, i64 count, bool saturate) const;
+
+ private:
+  bool scalars(const char* in, char* out, i64 count, bool saturate) const;
+  bool blocks(const char* in, char* out, i64 count, bool saturate) const;
+
+  Type from_, to_;
+  i64 in_size_, out_size_;  // of one part
+  CastSteps steps_{};
+};
+
+}  // namespace devaddr

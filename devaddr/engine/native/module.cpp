@@ -1,0 +1,105 @@
+// devaddr._core: the engine as Python sees it. Arguments are trusted; engine/__init__.py is the caller.
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include "program.h"
+#include "threads.h"
+
+namespace nb = nanobind;
+using namespace devaddr;
+
+namespace {
+
+constexpr i64 WORTH_THE_GIL = 64 << 10;  // bytes; less is done before another thread could wake
+
+// The first element of anything with a buffer; or an int, or None, as they are.
+char* pointer(nb::handle memory) {
+  if (memory.is_none()) return nullptr;
+  if (PyLong_Check(memory.ptr())) return reinterpret_cast<char*>(nb::cast<std::uintptr_t>(memory));
+  Py_buffer view;  // without PyBUF_FORMAT, which NumPy refuses for the types of ml_dtypes
+  if (PyObject_GetBuffer(memory.ptr(), &view, PyBUF_STRIDES)) throw nb::python_error();
+  char* first = static_cast<char*>(view.buf);
+  PyBuffer_Release(&view);
+  return first;
+}
+
+// Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which
+// C++ answers by aborting the process. This stops such a thread where it is instead.
+class WithoutGil {
+ public:
+  ~WithoutGil() noexcept(false) {
+    struct Parked {
+      bool stuck = true;
+      ~Parked() { while (stuck) pause(); }
+    } parked;
+    PyEval_RestoreThread(state_);
+    parked.stuck = false;
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+// NumPy's setter can make an array read-only, but refuses to undo that for most borrowed memory.
+void set_writeable(nb::handle array, bool writeable) {
+  struct Array {  // the start of PyArrayObject, which NumPy's ABI fixes
+    PyObject head;
+    char* data;
+    int rank;
+    void *shape, *strides, *base, *dtype;
+    int flags;
+  };
+  constexpr int WRITEABLE = 0x400;
+  int& flags = reinterpret_cast<Array*>(array.ptr())->flags;
+  flags = writeable ? flags | WRITEABLE : flags & ~WRITEABLE;
+}
+
+i64 at(nb::handle tuple, int index) { return nb::cast<i64>(tuple[index]); }
+
+Element element(nb::handle fields) {
+  const auto field = [&](int index) { return int(at(fields, index)); };
+  return {{Kind(field(0)), field(1), field(2), field(3), field(4), field(5)}, bool(field(6)), bool(field(7))};
+}
+
+std::vector<Box> boxes(nb::handle sequence) {
+  std::vector<Box> all;
+  for (nb::handle box : sequence) {
+    all.push_back({at(box, 0), at(box, 1), {}, at(box, 3)});
+    for (nb::handle dim : nb::object(box[2])) all.back().dims.push_back({at(dim, 0), at(dim, 1), at(dim, 2)});
+  }
+  return all;
+}
+
+}  // namespace
+
+void bind_dlpack(nb::module_& m);
+
+NB_MODULE(_core, m) {
+  nb::set_leak_warnings(false);  // daemon threads may hold programs when the interpreter ends
+
+  nb::class_<Program>(m, "Program")
+      .def("__init__", [](Program* self, int level, nb::handle src, nb::handle dst, nb::handle copies, nb::handle zeros, bool layered) {
+        new (self) Program(*levels()[level], element(src), element(dst), boxes(copies), boxes(zeros), layered);
+      })
+      .def("run", [](const Program& self, nb::handle dst, nb::handle src, bool saturate) {
+        char *to = pointer(dst), *from = pointer(src);
+        if (self.bytes() < WORTH_THE_GIL) return self.run(from, to, saturate);
+        const WithoutGil released;
+        return self.run(from, to, saturate);
+      }, nb::arg().none(), nb::arg().none(), nb::arg());
+
+  m.def("levels", [] {
+    nb::list names;
+    for (auto level = levels(); *level; level++) names.append((*level)->name);
+    return names;
+  });
+  m.def("pointer", [](nb::handle memory) { return reinterpret_cast<std::uintptr_t>(pointer(memory)); });
+  m.def("new_bytes", [](Py_ssize_t size) {  // to be filled in place, where a copy would double the memory
+    PyObject* bytes = PyBytes_FromStringAndSize(nullptr, size);
+    return bytes ? nb::steal(bytes) : throw nb::python_error();
+  });
+  m.def("set_writeable", set_writeable);
+  m.def("set_num_threads", set_num_threads);
+  m.def("num_threads", num_threads);
+  bind_dlpack(m);
+}

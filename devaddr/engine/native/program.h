@@ -1,0 +1,31 @@
+// A plan, ready to run on host memory.
+#pragma once
+
+#include "tile.h"
+
+namespace devaddr {
+
+class Program {
+ public:
+  // If `layered`, the zeros lie under the copies too, and are written before them.
+  Program(const Kernels& kernels, Element src, Element dst, const std::vector<Box>& copies,
+          const std::vector<Box>& zeros, bool layered);
+
+  // Returns whether a value overflowed. With a null `dst` it only finds that out. Thread-safe.
+  bool run(const char* src, char* dst, bool saturate) const;
+  i64 bytes() const { return bytes_; }  // read plus written
+
+ private:
+  friend class Pass;
+  bool run_boxes(size_t first, size_t last, const char* src, char* dst, bool saturate) const;
+
+  const Kernels& kernels_;
+  Element src_, dst_;
+  Cast cast_;
+  std::vector<Tiling> boxes_;  // the copies last
+  size_t zeros_;
+  bool layered_;
+  i64 bytes_ = 0;
+};
+
+}  // namespace devaddr

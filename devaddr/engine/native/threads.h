@@ -1,0 +1,16 @@
+// The engine's threads. They start on first use, and a forked child starts its own.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace devaddr {
+
+void set_num_threads(int count);
+int num_threads();
+
+// Calls `work` on this thread and on up to `most - 1` others, and returns when all calls have. Since
+// the others may be busy or late, `work` must take its tasks from a shared counter until none is left.
+void in_parallel(std::int64_t most, const std::function<void()>& work);
+
+}  // namespace devaddr
