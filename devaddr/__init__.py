@@ -1,0 +1,69 @@
+"""Tensor storage for deep-learning frameworks. The names in `__all__` are public; modules are not."""
+
+import pkgutil
+
+# After `pip install .`, a checkout would otherwise hide the installed package and its compiled core.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from devaddr.address import DeviceAddress
+from devaddr.batch import batch_to_device, batch_to_host
+from devaddr.engine import set_num_threads
+from devaddr.errors import (
+    ArgumentError,
+    CastOverflowError,
+    CastOverflowWarning,
+    DeviceError,
+    DTypeError,
+    Error,
+    FileFormatError,
+    FormatError,
+    OutOfMemoryError,
+    ShapeError,
+    StateError,
+)
+from devaddr.layout.catalogue import formats, register_format
+from devaddr.layout.format import Format
+from devaddr.runtime import process as _process
+from devaddr.runtime.device import Device, MemoryStats
+from devaddr.runtime.registry import device, devices
+from devaddr.runtime.stream import Stream
+from devaddr.runtime.task import Task
+from devaddr.runtime.trace import trace
+from devaddr.transfer.packing import pack, unpack
+from devaddr.weights import load_weights, save_weights
+
+__version__ = "0.1.0.dev0"
+
+__all__ = [
+    "ArgumentError",
+    "CastOverflowError",
+    "CastOverflowWarning",
+    "DTypeError",
+    "Device",
+    "DeviceAddress",
+    "DeviceError",
+    "Error",
+    "FileFormatError",
+    "Format",
+    "FormatError",
+    "MemoryStats",
+    "OutOfMemoryError",
+    "ShapeError",
+    "StateError",
+    "Stream",
+    "Task",
+    "batch_to_device",
+    "batch_to_host",
+    "device",
+    "devices",
+    "formats",
+    "load_weights",
+    "pack",
+    "register_format",
+    "save_weights",
+    "set_num_threads",
+    "trace",
+    "unpack",
+]
+
+_process.install()

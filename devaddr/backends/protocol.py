@@ -5,6 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from devaddr.errors import ArgumentError, DeviceError
+
 if TYPE_CHECKING:
     from devaddr.dtypes import Array
     from devaddr.layout.plan import Plan
@@ -23,7 +25,7 @@ class Position(NamedTuple):
 
 
 class Backend(ABC):
-    """One device. Methods may be called from any thread; a queue is used by one thread at a time.
+    """One device. Methods may be called from any thread, several at once.
 
     Work given to a queue runs in order, and may run after the call returns. The caller keeps every
     buffer and host array alive and unchanged until an event says that the work is done. Host arrays
@@ -32,6 +34,8 @@ class Backend(ABC):
 
     #: What `devaddr info` prints.
     description: str = ""
+    #: The device's type in DLPack, if its pointers can be exchanged.
+    dlpack_type: int | None = None
 
     @classmethod
     @abstractmethod
@@ -62,7 +66,8 @@ class Backend(ABC):
     @abstractmethod
     def zero(self, queue: Queue, dst: Position, nbytes: int) -> None: ...
 
-    # A device whose calls return only when their work is done needs none of the next four.
+    # A device whose calls return only when their work is done needs none of the next four. When
+    # `record` or `synchronize` raises, no earlier work of that queue may still be running.
 
     def create_queue(self) -> Queue:
         """A new queue. Queues are reused, and never destroyed."""
@@ -73,7 +78,7 @@ class Backend(ABC):
         return None
 
     def wait(self, queue: Queue, event: Event) -> None:
-        """Hold later work on `queue` until one of this device's events has fired."""
+        """Hold later work on `queue` until an event of any device of this kind has fired."""
         self.synchronize(event)
 
     def synchronize(self, event: Event) -> None:
@@ -84,6 +89,18 @@ class Backend(ABC):
 
     def pointer(self, buffer: Buffer) -> int | None:
         """The address of a buffer's first byte, on a device that has pointers."""
+        return None
+
+    def adopt(self, pointer: int, nbytes: int) -> Buffer:
+        """A buffer on another library's memory, which is never freed. Checks what can be checked."""
+        raise DeviceError("this device has no pointers")
+
+    def adopt_queue(self, stream: object) -> Queue:
+        """The queue of another library's stream object. Equal streams must give equal queues."""
+        raise ArgumentError(f"stream={stream!r} is not a stream of this device; see Device.stream()")
+
+    def synchronize_all(self) -> None:
+        """Wait for the work of every library on this device."""
         return None
 
     def host_view(self, buffer: Buffer) -> Array | None:

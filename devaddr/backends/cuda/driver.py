@@ -12,6 +12,7 @@ from devaddr.errors import DeviceError, OutOfMemoryError
 
 __all__ = ["Context", "call", "cu", "initialize"]
 
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _OUT_OF_MEMORY = 2
 # After one of these the context is dead, and stays so until the process ends.
 _STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
@@ -69,11 +70,16 @@ class Context:
         if self._lost:
             raise DeviceError(f"the device is lost until the process restarts: {self._lost}")
         try:
-            call(cu.cuCtxPushCurrent, self.handle)
+            # In any other mode, a call here would break a graph capture in another thread.
+            mode = call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
             try:
-                return call(function, *args)
+                call(cu.cuCtxPushCurrent, self.handle)
+                try:
+                    return call(function, *args)
+                finally:
+                    cu.cuCtxPopCurrent()
             finally:
-                cu.cuCtxPopCurrent()
+                cu.cuThreadExchangeStreamCaptureMode(mode)
         except DriverError as error:
             if error.code in _STICKY:
                 self._lost = str(error)

@@ -23,9 +23,7 @@ _CAST = Path(__file__).parents[2] / "engine" / "native" / "cast.h"
 
 # The structs of transform.cu.
 _AXIS, _IMAGE, _LOOP = "3QI2H", "3I" * tiling.ROW_RANK + "6I", "6H4B"
-_JOB = struct.Struct(
-    "<2Q" + _AXIS * tiling.GRID_RANK + _IMAGE * 2 + "2I" + _LOOP * tiling.TILE_RANK + "4I3H2x"
-)
+_JOB = struct.Struct("<2Q" + _AXIS * tiling.GRID_RANK + _IMAGE * 2 + "2I" + _LOOP * tiling.TILE_RANK + "4I3H2x")
 _HEADER = struct.Struct("<2Q" + "5i4x" * 2)
 _CALL_BYTES = 32
 _JOBS = (4096 - _CALL_BYTES - _HEADER.size) // _JOB.size  # what every driver accepts as parameters

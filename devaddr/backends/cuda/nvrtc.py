@@ -42,8 +42,7 @@ def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object
     arch = max((arch for arch in known if arch <= capability), default=None)
     if arch is None:
         raise DeviceError(
-            f"this NVRTC compiles for sm_{min(known)} and later, not sm_{capability}; "
-            "pip install 'devaddr[cuda12]'"
+            f"this NVRTC compiles for sm_{min(known)} and later, not sm_{capability}; pip install 'devaddr[cuda12]'"
         )
     if arch // 10 == capability // 10:
         target, get_size, get = f"sm_{arch}", nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
@@ -59,9 +58,7 @@ def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
             log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-            raise DeviceError(
-                f"NVRTC failed for {target}: {log[:-1].decode(errors='replace') or status.name}"
-            )
+            raise DeviceError(f"NVRTC failed for {target}: {log[:-1].decode(errors='replace') or status.name}")
         return _fetch(get_size, get, program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,251 @@
+"""The protocol in calls of the CUDA driver. Pointers and handles cross it as plain ints."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from devaddr.backends.cuda import driver
+from devaddr.backends.cuda.driver import call, cu
+from devaddr.backends.protocol import Backend, Position
+from devaddr.dtypes import Array
+from devaddr.engine import pointer as host_pointer
+from devaddr.engine.memory import bytes_at
+from devaddr.errors import ArgumentError, DeviceError, Error, ShapeError, warn
+from devaddr.layout.plan import Plan
+
+if TYPE_CHECKING:
+    from devaddr.backends.cuda.kernels import Kernels
+
+_LEGACY_STREAM = 1
+_PEER_ALREADY_ENABLED = 704
+_HOST_MEMORY, _DEVICE_MEMORY = 1, 2
+_ABOUT_POINTER = [
+    getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    for name in ("MEMORY_TYPE", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
+]
+
+
+class Buffer(NamedTuple):
+    pointer: int
+    context: driver.Context
+    pooled: bool = False
+
+
+class Event:
+    """Its handle goes back to the backend with the last reference, with no driver call."""
+
+    def __init__(self, handle: int, stream: int, backend: CudaBackend) -> None:
+        self.handle, self.stream, self.spare = handle, stream, backend.spare_events
+
+    def __del__(self) -> None:
+        self.spare.append(self.handle)
+
+
+def _address(position: Position) -> int:
+    return int(position.buffer.pointer + position.offset)
+
+
+class CudaBackend(Backend):
+    dlpack_type = 2
+    _warned = False
+
+    @classmethod
+    def count(cls) -> int:
+        driver.initialize()
+        return int(call(cu.cuDeviceGetCount))
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        device = call(cu.cuDeviceGet, index)
+        name = call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        self.description = f"{name}, {call(cu.cuDeviceTotalMem, device) / 2**30:.1f} GiB"
+        self.spare_events: deque[int] = deque()
+        self._peers: dict[Backend, bool] = {self: True}
+        self._pool_works: bool | None = None
+
+    @cached_property
+    def _in_context(self) -> driver.Context:
+        """Made on first use: a context takes hundreds of megabytes, and listing devices should not."""
+        return driver.Context(self.index)
+
+    @cached_property
+    def _pool(self) -> tuple[Any, int] | None:
+        """A stream-ordered pool and its stream. Unlike `cuMemFree`, it never waits for the device."""
+        if not self._in_context.attribute("MEMORY_POOLS_SUPPORTED"):
+            return None
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.index
+        # The release threshold stays 0: the runtime caches above this, and frees only to give back.
+        return self._in_context(cu.cuMemPoolCreate, properties), self.create_queue()
+
+    def allocate(self, nbytes: int) -> Buffer:
+        try:
+            if self._pool_works is not False and self._pool:
+                return self._allocate_from(*self._pool, nbytes)
+        except MemoryError:
+            if self._pool_works:
+                raise
+        buffer = Buffer(int(self._in_context(cu.cuMemAlloc, nbytes)), self._in_context)
+        self._pool_works = False  # there is none, or no address space for one
+        return buffer
+
+    def _allocate_from(self, pool: Any, stream: int, nbytes: int) -> Buffer:
+        pointer = int(self._in_context(cu.cuMemAllocFromPoolAsync, nbytes, pool, stream))
+        buffer = Buffer(pointer, self._in_context, pooled=True)
+        try:
+            self._in_context(cu.cuStreamSynchronize, stream)
+        except BaseException:
+            self.free(buffer)
+            raise
+        self._pool_works = True
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        if buffer.pooled and self._pool:
+            self._in_context(cu.cuMemFreeAsync, buffer.pointer, self._pool[1])
+            self._in_context(cu.cuStreamSynchronize, self._pool[1])
+        else:
+            self._in_context(cu.cuMemFree, buffer.pointer)
+
+    def upload(self, queue: int, dst: Position, src: Array) -> None:
+        self._in_context(cu.cuMemcpyHtoDAsync, _address(dst), host_pointer(src), src.size, queue)
+
+    def download(self, queue: int, dst: Array, src: Position) -> None:
+        self._in_context(cu.cuMemcpyDtoHAsync, host_pointer(dst), _address(src), dst.size, queue)
+
+    def copy(self, queue: int, dst: Position, src: Position, nbytes: int) -> None:
+        here, there = dst.buffer.context, src.buffer.context
+        if here is there:
+            here(cu.cuMemcpyDtoDAsync, _address(dst), _address(src), nbytes, queue)
+        else:
+            here(cu.cuMemcpyPeerAsync, _address(dst), here.handle, _address(src), there.handle, nbytes, queue)
+
+    def zero(self, queue: int, dst: Position, nbytes: int) -> None:
+        self._in_context(cu.cuMemsetD8Async, _address(dst), 0, nbytes, queue)
+
+    def create_queue(self) -> int:
+        return int(self._in_context(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def record(self, queue: int) -> Event:
+        return self._or_drain(queue, lambda: self._record(queue))
+
+    def _record(self, queue: int) -> Event:
+        try:
+            handle = self.spare_events.pop()
+        except IndexError:
+            flags = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            handle = int(self._in_context(cu.cuEventCreate, flags))
+        event = Event(handle, queue, self)
+        self._in_context(cu.cuEventRecord, handle, queue)
+        return event
+
+    def wait(self, queue: int, event: Event) -> None:
+        self._in_context(cu.cuStreamWaitEvent, queue, event.handle, 0)
+
+    def synchronize(self, event: Event) -> None:
+        self._or_drain(event.stream, lambda: self._in_context(cu.cuEventSynchronize, event.handle))
+
+    def _or_drain(self, stream: int, attempt: Callable[[], Event]) -> Event:
+        """If an event fails, wait for its stream instead: the caller is about to let go of buffers."""
+        try:
+            return attempt()
+        except Error:
+            with contextlib.suppress(Error):
+                self._in_context(cu.cuStreamSynchronize, stream)
+            raise
+
+    def synchronize_all(self) -> None:
+        self._in_context(cu.cuCtxSynchronize)
+
+    def pointer(self, buffer: Buffer) -> int:
+        return buffer.pointer
+
+    def _describe(self, pointer: int) -> tuple[int, int, int]:
+        """The kind of memory at `pointer`, its device, and the bytes left in its allocation."""
+        found = self._in_context(cu.cuPointerGetAttributes, len(_ABOUT_POINTER), _ABOUT_POINTER, pointer)
+        kind, device, start, size = map(int, found)
+        return kind, device, start + size - pointer
+
+    def adopt(self, pointer: int, nbytes: int) -> Buffer:
+        kind, device, available = self._describe(pointer)
+        if kind != _DEVICE_MEMORY:
+            raise DeviceError(f"{pointer:#x} is not CUDA device memory; for host memory, pass device='cpu'")
+        if device != self.index:
+            raise DeviceError(f"{pointer:#x} is on cuda:{device}, not on cuda:{self.index}")
+        if available < nbytes:
+            raise ShapeError(f"{nbytes} bytes are needed at {pointer:#x}, but its allocation has {available}")
+        return Buffer(pointer, self._in_context)
+
+    def adopt_queue(self, stream: Any) -> int:
+        if hasattr(stream, "__cuda_stream__"):
+            protocol = stream.__cuda_stream__
+            _, handle = protocol() if callable(protocol) else protocol
+        elif isinstance(stream, cu.CUstream):
+            handle = int(stream)
+        else:
+            handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))  # PyTorch, CuPy
+        if type(handle) is not int or handle < 0:
+            raise ArgumentError(f"stream={stream!r} is not a devaddr, PyTorch, CuPy or cuda.core stream")
+        handle = handle or _LEGACY_STREAM
+        if int(self._in_context(cu.cuStreamIsCapturing, handle)):
+            raise DeviceError("the stream is capturing a CUDA graph, which a transfer cannot be part of")
+        if int(self._in_context(cu.cuStreamGetCtx, handle)) != int(self._in_context.handle):
+            raise DeviceError(f"stream={stream!r} does not belong to cuda:{self.index}")
+        return handle
+
+    def allocate_pinned(self, nbytes: int) -> Array:
+        return bytes_at(int(self._in_context(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE)), nbytes)
+
+    def free_pinned(self, memory: Array) -> None:
+        self._in_context(cu.cuMemFreeHost, host_pointer(memory))
+
+    def is_pinned(self, pointer: int, nbytes: int) -> bool:
+        kind, _, available = self._describe(pointer)
+        return kind == _HOST_MEMORY and available >= nbytes  # a copy across two registrations can fail
+
+    def reaches(self, other: Backend) -> bool:
+        if other not in self._peers:
+            self._peers[other] = isinstance(other, CudaBackend) and self._enable_peer(other)
+        return self._peers[other]
+
+    def _enable_peer(self, other: CudaBackend) -> bool:
+        if not call(cu.cuDeviceCanAccessPeer, self._in_context.device, other._in_context.device):
+            return False
+        try:
+            self._in_context(cu.cuCtxEnablePeerAccess, other._in_context.handle, 0)
+        except driver.DriverError as error:
+            if error.code != _PEER_ALREADY_ENABLED:
+                return False  # too many peers, for example
+        if other._pool_works is not False and other._pool:  # which the call above does not cover
+            access = cu.CUmemAccessDesc()
+            access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            access.location.id = self.index
+            access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            self._in_context(cu.cuMemPoolSetAccess, other._pool[0], [access], 1)
+        return True
+
+    @cached_property
+    def _kernels(self) -> Kernels | str:
+        """Or why there are none."""
+        from devaddr.backends.cuda import kernels, nvrtc
+
+        return nvrtc.unusable() or kernels.Kernels(self._in_context)
+
+    def converts(self) -> bool:
+        if isinstance(self._kernels, str) and not CudaBackend._warned:
+            CudaBackend._warned = True
+            warn(RuntimeWarning(f"converting on the host, which is slower: {self._kernels}"))
+        return not isinstance(self._kernels, str)
+
+    def convert(
+        self, queue: int, plan: Plan, dst: Position | None, src: Position, saturate: bool, flag: Position | None
+    ) -> None:
+        assert not isinstance(self._kernels, str)
+        to, report = (_address(position) if position else 0 for position in (dst, flag))
+        self._kernels.launch(queue, plan, to, _address(src), saturate, report)

@@ -1,0 +1,1 @@
+"""The file formats that tensors are stored in: headers only, with no device in sight."""

@@ -1,0 +1,176 @@
+"""The header of a safetensors file, with our metadata in it. docs/weights.md specifies the bytes."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from devaddr import dtypes
+from devaddr.dtypes import STRING
+from devaddr.errors import ArgumentError, Error, FileFormatError
+from devaddr.layout.format import MAX_RANK, PLAIN, as_shape
+from devaddr.layout.layout import Layout, device_layout
+from devaddr.layout.record import holds, layout_from_record, layout_to_record
+
+VERSION = 1
+_OURS, _METADATA = "devaddr", "__metadata__"
+_LONGEST_HEADER = 100_000_000
+
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn",
+}
+_CODES = {name: code for code, name in _DTYPES.items()}
+
+
+class Entry(NamedTuple):
+    layout: Layout
+    offset: int  # in the file
+    nbytes: int  # those of the layout, or more for strings
+
+
+class Header(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: dict[str, str]  # other than ours
+
+
+def read_header(descriptor: int, name: str) -> Header:
+    """Check the whole header against the file's size, before any data is touched."""
+    try:
+        return _parse(descriptor)
+    except Error as error:
+        raise FileFormatError(f"{name}: {error}") from None
+
+
+def _parse(descriptor: int) -> Header:
+    size, start = os.fstat(descriptor).st_size, os.pread(descriptor, 9, 0)
+    if len(start) < 9:
+        raise FileFormatError(f"not a safetensors file, or a truncated one: it has only {size} bytes")
+    length = int.from_bytes(start[:8], "little")
+    if start[8:] not in b"{ \t\r\n":
+        raise FileFormatError("not a safetensors file: it does not start with a length and a JSON header")
+    if length > min(size - 8, _LONGEST_HEADER):
+        raise FileFormatError(f"truncated or corrupt: the header claims {length} bytes, and the file has {size}")
+    fields = _json_object(os.pread(descriptor, length, 8), "the header")
+    metadata = fields.pop(_METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise FileFormatError("the metadata does not map strings to strings")
+    records = _our_records(metadata.pop(_OURS)) if _OURS in metadata else {}
+    if stray := records.keys() - fields.keys():
+        raise FileFormatError(f"the metadata describes {min(stray)!r}, which is not in the file")
+    entries = {}
+    for name, field in fields.items():
+        try:
+            entries[name] = _entry(field, records.get(name), 8 + length)
+        except Error as error:
+            raise FileFormatError(f"tensor {name!r}: {error}") from None
+    end = 8 + length
+    for name, entry in sorted(entries.items(), key=lambda item: item[1][1:]):
+        if entry.offset != end:
+            raise FileFormatError(f"tensor {name!r} {'overlaps another' if entry.offset < end else 'follows a gap'}")
+        end += entry.nbytes
+    if end != size:
+        problem = "truncated" if end > size else "there are trailing bytes"
+        raise FileFormatError(f"{problem}: the tensors end at byte {end}, and the file has {size}")
+    return Header(entries, metadata)
+
+
+def _json_object(text: bytes | str, what: str) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            seen: dict[str, int] = {}
+            repeated = next(key for place, (key, _) in enumerate(pairs) if seen.setdefault(key, place) != place)
+            raise ValueError(f"duplicate key {repeated!r}")
+        return found
+
+    try:
+        value = json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise FileFormatError(f"{what} is not a JSON object")
+    return value
+
+
+def _our_records(text: str) -> dict[str, Any]:
+    ours = _json_object(text, "the devaddr metadata")
+    version, records = ours.get("version"), ours.get("tensors")
+    if type(version) is int and version > VERSION:
+        raise FileFormatError(f"it has format version {version}, but this devaddr reads up to {VERSION}; upgrade it")
+    if version != VERSION or not isinstance(records, dict):
+        raise FileFormatError("the devaddr metadata lacks a valid version or its tensors")
+    return records
+
+
+def _sizes(value: object, what: str) -> list[int]:
+    if not isinstance(value, list) or not all(type(size) is int and size >= 0 for size in value):
+        raise FileFormatError(f"{what} is {value!r:.80}, not a list of integers from 0 up")
+    return value
+
+
+def _entry(field: Any, record: Any, data_start: int) -> Entry:
+    if not isinstance(field, dict) or not isinstance(code := field.get("dtype"), str):
+        raise FileFormatError("expected an object with a dtype, a shape and data_offsets")
+    if code not in _DTYPES:
+        raise FileFormatError(f"dtype {code!r:.40} is not one of {', '.join(_DTYPES)}")
+    shape, offsets = _sizes(field.get("shape"), "shape"), _sizes(field.get("data_offsets"), "data_offsets")
+    dtype = dtypes.resolve(_DTYPES[code])
+    if len(shape) > 2 * MAX_RANK:
+        raise FileFormatError(f"its shape has rank {len(shape)}")
+    nbytes = -(-math.prod(shape) * dtype.itemsize // (2 if dtype.bits == 4 else 1))
+    if len(offsets) != 2 or offsets[1] - offsets[0] != nbytes:
+        raise FileFormatError(f"shape {shape} of {code} takes {nbytes} bytes, but data_offsets is {offsets}")
+    if record is None:
+        layout = device_layout(as_shape(shape), dtype, PLAIN)
+    else:
+        layout = layout_from_record(record)
+        if _as_stored(layout, nbytes) != (code, shape) or not holds(layout, nbytes):
+            described = f"{layout.dtype} {layout.shape} in {layout.format}"
+            raise FileFormatError(f"the metadata says {described}, but the data is {code} {shape}")
+    return Entry(layout, data_start + offsets[0], nbytes)
+
+
+def _as_stored(layout: Layout, nbytes: int) -> tuple[str, list[int]]:
+    """The dtype and shape that other readers see: plain bytes, where safetensors has no such dtype."""
+    shape = list(layout.stored_shape)
+    if layout.dtype.name not in _CODES or (layout.element.packed and (not shape or shape[-1] % 2)):
+        return "U8", [nbytes]
+    return _CODES[layout.dtype.name], shape
+
+
+def write_header(
+    tensors: Mapping[str, tuple[Layout, int]], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, int]]:
+    """The start of a file for these (layout, nbytes), and the offset in it of each tensor."""
+    if bad := [name for name in tensors if not isinstance(name, str) or name == _METADATA]:
+        raise ArgumentError(f"{bad[0]!r} cannot name a tensor: names are strings, other than {_METADATA!r}")
+    offsets, end = {}, 0
+    # The widest types go first, so that every tensor is aligned for a reader that maps the file.
+    for name in sorted(tensors, key=lambda name: (tensors[name][0].dtype is STRING, -tensors[name][0].dtype.itemsize)):
+        offsets[name], end = end, end + tensors[name][1]
+    ours = {"version": VERSION, "tensors": {name: layout_to_record(layout) for name, (layout, _) in tensors.items()}}
+    fields: dict[str, Any] = {_METADATA: {**metadata, _OURS: json.dumps(ours, separators=(",", ":"))}}
+    for name, (layout, nbytes) in tensors.items():
+        code, shape = _as_stored(layout, nbytes)
+        fields[name] = {"dtype": code, "shape": shape, "data_offsets": [offsets[name], offsets[name] + nbytes]}
+    try:
+        text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"a tensor's name is not valid Unicode: {error}") from None
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LONGEST_HEADER:
+        raise ArgumentError(f"the header would take {len(text)} bytes, and safetensors allows {_LONGEST_HEADER}")
+    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + at for name, at in offsets.items()}

@@ -1,0 +1,1 @@
+"""Devices, streams, storage and the order of operations, written once for every backend."""

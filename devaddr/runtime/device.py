@@ -1,0 +1,197 @@
+"""`Device`: a backend, with its streams and its memory."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections import deque
+from functools import partial
+from typing import Any, NamedTuple
+
+from devaddr import dtypes, engine
+from devaddr.backends.protocol import Backend, Buffer, Position, Queue
+from devaddr.dtypes import Array, DTypeLike
+from devaddr.engine.memory import bytes_at, map_pages
+from devaddr.errors import DeviceError, DTypeError, OutOfMemoryError
+from devaddr.layout.format import PLAIN, ShapeLike
+from devaddr.runtime import order
+from devaddr.runtime.allocator import Allocator, Block, Foreign, Grant
+from devaddr.runtime.memory import DeviceMemory, HostMemory
+from devaddr.runtime.stream import Stream
+from devaddr.runtime.task import check_timeout
+from devaddr.runtime.threads import LOCK
+
+STAGING_LIMIT = 256 << 20
+_STAGING_RESERVE = 32 << 20  # that snapshots leave for the windows of running transfers
+_OUT_OF_MEMORY_PATIENCE = 2.0  # seconds to wait for pending copies, which may hold freed blocks
+
+
+class MemoryStats(NamedTuple):
+    """A device's memory, in bytes."""
+
+    allocated: int  #: held by addresses, each rounded up to 256
+    peak: int  #: the most that `allocated` has been
+    reserved: int  #: taken from the driver: the above, caches and scratch
+    pinned: int  #: page-locked host memory, cached or in use
+    offloaded_host: int
+    offloaded_file: int
+
+
+class Device:
+    """A place where addresses live. There is one object for each: get it from `device()`."""
+
+    def __init__(self, name: str, backend: Backend) -> None:
+        self._name, self._backend = name, backend
+        self._memory = Allocator(f"{name} memory", self._grant, backend.synchronize_all)
+        self._scratch = Allocator(f"{name} scratch", self._grant, backend.synchronize_all)
+        self._staging = Allocator(f"{name} staging", self._grant_host, backend.synchronize_all)
+        self._host = Allocator(f"{name} pinned", self._grant_host, backend.synchronize_all)
+        self._staging.ceiling = STAGING_LIMIT
+        self._pins = type(backend).allocate_pinned is not Backend.allocate_pinned
+        # Apart, so that a blocking call never lands behind what a user left on a stream's handle.
+        self._spare_queues: deque[Queue] = deque()
+        self._spare_streams: deque[Queue] = deque()
+        self._streams: weakref.WeakValueDictionary[object, Stream] = weakref.WeakValueDictionary()
+        self._default: Stream | None = None
+
+    def stream(self) -> Stream:
+        """A new stream. Its operations run in order, and beside those of other streams."""
+        stream = Stream(self, self._borrow_queue(self._spare_streams))
+        with LOCK:
+            self._streams[object() if stream.handle is None else stream.handle] = stream
+        return stream
+
+    @property
+    def default_stream(self) -> Stream:
+        """What `stream=None` means. It is ours: on CUDA it is not the legacy default stream."""
+        if self._default is None:
+            stream = self.stream()
+            with LOCK:
+                self._default = self._default or stream
+        return self._default
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until every operation given to this device so far has ended, or raise `TimeoutError`."""
+        check_timeout(timeout)
+        with LOCK:
+            ops, streams = self._pending(), list(self._streams.values())
+        if not order.wait_all([*ops, *(stream.record()._op for stream in streams)], timeout):
+            raise TimeoutError(f"{self} is still busy after {timeout} s")
+
+    def memory_stats(self) -> MemoryStats:
+        with LOCK:
+            pinned = self._staging.reserved + self._host.reserved if self._pins else 0
+            reserved = self._memory.reserved + self._scratch.reserved
+            return MemoryStats(self._memory.allocated, self._memory.peak, reserved, pinned, 0, 0)
+
+    def empty_cache(self) -> None:
+        """Give unused device and pinned memory back to the system."""
+        for allocator in (self._memory, self._scratch, self._staging, self._host):
+            allocator.trim()
+
+    def pinned_empty(self, shape: ShapeLike, dtype: DTypeLike) -> Array:
+        """An uninitialised array that this device copies to and from directly.
+
+        It is page-locked, unless the device has no use for that, as the CPU has not.
+        """
+        element = dtypes.resolve(dtype)
+        if element is dtypes.STRING:
+            raise DTypeError("a pinned array cannot hold strings: NumPy keeps them apart from the array")
+        sizes = PLAIN.device_shape(shape, element)
+        nbytes = math.prod(sizes) * element.itemsize
+        block = self._allocate(self._host, max(nbytes, 1))
+        assert isinstance(block.memory, HostMemory)
+        return bytes_at(block.memory.pointer, nbytes, block).view(element.numpy).reshape(sizes)
+
+    def __str__(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"device({self._name!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, str) and other == self._name)
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from devaddr.runtime.registry import device
+
+        return device, (self._name,)
+
+    def _stream(self, stream: object, *others: Device) -> Stream:
+        """What a `stream=` argument means, for an operation on this device and maybe `others`."""
+        if stream is None:
+            return self.default_stream
+        if isinstance(stream, Stream):
+            if stream.device is not self and stream.device not in others:
+                raise DeviceError(f"the stream belongs to {stream.device}, but the address is on {self}")
+            return stream
+        try:
+            queue = self._backend.adopt_queue(stream)
+        except (DeviceError, ValueError):
+            if not others:
+                raise
+            return others[0]._stream(stream, *others[1:])
+        adopted = self._streams.get(queue) or Stream(self, queue, foreign=stream)
+        with LOCK:
+            return self._streams.setdefault(queue, adopted)
+
+    def _borrow_queue(self, spares: deque[Queue] | None = None) -> Queue:
+        try:
+            return (self._spare_queues if spares is None else spares).pop()
+        except IndexError:
+            return self._backend.create_queue()
+
+    def _pending(self) -> list[order.Op]:
+        """The operations here that will end by themselves."""
+        return [
+            op
+            for op in order.live
+            if op.holder is None and op.stream and any(access.storage.device is self for access in op.accesses)
+        ]
+
+    def _allocate(self, allocator: Allocator, nbytes: int) -> Block:
+        deadline = None
+        while True:
+            try:
+                return allocator.allocate(nbytes)
+            except MemoryError as error:
+                cause = str(error)
+            with LOCK:
+                pending = self._pending()
+            if deadline is None:
+                deadline = time.monotonic() + _OUT_OF_MEMORY_PATIENCE
+            elif not pending or not pending[0].wait(deadline - time.monotonic()):
+                stats = self.memory_stats()
+                raise OutOfMemoryError(
+                    f"cannot allocate {nbytes} bytes ({nbytes / 2**20:.1f} MiB) of {allocator.name}: "
+                    f"{stats.allocated} bytes are allocated and {stats.reserved} reserved ({cause})"
+                )
+            self.empty_cache()
+
+    def _snapshot_memory(self, nbytes: int) -> Block | Foreign:
+        """Pinned while the pool has room. Past that, pageable: it is staged when its turn comes."""
+        if self._staging.allocated + nbytes <= STAGING_LIMIT - _STAGING_RESERVE:
+            return self._allocate(self._staging, nbytes)
+        try:
+            pages = map_pages(nbytes)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"cannot snapshot {nbytes} bytes ({error}); pass hold=True") from None
+        return Foreign(HostMemory(engine.pointer(pages)), None, pages, None)
+
+    def _memory_of(self, buffer: Buffer) -> HostMemory | DeviceMemory:
+        view = self._backend.host_view(buffer)
+        return DeviceMemory(self, Position(buffer, 0)) if view is None else HostMemory(engine.pointer(view))
+
+    def _grant(self, nbytes: int) -> Grant:
+        buffer = self._backend.allocate(nbytes)
+        return Grant(self._memory_of(buffer), buffer, partial(self._backend.free, buffer))
+
+    def _grant_host(self, nbytes: int) -> Grant:
+        if (pinned := self._backend.allocate_pinned(nbytes)) is None:
+            pages = map_pages(nbytes)
+            return Grant(HostMemory(engine.pointer(pages)), pages, lambda: None)
+        return Grant(HostMemory(engine.pointer(pinned)), pinned, partial(self._backend.free_pinned, pinned))

@@ -1,0 +1,107 @@
+"""`Job`: what an operation does when its turn comes, and the ways to run one without a stream."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from devaddr.runtime import order
+from devaddr.runtime.order import Access, Failure, Op, Signal
+from devaddr.runtime.task import Outcome
+from devaddr.runtime.threads import LOCK
+from devaddr.runtime.work import Work
+
+if TYPE_CHECKING:
+    from devaddr.runtime.device import Device
+    from devaddr.runtime.stream import Stream
+
+
+class Job:
+    """The base does nothing, which makes it a marker in a stream."""
+
+    accesses: Sequence[Access] = ()
+    name: str | None = None  # for traces
+    backlog = 0  # the host memory that it holds until it is done
+    writes_callers_memory = False
+
+    def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
+        """Whether `run` just queues work on `device`, and so may be called before the job's turn.
+
+        `host_is_quiet` says that nothing earlier in the stream writes the caller's host memory.
+        """
+        return True
+
+    def run(self, work: Work) -> None:
+        """Start the work."""
+
+    def conclude(self, work: Work, outcome: Outcome) -> None:
+        """Called once the work has all succeeded."""
+
+    def close(self) -> None:
+        """Let go of what the job holds. Called once, whatever happened, before any waiter wakes."""
+
+
+def follow_own(op: Op, blocks: list[Op]) -> None:
+    """Within its own thread's `use()` blocks, `op` follows only the kernels launched so far."""
+    for block in blocks:
+        assert block.stream
+        marker = Op()
+        marker.enter()
+        op.after.append(marker)
+        finish_after_queued(marker, block.stream)
+
+
+def run_now(job: Job) -> Outcome:
+    """Run `job` on this thread, after the operations that it conflicts with and no others."""
+    op, outcome = Op(job.accesses), Outcome()
+    work = Work(threading.current_thread().name, job.name)
+    failure = None
+    try:
+        follow_own(op, op.enter())
+        if op.after:
+            op.wait_turn()
+            op.check()
+        job.run(work)
+        work.drain()
+        job.conclude(work, outcome)
+    except BaseException as error:
+        failure = Failure(RuntimeError(repr(error)))  # a copy, without the frames
+        failure.report()
+        raise
+    finally:
+        try:
+            work.close()
+            job.close()
+        finally:
+            op.finish(failure, work.began)
+    return outcome
+
+
+def finish_after_queued(op: Op, stream: Stream) -> None:
+    """End `op` when what is on the stream's queue now has run."""
+    backend = stream.device._backend
+    try:
+        event = backend.record(stream._queue)
+    except BaseException:
+        op.holder = None
+        op.finish()
+        raise
+    if event is None:
+        op.holder = None
+        op.finish()
+        return
+
+    def watch() -> None:
+        failure = None
+        try:
+            backend.synchronize(event)
+        except Exception as error:
+            failure = Failure(order.detached(error))
+        op.wait_turn()
+        op.finish(failure, damaged=True)
+
+    with LOCK:
+        op.signal, op.holder = Signal(backend, event), None
+        stream._watcher.put(watch)
+    stream._watcher.wake()

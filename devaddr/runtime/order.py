@@ -1,0 +1,239 @@
+"""The order of operations: each waits for the earlier ones that it conflicts with.
+
+A storage lists the accesses that are still pending. Entering an operation reads those lists and
+adds to them in one step under the lock, so every dependency points to an earlier operation. An
+operation is done only after its dependencies are, even if it fails.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, TypeAlias
+
+from devaddr.backends.protocol import Backend, Event
+from devaddr.errors import Error, StateError
+from devaddr.runtime.threads import LOCK, Lane, log_failure
+
+if TYPE_CHECKING:
+    from devaddr.runtime.storage import Storage
+    from devaddr.runtime.stream import Stream
+
+# "w" replaces every byte of its range; "move" changes where the storage lies, but not its values.
+Mode: TypeAlias = Literal["r", "w", "rw", "move"]
+
+_DEADLOCK_CHECK_SECONDS = 0.1
+
+
+class Access(NamedTuple):
+    storage: Storage
+    start: int
+    stop: int
+    mode: Mode
+
+    def overlaps(self, other: Access) -> bool:
+        return self.start < other.stop and other.start < self.stop
+
+    def covers(self, other: Access) -> bool:
+        return self.start <= other.start and other.stop <= self.stop
+
+
+class Failure:
+    """An error that must reach someone: a waiter, the next user of the destination, or the log."""
+
+    unreported: ClassVar[weakref.WeakSet[Failure]] = weakref.WeakSet()
+
+    def __init__(self, error: BaseException) -> None:
+        self.error, self.reported = error, False
+        Failure.unreported.add(self)
+
+    def report(self) -> BaseException:
+        self.reported = True
+        return self.error
+
+    def log(self) -> None:
+        if not self.reported:
+            log_failure("a task failed, and nothing waited for it", self.report())
+
+    __del__ = log
+
+
+class Fault(NamedTuple):
+    """What a failed write leaves on its storage."""
+
+    access: Access
+    failure: Failure
+    damaged: bool  # it had begun, so the range holds neither the old values nor the new
+
+
+class Signal(NamedTuple):
+    backend: Backend
+    event: Event
+
+
+live: dict[Op, None] = {}  # entered and not done, oldest first
+_waiting: dict[int, Op] = {}  # by thread
+_serials = itertools.count()
+
+
+class Op:
+    """One operation's place in the order."""
+
+    __slots__ = (
+        "_claims", "_latch", "accesses", "after", "done", "failure", "holder", "hooks", "serial", "signal", "stream",
+    )  # fmt: skip
+
+    def __init__(self, accesses: Sequence[Access] = (), stream: Stream | None = None) -> None:
+        self.accesses, self.stream = accesses, stream
+        self.after: list[Op] = []
+        self.signal: Signal | None = None  # fires when its device work is done, once all of that is queued
+        self.holder: int | None = None  # the thread whose open `use()` block this is
+        self.failure: Failure | None = None
+        self.hooks: list[Callable[[], object]] = []  # ours, and quick: they run in whichever thread finishes
+        self.done = False
+        self.serial = -1
+        self._claims: list[Access] = []
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def enter(self) -> list[Op]:
+        """Take the next place. Returns this thread's own open `use()` blocks that it conflicts with."""
+        me, own = threading.get_ident(), []
+        with LOCK:
+            self.check()
+            self.serial = next(_serials)
+            live[self] = None
+            for claim in [access.storage.claim(access) for access in self.accesses]:
+                pending = claim.storage.pending
+                for entry in list(pending):
+                    op, earlier = entry
+                    if op is self or not claim.overlaps(earlier):
+                        continue
+                    conflict = claim.mode != "r" or earlier.mode != "r"
+                    if conflict and op.holder == me:
+                        own.append(op)
+                    elif conflict:
+                        self.after.append(op)
+                    # Whoever comes later and would wait for that one waits for this one, so forget it.
+                    follows = conflict or (self.stream is not None and op in self.after)
+                    if follows and op.holder is None and claim.covers(earlier) and (claim.mode != "r" or not conflict):
+                        del pending[entry]
+                self._claims.append(claim)
+                pending[self, claim] = None
+        return own
+
+    def check(self, reads_only: bool = False) -> None:
+        """Raise if a storage is gone, or an earlier write to it failed."""
+        for access in self.accesses:
+            if access.storage.closed and self.serial < 0:
+                raise StateError("the address was freed")
+            reads = access.mode in ("r", "rw")
+            for fault in access.storage.faults:
+                if access.overlaps(fault.access) and (reads or not reads_only):
+                    if not fault.failure.reported:
+                        raise fault.failure.report()
+                    if fault.damaged and reads:
+                        cause = fault.failure.error
+                        raise StateError(f"an earlier write failed midway ({cause}); write the address again")
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if self.done:
+            return True
+        me = threading.get_ident()
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            if timeout is None:
+                _waiting[me] = self
+            while not self.done:
+                left = _DEADLOCK_CHECK_SECONDS if deadline is None else deadline - time.monotonic()
+                if self._latch.acquire(timeout=min(max(left, 0), _DEADLOCK_CHECK_SECONDS)):
+                    self._latch.release()
+                elif deadline is None:
+                    self._refuse_deadlock(me)
+                elif left <= 0:
+                    break
+        finally:
+            _waiting.pop(me, None)
+        return self.done
+
+    def wait_turn(self) -> None:
+        for op in self.after:
+            op.wait()
+
+    def _refuse_deadlock(self, me: int) -> None:
+        with LOCK:
+            seen, todo = {self}, [self] if me in holders else []
+            while todo:
+                op = todo.pop()
+                if op.holder == me:
+                    del _waiting[me]  # the other threads in the cycle may go on waiting
+                    raise StateError("deadlock: this waits for work that waits for this thread's open use() block")
+                blockers = {*op.after, *([_waiting[op.holder]] if op.holder in _waiting else [])} - seen
+                seen |= blockers
+                todo += blockers
+
+    def finish(self, failure: Failure | None = None, damaged: bool = False) -> None:
+        """End now, or, if this was abandoned before its turn, when its dependencies have."""
+        if not all(op.done for op in self.after):
+            cleanup = Lane("cleanup")
+            cleanup.put(self.wait_turn)
+            cleanup.submit(lambda: self.finish(failure, damaged))
+            return
+        with LOCK:
+            if self not in live:
+                self.done = True
+                return
+            storages = self._leave(failure, damaged)
+        while storages:  # before anyone wakes, so that a waiter finds freed memory free
+            storages.pop().release_if_unused()
+        with LOCK:
+            del live[self]
+            self.done, self.signal = True, None
+            self._latch.release()
+            hooks, self.hooks = self.hooks, []
+        for hook in hooks:
+            hook()
+
+    def _leave(self, failure: Failure | None, damaged: bool) -> list[Storage]:
+        for access in self.accesses:
+            if access.mode in ("w", "rw") and (failure or access.storage.faults):
+                _update_faults(access, failure, damaged)
+        for claim in self._claims:
+            claim.storage.pending.pop((self, claim), None)
+        storages = [claim.storage for claim in self._claims]
+        self.accesses, self._claims, self.after = (), [], []
+        self.failure, self.stream = failure, None
+        return storages
+
+
+holders: dict[int, int] = {}  # how many `use()` blocks each thread has open
+
+
+def _update_faults(write: Access, failure: Failure | None, damaged: bool) -> None:
+    faults = []
+    for fault in write.storage.faults:
+        repaired = not failure and write.mode == "w" and write.covers(fault.access)
+        if not fault.failure.reported or (fault.damaged and not repaired):
+            faults.append(fault._replace(damaged=fault.damaged and not repaired))
+    if failure and (damaged or not failure.reported):
+        faults.append(Fault(write._replace(storage=None), failure, damaged))  # type: ignore[arg-type]
+    write.storage.faults = faults
+
+
+def detached(error: BaseException) -> BaseException:
+    """`error` without its frames, which would keep the arrays and blocks of a failed task alive."""
+    if not isinstance(error, Error | OSError):
+        error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+    link: BaseException | None = error
+    while link and link.__traceback__:
+        link.__traceback__, link = None, link.__cause__ or link.__context__
+    return error
+
+
+def wait_all(ops: Iterable[Op], timeout: float | None) -> bool:
+    deadline = None if timeout is None else time.monotonic() + timeout
+    return all(op.wait(None if deadline is None else deadline - time.monotonic()) for op in ops)

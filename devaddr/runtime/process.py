@@ -1,0 +1,47 @@
+"""What becomes of pending work when the process forks or exits."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+
+from devaddr.errors import StateError
+from devaddr.runtime import order, trace
+from devaddr.runtime.threads import LOCK, drain_lanes
+
+_EXIT_PATIENCE = 10.0  # seconds without progress, after which the exit goes ahead
+_FORK_PATIENCE = 1.0
+
+_until_exit = contextlib.ExitStack()
+
+
+def install() -> None:
+    atexit.register(_at_exit)
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+    if path := os.environ.get("DEVADDR_TRACE"):
+        _until_exit.enter_context(trace.trace(path.replace("{pid}", str(os.getpid()))))
+
+
+def _at_exit() -> None:
+    drain_lanes(_EXIT_PATIENCE)
+    for failure in list(order.Failure.unreported):
+        failure.log()
+    _until_exit.close()
+
+
+def _before_fork() -> None:
+    """The child has no threads, so it can use only what was finished."""
+    with LOCK:
+        pending = [op for op in order.live if op.holder is None]
+    order.wait_all(pending, _FORK_PATIENCE)
+
+
+def _in_child() -> None:
+    for failure in list(order.Failure.unreported):
+        failure.report()  # the parent will
+    for op in list(order.live):
+        failure = order.Failure(StateError("the process forked while this operation was pending"))
+        failure.report()
+        op.hooks, op.after = [], []
+        op.finish(failure, damaged=True)

@@ -1,0 +1,176 @@
+"""`Stream`: operations in order, in the background.
+
+A job that only queues device work is queued at once by the caller, behind the events of what it
+depends on. Any other job needs the host at its turn, and the stream's thread runs it then. Either
+way that thread sees the job to its end, so no Python code ever runs on a thread of the driver.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from devaddr.backends.protocol import Queue
+from devaddr.errors import ArgumentError
+from devaddr.runtime.job import Job, follow_own
+from devaddr.runtime.order import Failure, Op, Signal, detached
+from devaddr.runtime.task import Outcome, Task
+from devaddr.runtime.threads import LOCK, Lane
+from devaddr.runtime.work import Work
+
+if TYPE_CHECKING:
+    from devaddr.runtime.device import Device
+
+BACKLOG = 256 << 20  # bytes that a stream's unfinished jobs may hold before a producer must wait
+_LEAST_BACKLOG = 16 << 10  # what a job counts for at least, which bounds their number too
+
+_numbers = itertools.count()
+
+
+class Stream:
+    """A queue of operations on one device. Made by `Device.stream()`."""
+
+    def __init__(self, device: Device, queue: Queue, foreign: object = None) -> None:
+        self._device, self._queue, self._foreign = device, queue, foreign
+        self._track = f"{device} stream {next(_numbers)}"
+        self._worker = Lane(self._track)
+        self._watcher = Lane(f"{self._track} kernels")
+        self._callbacks = Lane(f"{self._track} callbacks")
+        self._unfinished: deque[tuple[Op, int]] = deque()
+        self._backlog = 0
+        self._host_writer: Op | None = None
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def handle(self) -> Any:
+        """The backend's own queue: a `CUstream` as an int on CUDA, None on the CPU."""
+        return self._queue
+
+    def record(self) -> Task[None]:
+        """A task that ends after everything given to this stream so far."""
+        return self._submit(Job())
+
+    def wait(self, task: Task[Any]) -> None:
+        """Hold this stream's later operations until `task` has ended. Does not block."""
+        if not isinstance(task, Task):
+            raise ArgumentError(f"a stream waits for a Task, not for {task!r}; see Stream.record()")
+        self._submit(Job(), task._op)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until everything given to this stream so far has ended, or raise `TimeoutError`."""
+        self.record().wait(timeout)
+
+    def __repr__(self) -> str:
+        return f"<Stream {self._track}>"
+
+    def __del__(self) -> None:
+        if self._foreign is None:
+            self._device._spare_streams.append(self._queue)
+
+    def _make_room(self, nbytes: int) -> None:
+        """Slow a producer that outruns the device. One job may always be waiting, however large."""
+        while True:
+            with LOCK:
+                self._forget_finished()
+                if not self._unfinished or self._backlog + max(nbytes, _LEAST_BACKLOG) <= BACKLOG:
+                    return
+                oldest = self._unfinished[0][0]
+            oldest.wait()
+
+    def _forget_finished(self) -> None:
+        while self._unfinished and self._unfinished[0][0].done:
+            self._backlog -= self._unfinished.popleft()[1]
+        if self._host_writer and self._host_writer.done:
+            self._host_writer = None
+
+    def _submit(self, job: Job, *after: Op) -> Task[Any]:
+        run = _Run(self, job)
+        op = run.op
+        try:
+            with run.issuing:
+                with LOCK:
+                    self._forget_finished()
+                    op.after += [*after, self._unfinished[-1][0]] if self._unfinished else after
+                    own = op.enter()
+                    self._worker.put(run.complete)
+                    self._unfinished.append((op, cost := max(job.backlog, _LEAST_BACKLOG)))
+                    self._backlog += cost
+                    host_is_quiet = self._host_writer is None
+                    if job.writes_callers_memory:
+                        self._host_writer = op
+                run.issue(own, host_is_quiet)
+        finally:
+            if op.serial < 0:
+                job.close()
+            else:
+                self._worker.wake()
+        return Task(op, run.outcome, self._callbacks)
+
+
+class _Run:
+    """One job on its way through a stream."""
+
+    def __init__(self, stream: Stream, job: Job) -> None:
+        self.op, self.outcome = Op(job.accesses, stream), Outcome()
+        self.issuing = threading.Lock()
+        self._stream, self._job = stream, job
+        self._queued: Work | None = None
+        self._start: object = None  # an event: the caller's own work on the stream, up to this job
+        self._error: BaseException | None = None
+
+    def issue(self, own: list[Op], host_is_quiet: bool) -> None:
+        """The caller's part."""
+        device, queue = self._stream.device, self._stream._queue
+        backend = device._backend
+        try:
+            follow_own(self.op, own)
+            earlier = [(op.signal, op) for op in self.op.after]
+            signals = [signal for signal, op in earlier if not op.done]
+            chained = all(signal and type(signal.backend) is type(backend) for signal in signals)
+            if queue is None or not chained or not self._job.only_enqueues(device, host_is_quiet):
+                self._start = backend.record(queue)
+                return
+            self.op.check(reads_only=True)
+            self._queued = work = Work(self._stream._track, self._job.name, (device, queue))
+            for signal in filter(None, signals):
+                backend.wait(queue, signal.event)
+            self._job.run(work)
+            work.flush()
+            self.op.signal = Signal(backend, work.mark(device))
+        except Exception as error:
+            self._error = detached(error)
+        except BaseException as error:
+            self._error = RuntimeError(f"the call was interrupted by {type(error).__name__}")
+            raise
+
+    def complete(self) -> None:
+        """The part of the stream's thread."""
+        with self.issuing:
+            op, job, error = self.op, self._job, self._error
+        work = self._queued or Work(self._stream._track, job.name)
+        op.wait_turn()
+        try:
+            if self._start is not None:
+                self._stream.device._backend.synchronize(self._start)
+            if not error:
+                op.check(reads_only=self._queued is not None)
+                if not self._queued:
+                    job.run(work)
+                work.drain()
+                job.conclude(work, self.outcome)
+        except BaseException as caught:
+            error = error or detached(caught)
+        work.close()
+        job.close()
+        began = work.began
+        self._job = job = Job()
+        self._queued = self._start = self._error = None
+        del work
+        op.finish(Failure(error) if error else None, began)
+        with LOCK:
+            self._stream._forget_finished()

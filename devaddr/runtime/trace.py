@@ -1,0 +1,91 @@
+"""`trace`: allocations, copies and kernels, in the JSON format that Perfetto and Chrome open."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+
+class _Entry(NamedTuple):
+    track: str
+    kind: str
+    start: float
+    stop: float | None
+    nbytes: int
+    name: str | None
+
+
+# One list for each open trace. Callers test this first, so tracing costs nothing when it is off.
+recording: list[list[_Entry]] = []
+
+
+def instant(track: str, kind: str, nbytes: int, name: str | None = None) -> None:
+    for entries in recording:
+        entries.append(_Entry(track, kind, time.perf_counter(), None, nbytes, name))
+
+
+class Span:
+    """Work from when it was queued until the host saw it end. An NVTX range too, if NVTX is there."""
+
+    def __init__(self, track: str, kind: str, nbytes: int, name: str | None) -> None:
+        self._entry = _Entry(track, kind, time.perf_counter(), None, nbytes, name)
+        self._range = (nvtx := _nvtx()) and nvtx.start_range(f"{kind} {name or ''}".strip(), domain="devaddr")
+
+    def end(self) -> None:
+        if self._range:
+            _nvtx().end_range(self._range)
+        for entries in recording:
+            entries.append(self._entry._replace(stop=time.perf_counter()))
+
+
+@cache
+def _nvtx() -> Any:
+    try:
+        import nvtx
+    except ImportError:
+        return None
+    return nvtx
+
+
+@contextlib.contextmanager
+def trace(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Record every allocation, copy and kernel that ends within the block, and write them to `path`."""
+    import json
+
+    entries: list[_Entry] = []
+    process, origin = os.getpid(), time.perf_counter()
+    with open(path, "w", encoding="utf-8") as file:  # a bad path fails before the work, not after
+        recording.append(entries)
+        try:
+            yield
+        finally:
+            recording[:] = [other for other in recording if other is not entries]
+            if os.getpid() == process:
+                json.dump({"traceEvents": list(_events(entries, process, origin))}, file)
+
+
+def _events(entries: list[_Entry], process: int, origin: float) -> Iterator[dict[str, Any]]:
+    tracks: dict[str, int] = {}
+    busy_until: dict[str, float] = {}
+    for track, kind, start, stop, nbytes, name in entries:
+        if track not in tracks:
+            tracks[track] = len(tracks) + 1
+            yield {"ph": "M", "name": "thread_name", "pid": process, "tid": tracks[track], "args": {"name": track}}
+        timing: dict[str, Any] = {"ph": "i", "s": "t"}
+        if stop is not None:  # a stream runs in order, so nothing began before the work ahead of it ended
+            start = min(max(start, busy_until.get(track, origin)), stop)
+            busy_until[track] = stop
+            timing = {"ph": "X", "dur": (stop - start) * 1e6}
+        yield {
+            "name": f"{kind} {name}" if name else kind,
+            "cat": kind,
+            "pid": process,
+            "tid": tracks[track],
+            "ts": (start - origin) * 1e6,
+            "args": {"bytes": nbytes, "name": name},
+            **timing,
+        }

@@ -1,0 +1,70 @@
+"""DLPack's description of a tensor, to and from ours."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from devaddr import _core, dtypes
+from devaddr.dtypes import DType
+from devaddr.errors import DTypeError
+from devaddr.layout.layout import c_strides
+from devaddr.layout.pattern import Index
+
+HOST_DEVICES = (1, 3)  # plain and pinned
+READ_ONLY, COPIED, _PADDED = 1, 2, 4
+
+_SMALL_FLOATS = (
+    "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
+    "float8_e5m2fnuz", "float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn",
+)  # fmt: skip
+_CODES = {
+    **{f"int{bits}": (0, bits) for bits in (1, 2, 4, 8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (1, 2, 4, 8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (5, bits) for bits in (32, 64, 128)},
+    **{name: (code, dtypes.resolve(name).bits) for code, name in enumerate(_SMALL_FLOATS, 7)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
+}
+_NAMES = {code: name for name, code in _CODES.items()}
+
+
+class Imported(NamedTuple):
+    owner: object  # calls the producer's deleter when it is dropped
+    pointer: int
+    shape: Index
+    strides: Index  # in elements
+    dtype: DType
+    packed: bool
+    read_only: bool
+
+
+def unwrap(producer: Any, stream: int | None = None) -> Imported:
+    """Take a tensor from another library, which makes `stream` wait for its pending work."""
+    if hasattr(producer, "resolve_neg"):  # PyTorch keeps these apart from the memory
+        producer = producer.detach().resolve_conj().resolve_neg()
+    options = {} if stream is None else {"stream": stream}
+    try:
+        capsule = producer.__dlpack__(max_version=(1, 1), **options)
+    except TypeError:  # from before DLPack 1.0
+        capsule = producer.__dlpack__(**options)
+    owner, (pointer, _, (code, bits, lanes), sizes, steps, flags) = _core.unwrap_dlpack(capsule)
+    shape = tuple(sizes)
+    strides = c_strides(shape, 1) if steps is None else tuple(steps)
+    if (bits, lanes) == (4, 2) and shape and (strides[-1] == 1 or shape[-1] == 1):  # how PyTorch says packed
+        shape, strides, lanes = (*shape[:-1], 2 * shape[-1]), (*(2 * step for step in strides[:-1]), 1), 1
+    packed = bits < 8 and not flags & _PADDED
+    if (code, bits) not in _NAMES or lanes != 1 or (packed and bits != 4):
+        raise DTypeError(f"unsupported DLPack dtype: code {code}, {bits} bits, {lanes} lanes")
+    return Imported(owner, pointer, shape, strides, dtypes.resolve(_NAMES[code, bits]), packed, bool(flags & READ_ONLY))
+
+
+def describe(dtype: DType, versioned: bool) -> tuple[tuple[int, int, int], int]:
+    """The type and the flags of device memory of `dtype`."""
+    if dtype.name not in _CODES:
+        raise BufferError(f"DLPack has no type for {dtype}")
+    code, bits = _CODES[dtype.name]
+    padded = bits < 8 and bits != 4
+    if padded and not versioned:
+        raise BufferError(f"{dtype} takes a byte for each value, which only DLPack 1.1 and later can say")
+    return (code, bits, 1), _PADDED * padded

@@ -1,0 +1,147 @@
+"""Host arrays as the two ends of a transfer: what is accepted, and what is refused with which advice."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from devaddr import dtypes, engine
+from devaddr.dtypes import Array, DType, DTypeLike
+from devaddr.engine.memory import bytes_at
+from devaddr.errors import ArgumentError, DeviceError, DTypeError, OutOfMemoryError, ShapeError
+from devaddr.layout.format import PLAIN, Format, FormatLike, as_format
+from devaddr.layout.layout import Element, Layout, host_layout
+from devaddr.layout.pattern import Index
+from devaddr.runtime.memory import HostMemory, Tensor
+from devaddr.transfer import dlpack
+
+_LIKELY_FORMATS = {4: ("NHWC", "HWCN", "NC1HWC0", "FRACTAL_Z"), 5: ("NDHWC", "DHWCN", "NDC1HWC0")}
+
+
+def as_array(given: Any) -> Array:
+    """A view of whatever NumPy or DLPack can view; a new array only for lists and scalars."""
+    if isinstance(given, np.ndarray):
+        return given
+    if _is_tensor(given):
+        return _from_dlpack(given)
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise ShapeError(f"the host data is not a rectangular array: {error}") from None
+    # Fixed-width strings lose their trailing NULs.
+    return np.array(given, dtypes.STRING.numpy) if array.dtype.kind == "U" else array
+
+
+def _is_tensor(given: object) -> bool:
+    """Whether DLPack is the way to view it. PyTorch's own `__array__` refuses bfloat16."""
+    return hasattr(given, "__dlpack__") and (hasattr(given, "resolve_neg") or not hasattr(given, "__array__"))
+
+
+def _from_dlpack(tensor: Any) -> Array:
+    if tensor.__dlpack_device__()[0] not in dlpack.HOST_DEVICES:
+        raise DeviceError("the tensor is not in host memory; wrap it with DeviceAddress.from_dlpack")
+    found = dlpack.unwrap(tensor)
+    if found.packed:
+        raise DTypeError(f"packed {found.dtype} is not a host array; wrap it with DeviceAddress.from_dlpack")
+    strides = tuple(stride * found.dtype.itemsize for stride in found.strides)
+    start, stop = host_layout(found.shape, Element(found.dtype), PLAIN, strides).reach
+    memory = bytes_at(found.pointer + start, stop - start, found.owner)
+    if 0 in found.shape:
+        return np.empty(found.shape, found.dtype.numpy)
+    array: Array = np.ndarray(found.shape, found.dtype.numpy, memory, -start, strides)
+    array.flags.writeable = not found.read_only
+    return array
+
+
+def as_bytes(data: Any) -> Array:
+    """The bytes of a buffer or an array, in C order."""
+    if isinstance(data, np.ndarray | np.generic) or _is_tensor(data):
+        array = as_array(data)
+        if array.dtype.hasobject:
+            raise DTypeError(f"an array of dtype {array.dtype} holds references, not bytes")
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    try:
+        view = memoryview(data)
+    except TypeError:
+        raise DTypeError(f"expected bytes, a buffer or an array, not {type(data).__name__}") from None
+    return np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
+
+
+def as_out(out: Any, dtype: DTypeLike) -> Array:
+    """`out` as an array that can be written, of `dtype` if one is given."""
+    if not isinstance(out, np.ndarray) and not _is_tensor(out):
+        raise ArgumentError(f"out must be a NumPy array or a CPU tensor, not {type(out).__name__}")
+    if hasattr(out, "resolve_neg") and (out.is_conj() or out.is_neg()):
+        raise ArgumentError("out is a lazily conjugated or negated tensor, whose memory holds other values")
+    array = as_array(out)
+    if not array.flags.writeable:
+        raise ArgumentError("out is read-only")
+    if dtype is not None and dtypes.resolve(dtype) is not dtypes.resolve(array.dtype):
+        raise DTypeError(f"out has dtype {array.dtype}, but dtype={dtypes.resolve(dtype)} was asked for")
+    if not array.flags.c_contiguous and _overlaps_itself(array):
+        raise ArgumentError(f"the elements of out overlap: its strides are {array.strides} for shape {array.shape}")
+    return array
+
+
+def _overlaps_itself(array: Array) -> bool:
+    reach = array.itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape) if size > 1):
+        if stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def empty(shape: Index, dtype: DType) -> Array:
+    try:
+        return np.empty(shape, dtype.numpy)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"no host memory for the result: {error}") from None
+
+
+def tensor(array: Array, shape: Index, format: FormatLike | None, blocked_for: DType, role: str) -> Tensor:
+    """`array` as a tensor of logical `shape`, laid out in `format` with the C0 of `blocked_for`."""
+    known = None if format is None else as_format(format)
+    layout = _layout(array.shape, array.strides, array.dtype, shape, known, blocked_for, role)
+    return Tensor(HostMemory(engine.pointer(array), array), layout)
+
+
+@lru_cache(maxsize=4096)
+def _layout(
+    stored: Index,
+    strides: Index,
+    dtype: np.dtype[Any],
+    shape: Index,
+    format: Format | None,
+    blocked_for: DType,
+    role: str,
+) -> Layout:
+    own = dtypes.resolve(dtype)
+    if own is dtypes.STRING:
+        dtypes.check_cast(own, blocked_for)
+    element = Element(own, swapped=not dtype.isnative and own.itemsize > 1)
+    for c0_of in (blocked_for, own):  # what `pack` made of the array's own dtype is as good
+        expected = (format or PLAIN).device_shape(shape, c0_of)
+        if stored == expected:
+            return host_layout(shape, element, format or PLAIN, strides, c0_of)
+        if both_scalars(stored, expected):
+            return host_layout(shape, element, format or PLAIN, None, c0_of)
+    raise _shape_error(stored, shape, format, blocked_for, role)
+
+
+def both_scalars(a: Index, b: Index) -> bool:
+    """Whether these are the two shapes that stand for each other."""
+    return {a, b} == {(), (1,)}
+
+
+def _shape_error(stored: Index, shape: Index, format: Format | None, dtype: DType, role: str) -> ShapeError:
+    if format is not None:
+        expected = format.device_shape(shape, dtype)
+        return ShapeError(f"{role} has shape {stored}, expected {expected}: shape {shape} in {format}")
+    message = f"{role} has shape {stored}, expected {shape}"
+    for name in (*_LIKELY_FORMATS.get(len(shape), ()), "FRACTAL_NZ"):
+        if Format(name).device_shape(shape, dtype) == stored:
+            return ShapeError(f'{message}; if it is laid out as {name}, pass host_format="{name}"')
+    return ShapeError(f"{message}; nothing is broadcast or reshaped")

@@ -1,0 +1,149 @@
+"""`Transfer`: one tensor written into another as an ordered operation, now or on a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+from devaddr import dtypes, engine
+from devaddr.dtypes import Overflow
+from devaddr.errors import CastOverflowError, warn
+from devaddr.layout.plan import plan
+from devaddr.runtime import trace
+from devaddr.runtime.device import Device
+from devaddr.runtime.job import Job, run_now
+from devaddr.runtime.memory import DeviceMemory, HostMemory, Tensor
+from devaddr.runtime.order import detached
+from devaddr.runtime.storage import Region
+from devaddr.runtime.stream import Stream
+from devaddr.runtime.task import Outcome, Task
+from devaddr.runtime.threads import LOCK
+from devaddr.runtime.work import Work
+from devaddr.transfer import overflow as overflows
+from devaddr.transfer.route import Route, choose_wire
+
+End: TypeAlias = Region | Tensor
+
+_QUICK = 16 << 10  # bytes that are converted sooner than an operation is entered
+
+
+class _Releasable(Protocol):
+    def release(self) -> None: ...
+
+
+class Transfer(Job):
+    """`result()` is what the task returns. A `fresh` destination is one that nobody sees if this fails."""
+
+    def __init__(
+        self, dst: End, src: End, overflow: Overflow, result: Callable[[], object] | None = None, fresh: bool = False
+    ) -> None:
+        dtypes.check_overflow(overflow)
+        dtypes.check_cast(src.layout.dtype, dst.layout.dtype)
+        self._ends: tuple[End, End] | None = (dst, src)
+        self._overflow, self._result, self._fresh = overflow, result, fresh
+        self._cast = src.layout.dtype, dst.layout.dtype
+        self._must_check = overflow == "raise" and dtypes.can_overflow(*self._cast)
+        self._private = fresh  # no host memory of the caller's is involved
+        self._route: Route | None = None
+        self._overflowed = False  # in the snapshot
+        self._refusal: BaseException | None = None  # likewise
+        self.held: list[_Releasable] = []
+        self.accesses = [end.access(mode) for end, mode in ((src, "r"), (dst, "w")) if isinstance(end, Region)]  # type: ignore[arg-type]
+        self.name = next((access.storage.name for access in self.accesses[::-1]), None)
+        self.writes_callers_memory = isinstance(dst, Tensor) and not fresh
+        self.backlog = max(src.layout.nbytes if isinstance(src, Tensor) else 0, dst.layout.nbytes if fresh else 0)
+        if 0 in dst.layout.shape or (isinstance(dst, Region) and dst[:2] == src[:2] and src.layout.same(dst.layout)):
+            self._ends = None
+            self.accesses = [access._replace(mode="r") for access in self.accesses]
+
+    def submit(self, stream: Stream, snapshot: bool = False) -> Task[Any]:
+        try:
+            stream._make_room(self.backlog)
+            if self._ends and isinstance(self._ends[0], Region):
+                self._ends[0].storage.allocate()  # so that it is the caller who hears of a lack of memory
+                if snapshot:
+                    self._snapshot(*self._ends)
+        except BaseException:
+            self.close()
+            raise
+        return stream._submit(self)
+
+    def _snapshot(self, dst: End, src: End) -> None:
+        """Replace the source by our own copy, converted already if that makes it smaller."""
+        assert isinstance(dst, Region) and isinstance(src, Tensor) and isinstance(src.memory, HostMemory)
+        device = dst.storage.device
+        layout = choose_wire(dst.target(), src, pageable=src)
+        assert layout
+        block = device._snapshot_memory(layout.nbytes)
+        self.held.append(block)
+        copy, work = Tensor(block.memory, layout, clean=True), Work("snapshots", self.name)
+        Route(copy, src).run(work, self._overflow == "saturate")
+        self._ends, self._overflowed, self.backlog = (dst, copy), work.overflowed, layout.nbytes
+        self._private = True
+        if work.overflowed and self._must_check:
+            try:
+                overflows.refuse(work, src, dst.layout.dtype)
+            except CastOverflowError as error:
+                self._refusal = detached(error)
+        self._must_check &= layout.dtype is not dst.layout.dtype
+
+    def _resolve(self, dst: End, src: End) -> tuple[Tensor, Tensor]:
+        return dst.target() if isinstance(dst, Region) else dst, src.peek() if isinstance(src, Region) else src
+
+    def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
+        if not self._ends:
+            return True
+        tensors = self._resolve(*self._ends)
+        for end, tensor in zip(self._ends, tensors):
+            if isinstance(end, Region) and not isinstance(tensor.memory, DeviceMemory):
+                return False
+            if isinstance(end, Tensor) and not (host_is_quiet or self._private):
+                return False
+        if not self._must_check and (route := Route(*tensors)).only_enqueues(device):
+            self._route = route
+        return self._route is not None
+
+    def run(self, work: Work) -> None:
+        if self._refusal:
+            raise self._refusal
+        if not self._ends:
+            return
+        dst, src = self._ends
+        source = src.peek() if isinstance(src, Region) else src
+        if self._must_check and not self._fresh:
+            overflows.refuse(work, source, dst.layout.dtype)
+        route = self._route or Route(dst.target() if isinstance(dst, Region) else dst, source)
+        if isinstance(dst, Region):
+            dst.storage.settle(work, replaces_all=dst.layout.nbytes == dst.storage.nbytes)
+        route.run(work, self._overflow == "saturate")
+        if self._must_check and self._fresh:
+            work.drain()
+            if work.overflowed:
+                overflows.refuse(work, source, dst.layout.dtype)
+
+    def conclude(self, work: Work, outcome: Outcome) -> None:
+        outcome.result = self._result and self._result()
+        if (work.overflowed or self._overflowed) and self._overflow == "warn":
+            outcome.warning = overflows.warning(*self._cast)
+
+    def close(self) -> None:
+        self._ends = self._route = self._result = None
+        self.accesses = ()
+        while self.held:
+            self.held.pop().release()
+
+
+def transfer_now(dst: End, src: End, overflow: Overflow, fresh: bool = False) -> None:
+    """Write `src` into `dst` on this thread."""
+    if dst.layout.nbytes <= _QUICK and overflow in ("warn", "ignore") and not trace.recording:
+        # With nothing to wait for, holding the lock for a moment orders it as well as an entry would.
+        program = engine.compiled(plan(src.layout, dst.layout))
+        with LOCK:
+            to, source = dst.idle_pointer(True), src.idle_pointer(False)
+            quick = to and source and not dst.layout.overlaps(src.layout, to - source)
+            overflowed = quick and program.run(to, source, False)
+        if overflowed and overflow == "warn":
+            warn(overflows.warning(src.layout.dtype, dst.layout.dtype))
+        if quick:
+            return
+    run_now(Transfer(dst, src, overflow, fresh=fresh)).deliver()

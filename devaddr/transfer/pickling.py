@@ -1,0 +1,41 @@
+"""The stored form of a pickled address: plain data, with a version."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from devaddr.errors import DeviceError, FileFormatError, warn
+from devaddr.layout.record import holds, layout_from_record, layout_to_record
+from devaddr.runtime import registry
+from devaddr.runtime.storage import Storage
+from devaddr.transfer.contents import Contents, contents_for
+
+VERSION = 1
+
+
+def state(contents: Contents, name: str | None) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        **layout_to_record(contents.layout),
+        "device": str(contents.device),
+        "name": name,
+        "bytes": contents.read_bytes(0, None),
+    }
+
+
+def restore(state: dict[str, Any]) -> tuple[Contents, str | None]:
+    if state["version"] > VERSION:
+        raise FileFormatError(f"the pickle has version {state['version']}, but this devaddr reads up to {VERSION}")
+    try:
+        device = registry.device(state["device"])
+    except DeviceError as error:  # the data matters more than where it lay
+        device = registry.device("cpu")
+        warn(RuntimeWarning(f"unpickling an address onto cpu, because {error}"))
+    layout, data = layout_from_record(state), np.frombuffer(state["bytes"], np.uint8)
+    if not holds(layout, data.size):
+        raise FileFormatError(f"the pickle holds {data.size} bytes, but its tensor needs {layout.nbytes}")
+    contents = contents_for(Storage(device, data.size, state["name"]), 0, layout)
+    contents.write_bytes(data, 0)
+    return contents, state["name"]

@@ -1,0 +1,242 @@
+"""`Route`: how one tensor gets into another, wherever the two lie.
+
+Within the host, or within one device, that is one plan. Between two places, the tensor crosses in a
+*wire* layout, the smallest that both ends can handle, one window of bytes at a time: the source
+produces the window, it is copied, and the destination consumes it. An end that already has the
+wire layout skips its step. So extra memory is a few windows, whatever the tensor's size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from devaddr.layout.format import PLAIN
+from devaddr.layout.layout import Layout, byte_layout, device_layout, host_layout
+from devaddr.layout.plan import Plan, plan, window
+from devaddr.runtime.allocator import Block
+from devaddr.runtime.device import Device
+from devaddr.runtime.memory import DeviceMemory, FileMemory, HostMemory, Memory, Tensor
+from devaddr.runtime.registry import device as get_device
+from devaddr.runtime.work import Routine, Work
+
+WINDOW = 4 << 20
+_IN_FLIGHT = 3
+_RELAY_WINDOW = 32 << 20
+_WORTH_A_KERNEL = 16 << 10  # bytes saved on the bus
+_MOST_STAGED_AHEAD = 32 << 20  # by a download that is queued whole
+_MOST_STAGED_AT_ONCE = 256 << 10  # by an upload that may not keep its caller
+_HOST = HostMemory(0)
+
+
+class Route:
+    def __init__(self, dst: Tensor, src: Tensor) -> None:
+        if src.clean and src.layout.same(dst.layout):
+            raw = byte_layout(src.layout.nbytes)
+            dst, src = Tensor(dst.memory, raw), Tensor(src.memory, raw)
+        self.dst, self.src = dst, src
+        self.local = _together(dst.memory, src.memory) and (_verbatim(src.layout, dst.layout) or _converts(dst.memory))
+        self.wire = self.produce = self.consume = None
+        self.bounces = not self.local and not _one_hop(dst.memory, src.memory)
+        if self.local:
+            return
+        pageable = next((end for end, other in ((src, dst), (dst, src)) if _needs_staging(end, other.memory)), None)
+        if wire := choose_wire(dst, src, pageable):
+            self.wire = wire
+            if src is pageable or not _verbatim(src.layout, wire):
+                self.produce = plan(src.layout, wire)
+            if dst is pageable or not _verbatim(wire, dst.layout):
+                self.consume = plan(wire, dst.layout)
+
+    def only_enqueues(self, device: Device) -> bool:
+        """Whether `run` needs nothing but the queue of `device`, and little of the caller's time."""
+        dst, src = self.dst.memory, self.src.memory
+        if self.local:
+            return _on(dst, device) and not self._overlap()
+        if not self.wire or self.bounces:
+            return False
+        staged = self.wire.nbytes if self.produce or self.consume else 0
+        if isinstance(src, HostMemory) and self.produce:
+            return _on(dst, device) and max(staged, self.src.layout.nbytes) <= _MOST_STAGED_AT_ONCE
+        runner = src if isinstance(dst, HostMemory) else dst
+        return _on(runner, device) and staged <= _MOST_STAGED_AHEAD and (runner is src or not self.produce)
+
+    def run(self, work: Work, saturate: bool) -> None:
+        if self.local:
+            self._run_local(work, saturate)
+        elif not self.wire:
+            self._relay(work, saturate)
+        elif not (self.produce or self.consume or self.bounces):
+            work.began = True
+            work.copy(self.dst.memory, self.src.memory, self.wire.nbytes)
+        else:
+            self._stream(work, self.produce, self.consume, self.dst.memory, self.wire, saturate)
+
+    def _overlap(self) -> bool:
+        dst, src = self.dst, self.src
+        distance = _distance(dst.memory, src.memory)
+        return distance is not None and dst.layout.overlaps(src.layout, distance)
+
+    def _run_local(self, work: Work, saturate: bool) -> None:
+        dst, src = self.dst, self.src
+        if self._overlap():
+            if _distance(dst.memory, src.memory) == 0 and _verbatim(src.layout, dst.layout):
+                return
+            aside = src.layout if src.layout.dense else host_layout(src.layout.shape, src.layout.element, PLAIN)
+            src = Tensor(_scratch(work, aside.nbytes, src.memory, src.memory).memory, aside)
+            Route(src, self.src).run(work, saturate=False)
+        work.began = True
+        if _verbatim(src.layout, dst.layout):
+            work.copy(dst.memory, src.memory, dst.layout.nbytes)
+        else:
+            work.convert(plan(src.layout, dst.layout), dst.memory, src.memory, saturate)
+
+    def _stream(
+        self, work: Work, produce: Plan | None, consume: Plan | None, dst: Memory, wire: Layout, saturate: bool
+    ) -> None:
+        whole = wire.nbytes <= WINDOW
+        if consume and consume.zeros and not whole:
+            work.began = True
+            work.convert(consume.only_zeros, dst, dst)
+        for start, stop in windows(wire, WINDOW):
+            first = produce if whole or not produce else window(produce, "dst", start, stop)
+            last = consume if whole or not consume else window(consume, "src", start, stop)
+            if not last or last.copies or last.zeros:
+                work.start(self._cross(work, first, last, dst, start, stop - start, saturate), _IN_FLIGHT)
+
+    def _cross(
+        self,
+        work: Work,
+        produce: Plan | None,
+        consume: Plan | None,
+        dst: Memory,
+        start: int,
+        nbytes: int,
+        saturate: bool,
+    ) -> Routine:
+        """Take one window across."""
+        src, blocks = self.src.memory, []
+
+        def scratch(beside: Memory, other: Memory) -> Memory:
+            blocks.append(_scratch(work, nbytes, beside, other))
+            return blocks[-1].memory
+
+        here = scratch(src, dst) if produce else src.at(start)
+        if produce:
+            work.convert(produce, here, src, saturate)
+            if isinstance(src, DeviceMemory) and isinstance(dst, DeviceMemory):
+                yield src.device  # the copy will be on the other device's queue
+        if not _one_hop(dst, src):
+            staging = scratch(_HOST, dst if isinstance(dst, DeviceMemory) else src)
+            if busy := work.copy(staging, here, nbytes):
+                yield busy
+            here = staging
+        there = scratch(dst, src) if consume else dst.at(start)
+        work.began = True
+        busy = work.copy(there, here, nbytes)
+        if consume and isinstance(dst, DeviceMemory):
+            work.convert(consume, dst, there, saturate)
+        if busy:
+            yield busy
+        if consume and isinstance(dst, HostMemory):
+            work.convert(consume, dst, there, saturate)
+        for block in blocks:
+            work.release(block)
+
+    def _relay(self, work: Work, saturate: bool) -> None:
+        """Neither end converts, so the host does, one large window of the destination at a time."""
+        dst, src = self.dst, self.src
+        whole = plan(src.layout, dst.layout)
+        if self._overlap():
+            aside = _scratch(work, src.layout.nbytes, src.memory, src.memory).memory
+            work.copy(aside, src.memory, src.layout.nbytes)
+            self.src = src = Tensor(aside, src.layout)
+        staging = host_scratch(work, min(dst.layout.nbytes, _RELAY_WINDOW), dst.memory)
+        for start, stop in windows(dst.layout, _RELAY_WINDOW):
+            self._stream(work, None, window(whole, "dst", start, stop), staging, src.layout, saturate)
+            work.drain()
+            work.copy(dst.memory.at(start), staging, stop - start)
+            work.drain()
+
+
+def choose_wire(dst: Tensor, src: Tensor, pageable: Tensor | None) -> Layout | None:
+    """The smallest layout that `src` can produce and `dst` can consume, if there is one."""
+
+    def converters(wire: Layout) -> list[Memory]:
+        """The ends that would have to convert, other than the host."""
+        ends = (src.memory, _verbatim(src.layout, wire)), (dst.memory, _verbatim(wire, dst.layout))
+        return [memory for memory, verbatim in ends if not verbatim and not isinstance(memory, HostMemory)]
+
+    def cost(wire: Layout) -> int:
+        # Staging converts for free, but pinned memory is not staged for nothing.
+        kernel = _WORTH_A_KERNEL if pageable or wire.nbytes <= _WORTH_A_KERNEL else -1
+        return wire.nbytes + kernel * bool(converters(wire))
+
+    narrower = min(dst.layout.dtype, src.layout.dtype, key=lambda dtype: (dtype.itemsize, dtype.bits))
+    wires = [end.layout for end in (dst, src) if end.layout.dense]
+    for wire in sorted([*wires, device_layout(src.layout.shape, narrower, PLAIN)], key=cost):
+        if all(not wire.element.swapped and _converts(memory) for memory in converters(wire)):
+            return wire
+    return None
+
+
+def windows(layout: Layout, most: int) -> Iterator[tuple[int, int]]:
+    """Ranges of bytes that cover a dense layout, cut between its largest slices that fit."""
+    strides = (stride // layout.element.per_byte for stride in layout.strides)
+    unit = max((stride for stride in strides if stride <= most), default=1) or 1
+    size = most - most % max(unit, layout.element.step)
+    return ((start, min(start + size, layout.nbytes)) for start in range(0, layout.nbytes, size))
+
+
+def _verbatim(src: Layout, dst: Layout) -> bool:
+    return src.nbytes == dst.nbytes and src.element == dst.element and plan(src, dst).verbatim
+
+
+def _on(memory: Memory, device: Device) -> bool:
+    return isinstance(memory, DeviceMemory) and memory.device is device
+
+
+def _together(a: Memory, b: Memory) -> bool:
+    return _on(b, a.device) if isinstance(a, DeviceMemory) else type(a) is type(b) is HostMemory
+
+
+def _one_hop(dst: Memory, src: Memory) -> bool:
+    if isinstance(dst, DeviceMemory) and isinstance(src, DeviceMemory):
+        return dst.device._backend.reaches(src.device._backend)
+    return isinstance(dst, HostMemory) or isinstance(src, HostMemory)
+
+
+def _converts(memory: Memory) -> bool:
+    return memory.device._backend.converts() if isinstance(memory, DeviceMemory) else type(memory) is HostMemory
+
+
+def _needs_staging(end: Tensor, other: Memory) -> bool:
+    if not isinstance(end.memory, HostMemory) or not isinstance(other, DeviceMemory) or not other.device._pins:
+        return False
+    return not (end.layout.dense and other.device._backend.is_pinned(end.memory.pointer, end.layout.nbytes))
+
+
+def _distance(dst: Memory, src: Memory) -> int | None:
+    """In bytes, if the two can overlap."""
+    if isinstance(dst, HostMemory) and isinstance(src, HostMemory):
+        return dst.pointer - src.pointer
+    if not isinstance(dst, DeviceMemory) or not isinstance(src, DeviceMemory) or dst.device is not src.device:
+        return None
+    (to, offset), (source, start) = dst.position, src.position
+    if to is source:
+        return offset - start
+    first, second = dst.device._backend.pointer(to), dst.device._backend.pointer(source)
+    return None if first is None or second is None else first + offset - second - start
+
+
+def host_scratch(work: Work, nbytes: int, other: Memory) -> HostMemory:
+    memory = _scratch(work, nbytes, _HOST, other).memory
+    assert isinstance(memory, HostMemory)
+    return memory
+
+
+def _scratch(work: Work, nbytes: int, beside: Memory, other: Memory) -> Block:
+    """Memory that can be converted to or from `beside`, and copied to or from `other`."""
+    if isinstance(beside, DeviceMemory):
+        return work.scratch(nbytes, beside.device, on_host=False)
+    assert not isinstance(beside, FileMemory)
+    return work.scratch(nbytes, other.device if isinstance(other, DeviceMemory) else get_device("cpu"), on_host=True)

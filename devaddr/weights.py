@@ -1,0 +1,133 @@
+"""`load_weights` and `save_weights`: safetensors files, to and from a dict of addresses."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from devaddr import dtypes
+from devaddr.address import DeviceAddress
+from devaddr.dtypes import STRING, DTypeLike, Overflow
+from devaddr.errors import ArgumentError, CastOverflowWarning, Error, warn
+from devaddr.files import safetensors
+from devaddr.files.atomic import PathLike, replacing
+from devaddr.files.safetensors import Entry
+from devaddr.layout.format import FormatLike, as_format
+from devaddr.layout.layout import Layout, byte_layout, device_layout
+from devaddr.runtime import registry
+from devaddr.runtime.job import run_now
+from devaddr.runtime.memory import FileMemory, PlainFile, Tensor
+from devaddr.runtime.registry import DeviceLike
+from devaddr.runtime.storage import Region, storages
+from devaddr.transfer.contents import contents_for
+from devaddr.transfer.jobs import Transfer
+
+Choice: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
+
+
+def load_weights(
+    path: PathLike,
+    *,
+    device: DeviceLike = None,
+    dtype: DTypeLike | Choice = None,
+    format: FormatLike | Choice | None = None,
+) -> dict[str, DeviceAddress]:
+    """Read a safetensors file into addresses, converting each tensor on the way.
+
+    `dtype` applies to float tensors only. `dtype` and `format` may be functions of
+    `(name, shape, dtype)`, where None keeps what the file has.
+    """
+    target = registry.device(device)
+    with open(path, "rb", buffering=0) as opened:
+        file = PlainFile(opened.fileno(), os.fspath(path))
+        entries = safetensors.read_header(file.descriptor, file.name).entries
+        layouts = choose_layouts(entries, dtype, format)
+        sizes = {name: stored_size(entries[name], layout) for name, layout in layouts.items()}
+        addresses, overflowed = {}, []
+        for (name, entry), storage in zip(entries.items(), storages(target, sizes)):
+            contents = contents_for(storage, 0, layouts[name])
+            if copy_entry(contents.live(), file, entry):
+                overflowed.append(name)
+            addresses[name] = DeviceAddress._of(contents, name)
+    warn_of(overflowed)
+    return addresses
+
+
+def choose_layouts(entries: Mapping[str, Entry], dtype: object, format: object) -> dict[str, Layout]:
+    """What each tensor is to become. Every choice is checked before any data is read."""
+    dtype = dtype if dtype is None or _is_function(dtype) else dtypes.resolve(dtype)
+    format = format if format is None or _is_function(format) else as_format(format)  # type: ignore[arg-type]
+
+    def chosen(choice: Any, name: str, layout: Layout, kept: object) -> Any:
+        value = choice(name, layout.shape, layout.dtype.numpy) if _is_function(choice) else choice
+        return kept if value is None else value
+
+    layouts = {}
+    for name, (layout, _, _) in entries.items():
+        with naming(name):
+            to = chosen(dtype if layout.dtype.kind == "float" else None, name, layout, layout.dtype)
+            into = chosen(format if layout.dtype is not STRING else None, name, layout, layout.format)
+            layouts[name] = device_layout(layout.shape, dtypes.resolve(to), as_format(into))
+            dtypes.check_cast(layout.dtype, layouts[name].dtype)
+    return layouts
+
+
+def _is_function(choice: object) -> bool:
+    return callable(choice) and not isinstance(choice, type)  # numpy.float16 is callable too
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Say which tensor an error is about."""
+    try:
+        yield
+    except Error as error:
+        error.args = (f"tensor {name!r}: {error}",)
+        raise
+
+
+def stored_size(entry: Entry, layout: Layout) -> int:
+    return entry.nbytes if layout.dtype is STRING else layout.nbytes
+
+
+def copy_entry(dst: Region | Tensor, file: PlainFile, entry: Entry, overflow: Overflow = "warn") -> bool:
+    """Read one tensor of a file into `dst`, and return whether to warn of overflow."""
+    layout = byte_layout(entry.nbytes) if entry.layout.dtype is STRING else entry.layout
+    source = Tensor(FileMemory(file, entry.offset), layout, clean=True)
+    outcome = run_now(Transfer(dst, source, overflow))
+    warning, outcome.warning = outcome.warning, None
+    return warning is not None
+
+
+def warn_of(overflowed: list[str]) -> None:
+    if overflowed:
+        others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
+        warn(CastOverflowWarning(f"overflow in the cast of tensor {overflowed[0]!r}{others}"))
+
+
+def save_weights(path: PathLike, addresses: Mapping[str, DeviceAddress]) -> None:
+    """Write addresses to a safetensors file as they lie, so that loading them converts nothing.
+
+    The file appears whole or not at all.
+    """
+    if not isinstance(addresses, Mapping):
+        raise ArgumentError(f"expected a dict of addresses by name, not {type(addresses).__name__}")
+    regions = {}
+    for name, address in addresses.items():
+        with naming(name):
+            if not isinstance(address, DeviceAddress):
+                raise ArgumentError(f"expected a DeviceAddress, not {type(address).__name__}; see from_host")
+            regions[name] = address._contents.live()
+    described = {name: (addresses[name]._contents.layout, region.layout.nbytes) for name, region in regions.items()}
+    header, offsets = safetensors.write_header(described, {})
+    with replacing(path) as descriptor:
+        file = PlainFile(descriptor, os.fspath(path))
+        file.write(0, np.frombuffer(header, np.uint8))
+        for name, region in regions.items():
+            raw = byte_layout(region.layout.nbytes)
+            with naming(name):
+                run_now(Transfer(Tensor(FileMemory(file, offsets[name]), raw), region._replace(layout=raw), "ignore"))

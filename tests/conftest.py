@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import devaddr
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", action="append", help="test this device; by default, the first of each kind")
+    parser.addoption("--large", action="store_true", help="also run the tests that need several GiB")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        firsts = [str(device) for device in devaddr.devices() if str(device).partition(":")[2] in ("", "0")]
+        metafunc.parametrize("device", metafunc.config.getoption("device") or firsts, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not item.config.getoption("large"):
+        pytest.skip("needs --large")
+
+
+@pytest.fixture
+def device(request):
+    return devaddr.device(request.param)
+
+
+@pytest.fixture
+def simulated():
+    """Whether CUDA is a simulator, whose kernels are slow and which counts and fails calls on request."""
+    return bool(os.environ.get("CUDASIM"))
