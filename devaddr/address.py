@@ -146,7 +146,7 @@ class DeviceAddress:
         for that, see `use`.
         """
         region = self._contents.live()
-        region.storage.anchor("its ptr was taken")
+        region.storage.pointer_is_known = True
         return pointer_now(region)
 
     def sync_host_to_device(
@@ -247,6 +247,19 @@ class DeviceAddress:
         device without pointers this yields the backend's (buffer, offset).
         """
         return borrow(self._contents.live(), self.device._stream(stream), mode)
+
+    def offload(self, to: Literal["host", "file"] = "host") -> Task[None]:
+        """Move the data off the device, with that of its views, after the operations already called.
+
+        Earlier values of `ptr` become invalid. If the move fails, the data stays where it was.
+        """
+        if to not in ("host", "file"):
+            raise ArgumentError(f"to={to!r} is not 'host' or 'file'; prefetch() brings data back")
+        return self.device._residency.offload(self._contents.live().storage, to)
+
+    def prefetch(self) -> Task[None]:
+        """Bring offloaded data back to the device. Room for it is made before this returns."""
+        return self.device._residency.move(self._contents.live().storage, "device")
 
     def free(self) -> None:
         """Let go of the memory, once pending copies and views are done with it. Later use raises."""

@@ -12,15 +12,16 @@ import numpy as np
 from devaddr import dtypes
 from devaddr.address import DeviceAddress
 from devaddr.dtypes import STRING, DTypeLike, Overflow
-from devaddr.errors import ArgumentError, CastOverflowWarning, Error, warn
-from devaddr.files import safetensors
+from devaddr.errors import ArgumentError, CastOverflowWarning, Error, FileFormatError, warn
+from devaddr.files import safetensors, shards
 from devaddr.files.atomic import PathLike, replacing
 from devaddr.files.safetensors import Entry
 from devaddr.layout.format import FormatLike, as_format
 from devaddr.layout.layout import Layout, byte_layout, device_layout
 from devaddr.runtime import registry
+from devaddr.runtime.disk import Checkpoint, Extent
 from devaddr.runtime.job import run_now
-from devaddr.runtime.memory import FileMemory, PlainFile, Tensor
+from devaddr.runtime.memory import File, FileMemory, PlainFile, Tensor
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.storage import Region, storages
 from devaddr.transfer.contents import contents_for
@@ -36,25 +37,44 @@ def load_weights(
     dtype: DTypeLike | Choice = None,
     format: FormatLike | Choice | None = None,
 ) -> dict[str, DeviceAddress]:
-    """Read a safetensors file into addresses, converting each tensor on the way.
+    """Read a safetensors file, or the shards that an `.index.json` lists, converting each tensor on the way.
 
     `dtype` applies to float tensors only. `dtype` and `format` may be functions of
-    `(name, shape, dtype)`, where None keeps what the file has.
+    `(name, shape, dtype)`, where None keeps what the file has. A tensor that is not converted keeps
+    the file open, and falls back on it when it is offloaded unchanged.
     """
     target = registry.device(device)
-    with open(path, "rb", buffering=0) as opened:
-        file = PlainFile(opened.fileno(), os.fspath(path))
-        entries = safetensors.read_header(file.descriptor, file.name).entries
-        layouts = choose_layouts(entries, dtype, format)
-        sizes = {name: stored_size(entries[name], layout) for name, layout in layouts.items()}
-        addresses, overflowed = {}, []
-        for (name, entry), storage in zip(entries.items(), storages(target, sizes)):
-            contents = contents_for(storage, 0, layouts[name])
-            if copy_entry(contents.live(), file, entry):
+    files, entries = _open(os.fspath(path))
+    layouts = choose_layouts(entries, dtype, format)
+    sizes = {name: stored_size(entries[name], layout) for name, layout in layouts.items()}
+    addresses, overflowed = {}, []
+    for (name, entry), storage in zip(entries.items(), storages(target, sizes)):
+        contents = contents_for(storage, 0, layouts[name])
+        with naming(name):
+            if entry.nbytes and entry.layout.same(layouts[name]):
+                extent = Extent.within(files[name], entry.offset, entry.nbytes, target._residency.disk)
+                copy_entry(contents.live(), extent, entry._replace(offset=0))
+                storage.fall_back_on(extent)
+            elif copy_entry(contents.live(), files[name], entry):
                 overflowed.append(name)
-            addresses[name] = DeviceAddress._of(contents, name)
+        addresses[name] = DeviceAddress._of(contents, name)
     warn_of(overflowed)
     return addresses
+
+
+def _open(path: str) -> tuple[dict[str, Checkpoint], dict[str, Entry]]:
+    """Each tensor's file, and its entry there."""
+    index = shards.read_index(path) if path.endswith(".json") else None
+    opened = {shard: Checkpoint(shard) for shard in ([path] if index is None else set(index.values()))}
+    headers = {shard: safetensors.read_header(file.descriptor, shard).entries for shard, file in opened.items()}
+    if index is None:
+        index = dict.fromkeys(headers[path], path)
+    for name, shard in index.items():
+        if name not in headers[shard]:
+            raise FileFormatError(f"{path} puts tensor {name!r} in {shard}, which does not hold it")
+    return {name: opened[shard] for name, shard in index.items()}, {
+        name: headers[shard][name] for name, shard in index.items()
+    }
 
 
 def choose_layouts(entries: Mapping[str, Entry], dtype: object, format: object) -> dict[str, Layout]:
@@ -94,7 +114,7 @@ def stored_size(entry: Entry, layout: Layout) -> int:
     return entry.nbytes if layout.dtype is STRING else layout.nbytes
 
 
-def copy_entry(dst: Region | Tensor, file: PlainFile, entry: Entry, overflow: Overflow = "warn") -> bool:
+def copy_entry(dst: Region | Tensor, file: File, entry: Entry, overflow: Overflow = "warn") -> bool:
     """Read one tensor of a file into `dst`, and return whether to warn of overflow."""
     layout = byte_layout(entry.nbytes) if entry.layout.dtype is STRING else entry.layout
     source = Tensor(FileMemory(file, entry.offset), layout, clean=True)

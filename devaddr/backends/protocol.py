@@ -34,6 +34,8 @@ class Backend(ABC):
 
     #: What `devaddr info` prints.
     description: str = ""
+    #: Its memory in bytes, if known. A larger request is refused without spilling anything.
+    capacity: int | None = None
     #: The device's type in DLPack, if its pointers can be exchanged.
     dlpack_type: int | None = None
 

@@ -14,12 +14,12 @@ from functools import partial
 from typing import NamedTuple
 
 from devaddr.runtime import trace
-from devaddr.runtime.memory import DeviceMemory, HostMemory
-from devaddr.runtime.threads import LOCK, finalize, log_failure
+from devaddr.runtime.memory import Memory
+from devaddr.runtime.threads import LOCK, finalize, finalizer, log_failure
 
 ALIGNMENT = 256
 _PAGE = 4096
-_SHARED_SEGMENT = 2 << 20  # blocks of up to a quarter of this share segments
+SEGMENT = 2 << 20  # blocks of up to a quarter of this share segments
 
 _serials = itertools.count()
 
@@ -28,10 +28,14 @@ def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
     return -(-nbytes // alignment) * alignment
 
 
+class LimitReached(MemoryError):
+    pass
+
+
 class Grant(NamedTuple):
     """What a driver gave."""
 
-    memory: HostMemory | DeviceMemory
+    memory: Memory
     buffer: object  # as the backend knows it
     free: Callable[[], object]
 
@@ -69,7 +73,7 @@ class Block:
             self._allocator.note("free", self.size)
         self.buffer = None
 
-    __del__ = release
+    __del__ = finalizer(release)
 
 
 class Foreign:
@@ -77,9 +81,7 @@ class Foreign:
 
     offset = 0
 
-    def __init__(
-        self, memory: HostMemory | DeviceMemory, buffer: object, owner: object, deleter: Callable[[], object] | None
-    ) -> None:
+    def __init__(self, memory: Memory, buffer: object, owner: object, deleter: Callable[[], object] | None) -> None:
         self.memory, self.buffer, self.shared = memory, buffer, False
         self._held: list[tuple[object, Callable[[], object] | None]] = [(owner, deleter)]
 
@@ -88,7 +90,7 @@ class Foreign:
         if held:
             finalize(partial(_let_go, held))
 
-    __del__ = release
+    __del__ = finalizer(release)
 
 
 def _let_go(held: list[tuple[object, Callable[[], object] | None]]) -> None:
@@ -101,9 +103,12 @@ def _let_go(held: list[tuple[object, Callable[[], object] | None]]) -> None:
 
 
 class Allocator:
-    def __init__(self, name: str, grant: Callable[[int], Grant], settle: Callable[[], object]) -> None:
+    def __init__(
+        self, name: str, grant: Callable[[int], Grant], settle: Callable[[], object], granule: int = _PAGE
+    ) -> None:
         """`settle` waits for other libraries' work, after which shared blocks can be reused."""
-        self.name, self._grant, self._settle = name, grant, settle
+        self.name, self._grant, self._settle, self._granule = name, grant, settle, granule
+        self.limit: int | None = None  # on what is allocated
         self.ceiling: int | None = None  # idle segments are given back rather than reserve more
         self.peak = self.reserved = self._allocated = 0
         self.returned: deque[tuple[_Segment, int, int, bool]] = deque()
@@ -118,7 +123,7 @@ class Allocator:
             return self._allocated
 
     def allocate(self, nbytes: int) -> Block:
-        """Raises `MemoryError` if the driver has no more."""
+        """Raises `MemoryError` if the driver has no more, or the limit forbids it."""
         size = aligned(nbytes)
         block = self._reuse(size) or (self._settle_shared() and self._reuse(size)) or self._grow(size)
         self.note("allocate", size)
@@ -144,28 +149,37 @@ class Allocator:
     def _reuse(self, size: int) -> Block | None:
         with LOCK:
             self._collect()
+            self._check_limit(size)
             index = bisect.bisect_left(self._holes, (size,))
             if index == len(self._holes):
                 return None
             found, _, start, segment = self._holes[index]
-            if segment in self._idle and found > max(2 * size, _SHARED_SEGMENT):
+            if segment in self._idle and found > max(2 * size, SEGMENT):
                 return None  # a small block would keep a large segment from ever going back
             self._remove_hole(segment, start)
             return self._cut(segment, start, size, start + found)
 
     def _grow(self, size: int) -> Block:
-        whole = aligned(size, _PAGE)
-        if size <= _SHARED_SEGMENT // 4 and (self.ceiling is None or self.ceiling >= 8 * _SHARED_SEGMENT):
-            whole = _SHARED_SEGMENT
-        self.trim(3 * self.peak + 16 * _SHARED_SEGMENT if self.ceiling is None else self.ceiling - whole)
+        whole = aligned(size, self._granule)
+        if size <= SEGMENT // 4 and (self.ceiling is None or self.ceiling >= 8 * SEGMENT):
+            whole = SEGMENT
+        self.trim(3 * self.peak + 16 * SEGMENT if self.ceiling is None else self.ceiling - whole)
         try:
             grant = self._grant(whole)
         except MemoryError:
             self.trim()
-            grant = self._grant(whole := aligned(size, _PAGE))
+            grant = self._grant(whole := aligned(size, self._granule))
         with LOCK:
             self.reserved += whole
-            return self._cut(_Segment(grant, whole), 0, size, whole)
+            segment = _Segment(grant, whole)
+            self._add_hole(segment, 0, whole)
+            self._check_limit(size)  # again: another thread may have been quicker
+            self._remove_hole(segment, 0)
+            return self._cut(segment, 0, size, whole)
+
+    def _check_limit(self, size: int) -> None:
+        if self.limit is not None and self._allocated + size > self.limit:
+            raise LimitReached(f"the limit is {self.limit} bytes")
 
     def _cut(self, segment: _Segment, start: int, size: int, stop: int) -> Block:
         if start + size < stop:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-import time
+import numbers
+import operator
+import os
 import weakref
 from collections import deque
 from functools import partial
@@ -13,18 +15,18 @@ from devaddr import dtypes, engine
 from devaddr.backends.protocol import Backend, Buffer, Position, Queue
 from devaddr.dtypes import Array, DTypeLike
 from devaddr.engine.memory import bytes_at, map_pages
-from devaddr.errors import DeviceError, DTypeError, OutOfMemoryError
+from devaddr.errors import ArgumentError, DeviceError, DTypeError, OutOfMemoryError
 from devaddr.layout.format import PLAIN, ShapeLike
 from devaddr.runtime import order
 from devaddr.runtime.allocator import Allocator, Block, Foreign, Grant
 from devaddr.runtime.memory import DeviceMemory, HostMemory
+from devaddr.runtime.residency import Residency
 from devaddr.runtime.stream import Stream
 from devaddr.runtime.task import check_timeout
 from devaddr.runtime.threads import LOCK
 
 STAGING_LIMIT = 256 << 20
 _STAGING_RESERVE = 32 << 20  # that snapshots leave for the windows of running transfers
-_OUT_OF_MEMORY_PATIENCE = 2.0  # seconds to wait for pending copies, which may hold freed blocks
 
 
 class MemoryStats(NamedTuple):
@@ -34,8 +36,8 @@ class MemoryStats(NamedTuple):
     peak: int  #: the most that `allocated` has been
     reserved: int  #: taken from the driver: the above, caches and scratch
     pinned: int  #: page-locked host memory, cached or in use
-    offloaded_host: int
-    offloaded_file: int
+    offloaded_host: int  #: of the addresses whose location is "host"
+    offloaded_file: int  #: of those whose location is "file"
 
 
 class Device:
@@ -47,6 +49,8 @@ class Device:
         self._scratch = Allocator(f"{name} scratch", self._grant, backend.synchronize_all)
         self._staging = Allocator(f"{name} staging", self._grant_host, backend.synchronize_all)
         self._host = Allocator(f"{name} pinned", self._grant_host, backend.synchronize_all)
+        self._residency = Residency(self, Allocator(f"{name} offload", self._grant_host, backend.synchronize_all))
+        self._shares_host = False  # whether its memory is the host's
         self._staging.ceiling = STAGING_LIMIT
         self._pins = type(backend).allocate_pinned is not Backend.allocate_pinned
         # Apart, so that a blocking call never lands behind what a user left on a stream's handle.
@@ -81,14 +85,34 @@ class Device:
 
     def memory_stats(self) -> MemoryStats:
         with LOCK:
-            pinned = self._staging.reserved + self._host.reserved if self._pins else 0
-            reserved = self._memory.reserved + self._scratch.reserved
-            return MemoryStats(self._memory.allocated, self._memory.peak, reserved, pinned, 0, 0)
+            memory, offloaded = self._memory, self._residency.offloaded
+            pinned = sum(pool.reserved for pool in (self._staging, self._host, self._residency.host)) * self._pins
+            reserved = memory.reserved + self._scratch.reserved
+            return MemoryStats(memory.allocated, memory.peak, reserved, pinned, offloaded["host"], offloaded["file"])
 
     def empty_cache(self) -> None:
-        """Give unused device and pinned memory back to the system."""
-        for allocator in (self._memory, self._scratch, self._staging, self._host):
-            allocator.trim()
+        """Give unused device memory, host memory and spill space back to the system."""
+        while self._residency.drop_spare():
+            pass
+        self._trim()
+        self._residency.disk.trim()
+
+    def set_memory_limit(
+        self,
+        device: int | None = None,
+        host: int | None = None,
+        *,
+        spill: bool = True,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Bound the bytes that addresses hold on the device, and offloaded on the host; None is no bound.
+
+        Past a limit, the least recently used addresses move to the host, and from there to a file in
+        `directory`; or, with `spill=False`, `OutOfMemoryError` is raised. The limits hold when this
+        returns, and `peak` starts anew. Each call replaces all the settings of the last.
+        """
+        limits = _limit("device", device), _limit("host", host)
+        self._residency.set_limits(*limits, bool(spill), None if directory is None else os.path.abspath(directory))
 
     def pinned_empty(self, shape: ShapeLike, dtype: DTypeLike) -> Array:
         """An uninitialised array that this device copies to and from directly.
@@ -100,7 +124,7 @@ class Device:
             raise DTypeError("a pinned array cannot hold strings: NumPy keeps them apart from the array")
         sizes = PLAIN.device_shape(shape, element)
         nbytes = math.prod(sizes) * element.itemsize
-        block = self._allocate(self._host, max(nbytes, 1))
+        block = self._residency.allocate(self._host, max(nbytes, 1))
         assert isinstance(block.memory, HostMemory)
         return bytes_at(block.memory.pointer, nbytes, block).view(element.numpy).reshape(sizes)
 
@@ -153,29 +177,14 @@ class Device:
             if op.holder is None and op.stream and any(access.storage.device is self for access in op.accesses)
         ]
 
-    def _allocate(self, allocator: Allocator, nbytes: int) -> Block:
-        deadline = None
-        while True:
-            try:
-                return allocator.allocate(nbytes)
-            except MemoryError as error:
-                cause = str(error)
-            with LOCK:
-                pending = self._pending()
-            if deadline is None:
-                deadline = time.monotonic() + _OUT_OF_MEMORY_PATIENCE
-            elif not pending or not pending[0].wait(deadline - time.monotonic()):
-                stats = self.memory_stats()
-                raise OutOfMemoryError(
-                    f"cannot allocate {nbytes} bytes ({nbytes / 2**20:.1f} MiB) of {allocator.name}: "
-                    f"{stats.allocated} bytes are allocated and {stats.reserved} reserved ({cause})"
-                )
-            self.empty_cache()
+    def _trim(self) -> None:
+        for allocator in (self._memory, self._scratch, self._staging, self._host, self._residency.host):
+            allocator.trim()
 
     def _snapshot_memory(self, nbytes: int) -> Block | Foreign:
         """Pinned while the pool has room. Past that, pageable: it is staged when its turn comes."""
         if self._staging.allocated + nbytes <= STAGING_LIMIT - _STAGING_RESERVE:
-            return self._allocate(self._staging, nbytes)
+            return self._residency.allocate(self._staging, nbytes)
         try:
             pages = map_pages(nbytes)
         except MemoryError as error:
@@ -184,6 +193,7 @@ class Device:
 
     def _memory_of(self, buffer: Buffer) -> HostMemory | DeviceMemory:
         view = self._backend.host_view(buffer)
+        self._shares_host = view is not None
         return DeviceMemory(self, Position(buffer, 0)) if view is None else HostMemory(engine.pointer(view))
 
     def _grant(self, nbytes: int) -> Grant:
@@ -195,3 +205,11 @@ class Device:
             pages = map_pages(nbytes)
             return Grant(HostMemory(engine.pointer(pages)), pages, lambda: None)
         return Grant(HostMemory(engine.pointer(pinned)), pinned, partial(self._backend.free_pinned, pinned))
+
+
+def _limit(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ArgumentError(f"{name}={value!r} is not a number of bytes, or None")
+    return operator.index(math.floor(value))

@@ -25,6 +25,9 @@ class Job:
     backlog = 0  # the host memory that it holds until it is done
     writes_callers_memory = False
 
+    def prepare(self) -> None:
+        """Take the device memory that `run` will need. Here, before the job's entry, that may wait."""
+
     def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
         """Whether `run` just queues work on `device`, and so may be called before the job's turn.
 
@@ -45,20 +48,21 @@ class Job:
 def follow_own(op: Op, blocks: list[Op]) -> None:
     """Within its own thread's `use()` blocks, `op` follows only the kernels launched so far."""
     for block in blocks:
-        assert block.stream
         marker = Op()
         marker.enter()
         op.after.append(marker)
         finish_after_queued(marker, block.stream)
 
 
-def run_now(job: Job) -> Outcome:
+def run_now(job: Job, entered: Op | None = None) -> Outcome:
     """Run `job` on this thread, after the operations that it conflicts with and no others."""
-    op, outcome = Op(job.accesses), Outcome()
+    op, outcome = entered or Op(job.accesses), Outcome()
     work = Work(threading.current_thread().name, job.name)
     failure = None
     try:
-        follow_own(op, op.enter())
+        if not entered:
+            job.prepare()
+            follow_own(op, op.enter())
         if op.after:
             op.wait_turn()
             op.check()
@@ -78,19 +82,18 @@ def run_now(job: Job) -> Outcome:
     return outcome
 
 
-def finish_after_queued(op: Op, stream: Stream) -> None:
+def finish_after_queued(op: Op, stream: Stream | None) -> None:
     """End `op` when what is on the stream's queue now has run."""
-    backend = stream.device._backend
+    event = None
     try:
-        event = backend.record(stream._queue)
-    except BaseException:
-        op.holder = None
-        op.finish()
-        raise
-    if event is None:
-        op.holder = None
-        op.finish()
+        event = stream.device._backend.record(stream._queue) if stream else None
+    finally:
+        if event is None:
+            op.holder = None
+            op.finish()
+    if not stream or event is None:
         return
+    backend = stream.device._backend
 
     def watch() -> None:
         failure = None

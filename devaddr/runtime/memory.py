@@ -38,6 +38,8 @@ class DeviceMemory(NamedTuple):
 
 
 class File(Protocol):
+    name: str
+
     def read(self, offset: int, into: Array) -> None: ...
     def write(self, offset: int, data: Array) -> None: ...
 

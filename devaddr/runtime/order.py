@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, TypeAlias
 
 from devaddr.backends.protocol import Backend, Event
 from devaddr.errors import Error, StateError
-from devaddr.runtime.threads import LOCK, Lane, log_failure
+from devaddr.runtime.threads import LOCK, Lane, finalizer, log_failure
 
 if TYPE_CHECKING:
     from devaddr.runtime.storage import Storage
@@ -59,7 +59,7 @@ class Failure:
         if not self.reported:
             log_failure("a task failed, and nothing waited for it", self.report())
 
-    __del__ = log
+    __del__ = finalizer(log)
 
 
 class Fault(NamedTuple):
@@ -114,7 +114,7 @@ class Op:
                     if op is self or not claim.overlaps(earlier):
                         continue
                     conflict = claim.mode != "r" or earlier.mode != "r"
-                    if conflict and op.holder == me:
+                    if conflict and op.holder == me and claim.mode != "move":
                         own.append(op)
                     elif conflict:
                         self.after.append(op)
@@ -132,7 +132,7 @@ class Op:
             if access.storage.closed and self.serial < 0:
                 raise StateError("the address was freed")
             reads = access.mode in ("r", "rw")
-            for fault in access.storage.faults:
+            for fault in access.storage.faults if access.mode != "move" else ():
                 if access.overlaps(fault.access) and (reads or not reads_only):
                     if not fault.failure.reported:
                         raise fault.failure.report()
@@ -221,7 +221,7 @@ def _update_faults(write: Access, failure: Failure | None, damaged: bool) -> Non
             faults.append(fault._replace(damaged=fault.damaged and not repaired))
     if failure and (damaged or not failure.reported):
         faults.append(Fault(write._replace(storage=None), failure, damaged))  # type: ignore[arg-type]
-    write.storage.faults = faults
+    write.storage.faults = tuple(faults)
 
 
 def detached(error: BaseException) -> BaseException:

@@ -1,8 +1,9 @@
-"""`Storage`: the bytes behind one or more addresses, and the operations pending on them."""
+"""`Storage`: the bytes behind one or more addresses, where they lie, and what is pending on them."""
 
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
@@ -15,14 +16,16 @@ from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout, host_layout
 from devaddr.runtime import trace
 from devaddr.runtime.allocator import Block, Foreign, aligned
-from devaddr.runtime.memory import HostMemory, Tensor
+from devaddr.runtime.disk import Extent
+from devaddr.runtime.memory import FileMemory, HostMemory, Memory, Tensor
 from devaddr.runtime.order import Access, Fault, Mode, Op
-from devaddr.runtime.threads import LOCK
+from devaddr.runtime.threads import LOCK, finalize, finalizer
 from devaddr.runtime.work import Work
 
 if TYPE_CHECKING:
     from devaddr.runtime.device import Device
 
+Tier: TypeAlias = Literal["device", "host", "file"]
 Location: TypeAlias = Literal["none", "device", "host", "file"]
 
 _SLAB = 128 << 20
@@ -30,34 +33,65 @@ _ZERO = np.zeros(16, np.uint8)
 
 
 class Storage:
-    """Its fields change under the lock, or within an operation that has the storage to itself."""
+    """Its fields change under the lock, or within an operation that has the storage to itself.
 
-    __slots__ = (
-        "__weakref__", "blank", "block", "closed", "device", "exposed", "faults", "name", "nbytes", "pending",
-        "read_only", "users",
-    )  # fmt: skip
+    `tier` says which of `block`, `host` and `file` holds the values. A copy in a slower tier is kept
+    until the next write, so that data is not offloaded twice.
+    """
+
+    # The defaults of a new storage.
+    tier: Tier = "device"
+    block: Block | Foreign | None = None
+    host: Block | None = None
+    file: Extent | None = None
+    file_is_stale = False
+    blank = True  # never written: zeros, whatever the block holds
+    exposed = False  # written by other means than a plan, so padding may not be zero
+    read_only = closed = False
+    users = 1  # addresses and exports that were not freed by name
+    holds = 0  # calls that count on `block` for an operation that has not ended
+    moves = 0  # that are pending
+    exports = 0
+    pointer_is_known = False
+    faults: tuple[Fault, ...] = ()
 
     def __init__(self, device: Device, nbytes: int, name: str | None, block: Block | Foreign | None = None) -> None:
-        self.device, self.nbytes, self.name, self.block = device, nbytes, name, block
-        self.blank = not isinstance(block, Foreign)  # never written: zeros, whatever the block holds
-        self.exposed = not self.blank  # written by other means than a plan, so padding may not be zero
-        self.read_only = self.closed = False
-        self.users = 1  # addresses and exports that were not freed by name
+        self.device, self.nbytes, self.name = device, nbytes, name
         self.pending: dict[tuple[Op, Access], None] = {}
-        self.faults: list[Fault] = []
+        if isinstance(block, Foreign):
+            self.block, self.blank, self.exposed = block, False, True
+        elif block:
+            self._install(block)
 
     @property
     def location(self) -> Location:
-        return "device" if self.block and self.nbytes else "none"
+        return self.tier if self.nbytes and (self.block or not self.blank) and not self.closed else "none"
+
+    @property
+    def memory(self) -> Memory:
+        with LOCK:
+            if self.tier == "file" and self.file:
+                return FileMemory(self.file, 0)
+            block = self.block if self.tier == "device" else self.host
+        if block is None:
+            raise StateError("the address was freed")
+        return block.memory
+
+    @property
+    def anchor(self) -> str | None:
+        """Why the data must not move behind the user's back, if it must not."""
+        if isinstance(self.block, Foreign):
+            return "its memory belongs to another library"
+        if self.exports:
+            return "it is exported to another library"
+        return "its ptr was taken" if self.pointer_is_known else None
 
     @property
     def misalignment(self) -> int:
         """Of the first byte, from the largest alignment that a dtype needs."""
-        foreign = isinstance(self.block, Foreign) and self.nbytes
-        return (self.device._backend.pointer(self.block.buffer) or 0) % 16 if foreign and self.block else 0
-
-    def anchor(self, reason: str, holder: object = None) -> None:
-        """Keep the data on the device: while `holder` lives, or else until an explicit offload."""
+        if isinstance(self.block, Foreign) and self.nbytes:
+            return (self.device._backend.pointer(self.block.buffer) or 0) % 16
+        return 0
 
     def share(self) -> None:
         with LOCK:
@@ -73,47 +107,131 @@ class Storage:
         self.release_if_unused()
 
     def release_if_unused(self) -> None:
-        if self.closed:
-            with LOCK:
-                if self.pending:
-                    return
-                block, self.block, faults, self.faults = self.block, None, self.faults, []
+        if self.closed and not self.pending:
+            self._release()
+
+    def _release(self) -> None:
+        with LOCK:
+            held = self.block, self.host, self.file, self.faults  # to be dropped outside the lock
+            self.block, self.host, self.file, self.faults = None, None, None, ()
+            self._set_tier("device")
+        for block in held[:2]:
             if block:
                 block.release()
-            del faults
+
+    @finalizer
+    def __del__(self) -> None:
+        if self.block or self.tier != "device":
+            finalize(self._release)
 
     def claim(self, access: Access) -> Access:
-        """What an access must exclude. The first write settles the whole storage, so it takes all."""
-        return access._replace(start=0, stop=self.nbytes) if self.blank and access.mode != "r" else access
+        """What an access must exclude. A write that may find the bytes out of place takes them all."""
+        self.touch()
+        if access.mode != "r" and (self.blank or self.moves or self.tier == "file"):
+            return access._replace(start=0, stop=self.nbytes)
+        return access
 
-    def allocate(self) -> None:
+    def touch(self) -> None:
+        if (queue := self.device._residency.lists.get(self.tier)) and id(self) in queue:
+            queue.move_to_end(id(self))
+
+    def hold(self, patient: bool = True) -> None:
+        """Have device memory, and keep it until `unhold`, which must follow even if this raises."""
+        with LOCK:
+            self.holds += 1
         if self.block is None and self.nbytes:
-            block = self.device._allocate(self.device._memory, self.nbytes)
-            if trace.recording:
-                trace.instant(f"{self.device} tensors", "allocate", self.nbytes, self.name)
-            with LOCK:
-                self.block = self.block or block
+            self._install(self.device._residency.allocate(self.device._memory, self.nbytes, patient))
 
-    def settle(self, work: Work, replaces_all: bool = False) -> None:
-        """Make the block hold the values, before a write."""
+    def unhold(self) -> None:
+        with LOCK:
+            self.holds -= 1
+            if self.tier != "device":
+                self.release_device_memory()
+
+    def _install(self, block: Block) -> None:
+        if trace.recording:
+            trace.instant(f"{self.device} tensors", "allocate", self.nbytes, self.name)
+        with LOCK:
+            self.block = self.block or block
+            self._set_tier(self.tier)
+
+    def release_device_memory(self) -> None:
+        """Unless a later call counts on it."""
+        with LOCK:
+            if self.block and not self.holds:
+                self.block.release()
+                self.block = None
+                self._set_tier(self.tier)
+
+    def arrive(self, tier: Tier, host: Block | None, file: Extent | None) -> None:
+        """Record a complete copy in `tier`, and let go of those in faster ones."""
+        with LOCK:
+            self.host = host or self.host
+            if file:
+                self.file, self.file_is_stale = file, False
+                self._drop_host()
+            self._set_tier(tier)
+            if tier != "device":
+                self.release_device_memory()
+
+    def fall_back_on(self, file: Extent) -> None:
+        """Record that `file` holds the same bytes, so that an offload need not write them."""
+        with LOCK:
+            self.file, self.file_is_stale = file, False
+
+    def _drop_host(self) -> None:
+        if self.host:
+            self.host.release()
+            self.host = None
+
+    def _set_tier(self, tier: Tier) -> None:
+        residency = self.device._residency
+        if tier != self.tier:
+            residency.offloaded[self.tier] -= self.nbytes
+            residency.offloaded[tier] += self.nbytes
+            self.tier = tier
+        member = {
+            "device": isinstance(self.block, Block),
+            "host": tier == "host",
+            "spare": tier == "device" and self.host is not None,
+        }
+        for name, queue in residency.lists.items():
+            if not member[name]:
+                queue.pop(id(self), None)
+            elif id(self) not in queue:
+                queue[id(self)] = weakref.ref(self)
+
+    def before_write(self, work: Work, replaces_all: bool = False) -> None:
+        """Make the memory hold the values, and the copies in other tiers count as outdated."""
         if self.blank:
-            self.allocate()
             assert self.block
             work.began = True
             if not replaces_all:
                 work.zero(self.block.memory, self.nbytes)
             self.blank = False
+        if self.tier != "file" and (self.host or self.file):
+            with LOCK:
+                self.file_is_stale = True
+                if replaces_all:
+                    self.file = None
+                if self.tier == "device":
+                    self._drop_host()
+                    self._set_tier("device")
 
 
 def storages(device: Device, sizes: Mapping[str, int]) -> Iterator[Storage]:
-    """A storage for each name, in order, cut from few allocations. Each is freed by itself."""
+    """A storage for each name, in order, cut from few allocations. Each is freed and offloaded by itself."""
     rooms = [aligned(size) for size in sizes.values()]
     slab = None
+    pooled = device._memory.limit is None  # under a limit, memory must be able to go back piece by piece
     for place, (name, size) in enumerate(sizes.items()):
-        if size and not (slab and slab.size):
+        if pooled and size and not (slab and slab.size):
             totals = itertools.accumulate(itertools.islice(rooms, place, None))
-            slab = device._allocate(device._memory, max(itertools.takewhile(_SLAB.__ge__, totals), default=size))
-        yield Storage(device, size, name, slab.split(rooms[place]) if slab and size else None)
+            try:
+                slab = device._memory.allocate(max(itertools.takewhile(_SLAB.__ge__, totals), default=size))
+            except MemoryError:
+                pooled = False
+        yield Storage(device, size, name, slab.split(rooms[place]) if pooled and slab and size else None)
 
 
 class Region(NamedTuple):
@@ -123,6 +241,10 @@ class Region(NamedTuple):
     offset: int
     layout: Layout
 
+    @property
+    def is_whole(self) -> bool:
+        return self.layout.nbytes == self.storage.nbytes
+
     def access(self, mode: Mode) -> Access:
         if mode in ("w", "rw") and self.storage.read_only:
             raise StateError("the address wraps memory that its owner marked read-only")
@@ -131,25 +253,34 @@ class Region(NamedTuple):
     def idle_pointer(self, writes: bool) -> int:
         """Under the lock: the host's pointer to the values, if they can be used with no more ado; else 0."""
         storage = self.storage
-        if storage.pending or storage.faults or storage.blank or (writes and storage.read_only) or not storage.block:
+        block = storage.block
+        if not block or storage.pending or storage.faults or storage.blank or storage.host or storage.file:
             return 0
-        memory = storage.block.memory
-        return memory.pointer + self.offset if type(memory) is HostMemory else 0
+        if type(block.memory) is not HostMemory or (writes and storage.read_only):
+            return 0
+        storage.touch()
+        return block.memory.pointer + self.offset
 
     def peek(self) -> Tensor:
         """Where the values lie now."""
         storage, layout = self.storage, self.layout
-        if storage.blank or not storage.block:
-            strides = (0,) * len(layout.shape)
-            zeros = host_layout(layout.shape, Element(layout.dtype), PLAIN, strides)
+        if storage.blank:
+            zeros = host_layout(layout.shape, Element(layout.dtype), PLAIN, (0,) * len(layout.shape))
             return Tensor(HostMemory(engine.pointer(_ZERO)), zeros)
-        return Tensor(storage.block.memory.at(self.offset), layout, not storage.exposed)
+        return Tensor(storage.memory.at(self.offset), layout, not storage.exposed)
 
     def target(self) -> Tensor:
-        """Where a write will go."""
-        self.storage.allocate()
-        assert self.storage.block
-        return Tensor(self.storage.block.memory.at(self.offset), self.layout)
+        """Where a write will go. In the file tier that is a draft, which counts only after `commit`."""
+        storage = self.storage
+        memory = storage.memory
+        if isinstance(memory, FileMemory) and isinstance(memory.file, Extent):
+            disk = storage.device._residency.disk
+            memory = FileMemory(Extent(storage.nbytes, disk) if self.is_whole else memory.file.copy(disk), 0)
+        return Tensor(memory.at(self.offset), self.layout)
+
+    def commit(self, target: Tensor) -> None:
+        if isinstance(target.memory, FileMemory) and isinstance(target.memory.file, Extent):
+            self.storage.arrive("file", None, target.memory.file)
 
     def position(self) -> Position:
         """As the backend knows it. The data must be on the device."""

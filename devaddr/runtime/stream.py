@@ -92,6 +92,7 @@ class Stream:
         run = _Run(self, job)
         op = run.op
         try:
+            job.prepare()
             with run.issuing:
                 with LOCK:
                     self._forget_finished()

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from devaddr.errors import ArgumentError, warn
 from devaddr.runtime.order import Op
-from devaddr.runtime.threads import LOCK, Lane, finalize
+from devaddr.runtime.threads import LOCK, Lane, finalize, finalizer
 
 T = TypeVar("T", covariant=True)
 
@@ -28,6 +28,7 @@ class Outcome:
             warn(warning)
         return self.result
 
+    @finalizer
     def __del__(self) -> None:
         if warning := self.warning:
             finalize(lambda: warn(warning))

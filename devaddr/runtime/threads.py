@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 import queue
+import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 # Guards all bookkeeping. Its holder never waits, and calls neither a driver nor the user's code.
@@ -101,6 +104,50 @@ def finalize(call: Callable[[], object]) -> None:
         _finalizers.submit(call)
     else:
         call()
+
+
+def finalizer(method: Callable[[Any], object]) -> Callable[[Any], None]:
+    """`method` as a `__del__` that does nothing during shutdown, when a stopped thread may hold the lock."""
+    shutting_down = sys.is_finalizing
+
+    def __del__(self: object) -> None:
+        if not shutting_down():
+            method(self)
+
+    return __del__
+
+
+_helpers = [Lane(f"disk {number}") for number in range(3)]
+
+
+def in_parallel(call: Callable[[int], None], items: range) -> None:
+    """Share calls that block between this thread and a few others, and raise the first failure."""
+    todo, errors = deque(partial(call, item) for item in items), list[Exception]()
+
+    def work(busy: threading.Lock) -> None:
+        with busy:
+            while not errors:
+                try:
+                    next_call = todo.popleft()
+                except IndexError:
+                    return
+                try:
+                    next_call()
+                except Exception as error:
+                    errors.append(error)
+
+    locks = [threading.Lock() for _ in _helpers[: len(items) - 1]]
+    try:
+        for lane, busy in zip(_helpers, locks):
+            lane.submit(partial(work, busy))
+        work(threading.Lock())
+    finally:
+        todo.clear()
+        for busy in locks:  # a helper that comes later finds nothing to do
+            with busy:
+                pass
+    if errors:
+        raise errors.pop(0)
 
 
 def _after_fork() -> None:

@@ -44,7 +44,7 @@ class Work:
 
     def scratch(self, nbytes: int, device: Device, *, on_host: bool) -> Block:
         """Memory on `device`, or pinned for it, until `release` or the end of the operation."""
-        block = device._allocate(device._staging if on_host else device._scratch, nbytes)
+        block = device._residency.allocate(device._staging if on_host else device._scratch, nbytes, patient=False)
         self._blocks.add(block)
         return block
 
@@ -142,10 +142,11 @@ class Work:
             self._end(span, runner)
         return runner.device if isinstance(runner, DeviceMemory) else None
 
-    def zero(self, dst: HostMemory | DeviceMemory, nbytes: int) -> None:
+    def zero(self, dst: Memory, nbytes: int) -> None:
         if isinstance(dst, HostMemory):
             dst.bytes(nbytes).fill(0)
         else:
+            assert isinstance(dst, DeviceMemory)
             dst.device._backend.zero(self.queue(dst.device), dst.position, nbytes)
 
     def _flag(self, device: Device) -> DeviceMemory:

@@ -19,7 +19,7 @@ from devaddr.runtime.device import Device
 from devaddr.runtime.loan import borrow, pointer_now
 from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.storage import Region, Storage
-from devaddr.runtime.threads import finalize
+from devaddr.runtime.threads import LOCK, finalize, finalizer
 from devaddr.transfer import dlpack
 
 _KINDS = {1: "cpu", 3: "cpu", 2: "cuda"}
@@ -103,15 +103,23 @@ class _Export:
     """Keeps a storage alive, and in place, for a consumer."""
 
     def __init__(self, storage: Storage) -> None:
-        storage.share()
-        self._storage = storage
-        storage.anchor("it is exported to another library", self)
+        with LOCK:
+            storage.share()
+            storage.exports += 1
+            self._storage = storage
 
+    @finalizer
     def __del__(self) -> None:
         if storage := getattr(self, "_storage", None):
-            if storage.block:
-                storage.block.shared = True
-            finalize(storage.drop)
+            finalize(partial(_end_export, storage))
+
+
+def _end_export(storage: Storage) -> None:
+    with LOCK:
+        storage.exports -= 1
+        if storage.block:
+            storage.block.shared = True
+    storage.drop()
 
 
 def _exported_shape(layout: Layout) -> tuple[Index, Index]:
@@ -157,7 +165,7 @@ def cuda_array_interface(region: Region) -> dict[str, Any]:
         raise AttributeError(f"an address on {storage.device} has no __cuda_array_interface__")
     if layout.dtype.numpy.type.__module__ != "numpy" or layout.dtype is STRING:
         raise AttributeError(f"__cuda_array_interface__ has no type string for {layout.dtype}; use DLPack")
-    storage.anchor("its __cuda_array_interface__ was taken")
+    storage.exports += 1  # for good: this protocol never says when the consumer is done
     shape, strides = _exported_shape(layout)
     return {
         "version": 3,

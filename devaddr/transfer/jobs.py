@@ -14,7 +14,7 @@ from devaddr.runtime.device import Device
 from devaddr.runtime.job import Job, run_now
 from devaddr.runtime.memory import DeviceMemory, HostMemory, Tensor
 from devaddr.runtime.order import detached
-from devaddr.runtime.storage import Region
+from devaddr.runtime.storage import Region, Storage
 from devaddr.runtime.stream import Stream
 from devaddr.runtime.task import Outcome, Task
 from devaddr.runtime.threads import LOCK
@@ -45,6 +45,7 @@ class Transfer(Job):
         self._must_check = overflow == "raise" and dtypes.can_overflow(*self._cast)
         self._private = fresh  # no host memory of the caller's is involved
         self._route: Route | None = None
+        self._holding: Storage | None = None
         self._overflowed = False  # in the snapshot
         self._refusal: BaseException | None = None  # likewise
         self.held: list[_Releasable] = []
@@ -56,13 +57,17 @@ class Transfer(Job):
             self._ends = None
             self.accesses = [access._replace(mode="r") for access in self.accesses]
 
+    def prepare(self) -> None:
+        if self._ends and isinstance(dst := self._ends[0], Region) and dst.storage.blank and not self._holding:
+            self._holding = dst.storage
+            dst.storage.hold()
+
     def submit(self, stream: Stream, snapshot: bool = False) -> Task[Any]:
         try:
             stream._make_room(self.backlog)
-            if self._ends and isinstance(self._ends[0], Region):
-                self._ends[0].storage.allocate()  # so that it is the caller who hears of a lack of memory
-                if snapshot:
-                    self._snapshot(*self._ends)
+            if self._ends and snapshot:
+                self.prepare()
+                self._snapshot(*self._ends)
         except BaseException:
             self.close()
             raise
@@ -114,14 +119,17 @@ class Transfer(Job):
             overflows.refuse(work, source, dst.layout.dtype)
         route = self._route or Route(dst.target() if isinstance(dst, Region) else dst, source)
         if isinstance(dst, Region):
-            dst.storage.settle(work, replaces_all=dst.layout.nbytes == dst.storage.nbytes)
+            dst.storage.before_write(work, replaces_all=dst.is_whole)
         route.run(work, self._overflow == "saturate")
+        self._route = route
         if self._must_check and self._fresh:
             work.drain()
             if work.overflowed:
                 overflows.refuse(work, source, dst.layout.dtype)
 
     def conclude(self, work: Work, outcome: Outcome) -> None:
+        if self._ends and self._route and isinstance(dst := self._ends[0], Region):
+            dst.commit(self._route.dst)
         outcome.result = self._result and self._result()
         if (work.overflowed or self._overflowed) and self._overflow == "warn":
             outcome.warning = overflows.warning(*self._cast)
@@ -129,6 +137,9 @@ class Transfer(Job):
     def close(self) -> None:
         self._ends = self._route = self._result = None
         self.accesses = ()
+        holding, self._holding = self._holding, None
+        if holding:
+            holding.unhold()
         while self.held:
             self.held.pop().release()
 

@@ -34,6 +34,7 @@ class Route:
             raw = byte_layout(src.layout.nbytes)
             dst, src = Tensor(dst.memory, raw), Tensor(src.memory, raw)
         self.dst, self.src = dst, src
+        self._in_place = not isinstance(dst.memory, FileMemory)  # a file is written as a draft
         self.local = _together(dst.memory, src.memory) and (_verbatim(src.layout, dst.layout) or _converts(dst.memory))
         self.wire = self.produce = self.consume = None
         self.bounces = not self.local and not _one_hop(dst.memory, src.memory)
@@ -66,7 +67,7 @@ class Route:
         elif not self.wire:
             self._relay(work, saturate)
         elif not (self.produce or self.consume or self.bounces):
-            work.began = True
+            work.began |= self._in_place
             work.copy(self.dst.memory, self.src.memory, self.wire.nbytes)
         else:
             self._stream(work, self.produce, self.consume, self.dst.memory, self.wire, saturate)
@@ -84,7 +85,7 @@ class Route:
             aside = src.layout if src.layout.dense else host_layout(src.layout.shape, src.layout.element, PLAIN)
             src = Tensor(_scratch(work, aside.nbytes, src.memory, src.memory).memory, aside)
             Route(src, self.src).run(work, saturate=False)
-        work.began = True
+        work.began |= self._in_place
         if _verbatim(src.layout, dst.layout):
             work.copy(dst.memory, src.memory, dst.layout.nbytes)
         else:
@@ -95,7 +96,7 @@ class Route:
     ) -> None:
         whole = wire.nbytes <= WINDOW
         if consume and consume.zeros and not whole:
-            work.began = True
+            work.began |= self._in_place
             work.convert(consume.only_zeros, dst, dst)
         for start, stop in windows(wire, WINDOW):
             first = produce if whole or not produce else window(produce, "dst", start, stop)
@@ -131,7 +132,7 @@ class Route:
                 yield busy
             here = staging
         there = scratch(dst, src) if consume else dst.at(start)
-        work.began = True
+        work.began |= self._in_place
         busy = work.copy(there, here, nbytes)
         if consume and isinstance(dst, DeviceMemory):
             work.convert(consume, dst, there, saturate)
@@ -154,6 +155,7 @@ class Route:
         for start, stop in windows(dst.layout, _RELAY_WINDOW):
             self._stream(work, None, window(whole, "dst", start, stop), staging, src.layout, saturate)
             work.drain()
+            work.began |= self._in_place
             work.copy(dst.memory.at(start), staging, stop - start)
             work.drain()
 

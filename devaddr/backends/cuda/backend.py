@@ -62,7 +62,8 @@ class CudaBackend(Backend):
         super().__init__(index)
         device = call(cu.cuDeviceGet, index)
         name = call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
-        self.description = f"{name}, {call(cu.cuDeviceTotalMem, device) / 2**30:.1f} GiB"
+        self.capacity = capacity = int(call(cu.cuDeviceTotalMem, device))
+        self.description = f"{name}, {capacity / 2**30:.1f} GiB"
         self.spare_events: deque[int] = deque()
         self._peers: dict[Backend, bool] = {self: True}
         self._pool_works: bool | None = None

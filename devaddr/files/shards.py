@@ -1,0 +1,28 @@
+"""The `.index.json` of a checkpoint that is split over several safetensors files."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from devaddr.errors import FileFormatError
+
+_LARGEST = 100_000_000
+
+
+def read_index(path: str) -> dict[str, str]:
+    """The path of each tensor's shard. Shards lie in the index's folder, or below it."""
+    try:
+        if os.path.getsize(path) > _LARGEST:
+            raise ValueError("it is too large")
+        with open(path, "rb") as file:
+            index = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"{path} is not the JSON index of a checkpoint: {error}") from None
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise FileFormatError(f"{path} has no 'weight_map' from tensor names to file names")
+    for shard in set(shards.values()):
+        if os.path.isabs(shard) or ".." in shard.split("/") or "\0" in shard or not shard:
+            raise FileFormatError(f"{path} names the shard {shard!r}, which is not within its folder")
+    return {name: os.path.join(os.path.dirname(path), shard) for name, shard in shards.items()}

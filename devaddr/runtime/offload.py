@@ -1,0 +1,114 @@
+"""`Move`: a storage's bytes, as they lie, from one tier to another."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from devaddr.runtime.allocator import Block
+from devaddr.runtime.disk import Extent
+from devaddr.runtime.job import Job
+from devaddr.runtime.memory import DeviceMemory, FileMemory, HostMemory, Memory
+from devaddr.runtime.order import Access
+from devaddr.runtime.task import Outcome
+from devaddr.runtime.threads import LOCK
+from devaddr.runtime.work import Routine, Work
+
+if TYPE_CHECKING:
+    from devaddr.runtime.device import Device
+    from devaddr.runtime.storage import Storage, Tier
+
+_WINDOW = 8 << 20
+
+
+class Move(Job):
+    """The storage changes only in `conclude`, so a move that fails leaves the data where it was."""
+
+    def __init__(self, storage: Storage, to: Tier) -> None:
+        self.accesses, self.name = [Access(storage, 0, storage.nbytes, "move")], storage.name
+        self._storage: Storage | None = storage
+        self._to, self._counted, self._holds = to, False, False
+        self._host: Block | None = None
+        self._file: Extent | None = None
+
+    def prepare(self) -> None:
+        storage = self._storage
+        assert storage
+        with LOCK:
+            storage.moves += not self._counted
+            self._counted = True
+        if self._to == "device" and (storage.block or not storage.blank):
+            self._holds = True
+            storage.hold()
+
+    def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
+        return False
+
+    def run(self, work: Work) -> None:
+        storage = self._storage
+        assert storage
+        if storage.blank or storage.tier == self._to or not storage.nbytes:
+            return
+        residency = storage.device._residency
+        if storage.tier == "device" and storage.block and storage.block.shared:
+            storage.device._backend.synchronize_all()  # a consumer's kernels may outlive its tensor
+        if self._to == "host":
+            with LOCK:
+                self._host, storage.host = storage.host, None  # out of reach of those who drop spare copies
+            if self._host:
+                return
+            self._host = residency.host_block(storage.nbytes)
+        if self._host:
+            _copy(work, self._host.memory, storage.memory, storage.nbytes)
+        elif self._to == "device":
+            if not self._holds:  # it was blank when this was called, and another thread got in between
+                self._holds = True
+                storage.hold(patient=False)
+            assert storage.block
+            _copy(work, storage.block.memory, storage.memory, storage.nbytes)
+        elif storage.tier != "file":
+            old = storage.file
+            if old and old.checkpoint and not old.checkpoint.unchanged():
+                old = None
+            # From an outdated copy, the chunks that still match are kept.
+            self._file = old.copy(residency.disk) if old else Extent(storage.nbytes, residency.disk)
+            if not old or storage.file_is_stale:
+                _copy(work, FileMemory(self._file, 0), storage.memory, storage.nbytes)
+
+    def conclude(self, work: Work, outcome: Outcome) -> None:
+        storage = self._storage
+        assert storage
+        host, self._host = self._host, None
+        if host or self._file or (self._to == "device" and storage.tier != "device"):
+            storage.arrive("host" if host else "file" if self._file else "device", host, self._file)
+            if self._file and storage.device._memory.limit is None:
+                storage.device._memory.trim()  # whoever goes as far as a file wants the memory back
+                storage.device._residency.host.trim()
+        elif storage.blank:
+            storage.release_device_memory()
+
+    def close(self) -> None:
+        storage, self._storage, self.accesses, self._file = self._storage, None, (), None
+        if self._host:
+            self._host.release()
+        if storage:
+            with LOCK:
+                storage.moves -= self._counted
+            if self._holds:
+                storage.unhold()
+
+
+def _copy(work: Work, dst: Memory, src: Memory, nbytes: int) -> None:
+    if isinstance(dst, HostMemory) or isinstance(src, HostMemory):
+        work.copy(dst, src, nbytes)
+        return
+    for start in range(0, nbytes, _WINDOW):
+        work.start(_through_staging(work, dst.at(start), src.at(start), min(_WINDOW, nbytes - start)), in_flight=3)
+
+
+def _through_staging(work: Work, dst: Memory, src: Memory, nbytes: int) -> Routine:
+    device = next(end.device for end in (dst, src) if isinstance(end, DeviceMemory))
+    staging = work.scratch(nbytes, device, on_host=True)
+    for hop in ((staging.memory, src), (dst, staging.memory)):
+        if busy := work.copy(*hop, nbytes):
+            yield busy
+    work.release(staging)
