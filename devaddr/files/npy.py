@@ -1,0 +1,200 @@
+"""What surrounds the data of a .npy file: NumPy's header, and our trailer. docs/weights.md specifies the bytes."""
+
+from __future__ import annotations
+
+import ast
+import io
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from devaddr import dtypes
+from devaddr.dtypes import STRING, DType
+from devaddr.errors import Error, FileFormatError
+from devaddr.files.safetensors import Entry
+from devaddr.layout.format import PLAIN, Format, as_shape
+from devaddr.layout.layout import Element, Layout, c_strides, device_layout, host_layout
+from devaddr.layout.record import holds, layout_from_record, layout_to_record
+
+VERSION = 1
+MAGIC, _TRAILER_MAGIC = b"\x93NUMPY", b"\x93DEVADDR"
+_LONGEST_HEADER, _LONGEST_TRAILER = 10_000, 100_000_000  # the first is NumPy's own limit
+
+_WIDE = {"float": "float32", "complex": "complex64"}
+# What np.save writes for two types of ml_dtypes, and np.load then refuses.
+_MISNAMED = {"<f1": "float8_e5m2", "<c4": "complex32"}
+
+
+class UntypedError(FileFormatError):
+    """The file holds bytes of no type, and the reader was not told which they are."""
+
+
+class Header(NamedTuple):
+    layout: Layout  # of the tensor that the file stands for
+    entry: Entry  # how its values lie in the file
+    metadata: dict[str, str]
+
+
+class Frame(NamedTuple):
+    """A file is `header`, the bytes of `entry`, and `trailer`."""
+
+    header: bytes
+    entry: Entry
+    trailer: bytes
+
+
+class _Array(NamedTuple):
+    """What NumPy's header says."""
+
+    descr: Any
+    fortran_order: bool
+    shape: tuple[int, ...]
+
+
+def frame(layout: Layout, nbytes: int, metadata: Mapping[str, str], *, raw: bool) -> Frame:
+    """The file for a tensor: its device bytes if `raw`, else its logical values in a dtype that NumPy has."""
+    stored = _stored(layout, raw)
+    nbytes = nbytes if stored is layout else stored.nbytes
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, _describe(stored, nbytes)._asdict())
+    ours = {"version": VERSION, "tensor": layout_to_record(layout), "raw": raw, "metadata": dict(metadata)}
+    trailer = _TRAILER_MAGIC + json.dumps(ours, separators=(",", ":")).encode()
+    return Frame(header.getvalue(), Entry(stored, header.tell(), nbytes), trailer)
+
+
+def _stored(layout: Layout, raw: bool) -> Layout:
+    dtype = layout.dtype
+    if raw or dtype is STRING:
+        return layout
+    if not _in_numpy(dtype):
+        dtype = dtypes.resolve(_WIDE.get(dtype.kind, "int8" if dtype.signed else "uint8"))
+    return device_layout(layout.shape, dtype, PLAIN)
+
+
+def _in_numpy(dtype: DType) -> bool:
+    return hasattr(np, dtype.name)
+
+
+def _describe(stored: Layout, nbytes: int) -> _Array:
+    dtype = stored.dtype
+    if stored.element.packed or dtype is STRING:
+        return _Array("|u1", False, (nbytes,))
+    # A record of one field is the only way to name a type that NumPy lacks.
+    descr = dtype.numpy.str if _in_numpy(dtype) else [(dtype.name, np.dtype(f"u{dtype.itemsize}").str)]
+    return _Array(descr, False, stored.stored_shape)
+
+
+def read_header(
+    descriptor: int,
+    name: str,
+    *,
+    shape: tuple[int, ...] | None = None,
+    dtype: DType | None = None,
+    format: Format | None = None,
+) -> Header:
+    """Check the header and the trailer against the file's size, before any data is touched.
+
+    The keywords describe a file without a trailer: its logical shape, and what its items and their order are.
+    """
+    try:
+        size = os.fstat(descriptor).st_size
+        array, start = _read_array(descriptor, size)
+        items, own = _items(array.descr)
+        nbytes = math.prod(array.shape) * items.itemsize
+        if start + nbytes > size:
+            raise FileFormatError(f"truncated: shape {array.shape} ends at byte {start + nbytes}, the file at {size}")
+        if start + nbytes < size:
+            if (shape, dtype, format) != (None, None, None):
+                raise FileFormatError("it has metadata after the array, so it takes no shape, dtype or format")
+            return _described(array, start, nbytes, _read_trailer(descriptor, start + nbytes, size))
+        if not (dtype := dtype or own):
+            raise UntypedError(f"its items are {items.itemsize}-byte values of no type, as np.save writes bfloat16")
+        if dtype.itemsize != items.itemsize or dtype is STRING:
+            raise FileFormatError(f"its {items.itemsize}-byte items cannot be {dtype}")
+        stored = _foreign(array, Element(dtype, swapped=not items.isnative), shape, format or PLAIN)
+        return Header(device_layout(stored.shape, dtype, stored.format), Entry(stored, start, nbytes), {})
+    except Error as error:
+        raise (UntypedError if isinstance(error, UntypedError) else FileFormatError)(f"{name}: {error}") from None
+
+
+def _read_array(descriptor: int, size: int) -> tuple[_Array, int]:
+    """NumPy's header, and where it ends. NumPy's own reader refuses some files that `np.save` writes."""
+    start = os.pread(descriptor, 12, 0)
+    if len(start) < 12 or not start.startswith(MAGIC):
+        raise FileFormatError(f"not a .npy file, or a truncated one: its {size} bytes start with {start!r}")
+    if start[6] not in (1, 2, 3):
+        raise FileFormatError(f"it has .npy version {start[6]}.{start[7]}, and only 1 to 3 are known")
+    at = 10 if start[6] == 1 else 12
+    length = int.from_bytes(start[8:at], "little")
+    if length > min(size - at, _LONGEST_HEADER):
+        raise FileFormatError(f"truncated or corrupt: the header claims {length} bytes, and the file has {size}")
+    text = os.pread(descriptor, length, at).decode(errors="replace")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            fields = ast.literal_eval(text)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        fields = None
+    match fields:
+        case {"descr": descr, "fortran_order": bool(fortran_order), "shape": tuple(shape)}:
+            return _Array(descr, fortran_order, as_shape(shape)), at + length
+    raise FileFormatError(f"its header is not a descr, a fortran_order and a shape: {text.strip()!r:.100}")
+
+
+def _items(descr: object) -> tuple[np.dtype[Any], DType | None]:
+    """The size and the byte order of the items, and their type if they have one."""
+    named = None
+    match descr:
+        case [(str(field), str(bits))] if bits[1:2] == "u":
+            named, descr = dtypes.resolve(field), bits
+        case str() if descr in _MISNAMED:
+            named, descr = dtypes.resolve(_MISNAMED[descr]), f"<u{descr[2:]}"
+    match descr:
+        case str() if descr[1:2] == "O":
+            raise FileFormatError("it holds pickled Python objects, which are never loaded")
+        case str() if re.fullmatch(r"[<>|=][biufcV][0-9]{1,2}", descr):
+            try:
+                items = np.dtype(descr)
+            except TypeError:
+                raise FileFormatError(f"NumPy has no dtype {descr!r}") from None
+            return items, None if items.kind == "V" else named or dtypes.resolve(items)
+    raise FileFormatError(f"its dtype {descr!r:.80} is not a number")
+
+
+def _foreign(array: _Array, element: Element, shape: tuple[int, ...] | None, format: Format) -> Layout:
+    strides = c_strides(array.shape[::-1], element.step)[::-1] if array.fortran_order else None
+    layout = host_layout(array.shape if shape is None else shape, element, format, strides)
+    if layout.stored_shape != array.shape:
+        described = f"{element.dtype} {layout.shape} in {format}"
+        raise FileFormatError(f"its array has shape {array.shape}, but {described} has {layout.stored_shape}")
+    return layout
+
+
+def _read_trailer(descriptor: int, start: int, size: int) -> object:
+    if size - start > _LONGEST_TRAILER or os.pread(descriptor, len(_TRAILER_MAGIC), start) != _TRAILER_MAGIC:
+        raise FileFormatError(f"{size - start} bytes follow the array, and they are not devaddr's metadata")
+    try:
+        return json.loads(os.pread(descriptor, size - start, start + len(_TRAILER_MAGIC)))
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"the metadata after the array is truncated or corrupt: {error}") from None
+
+
+def _described(array: _Array, start: int, nbytes: int, trailer: object) -> Header:
+    match trailer:
+        case {"version": int(version)} if version > VERSION:
+            raise FileFormatError(f"it has format version {version}, but this devaddr reads up to {VERSION}; upgrade")
+        case {"version": 1, "tensor": record, "raw": bool(raw), "metadata": dict(metadata)} if all(
+            isinstance(value, str) for value in metadata.values()
+        ):
+            layout = layout_from_record(record)
+            stored = _stored(layout, raw)
+            if _describe(stored, nbytes) != array or not holds(stored, nbytes):
+                described = f"{layout.dtype} {layout.shape} in {layout.format}"
+                raise FileFormatError(f"the metadata says {described}, but the array is {array.descr} {array.shape}")
+            return Header(layout, Entry(stored, start, nbytes), metadata)
+    raise FileFormatError("the metadata after the array lacks a valid version, tensor, raw or metadata")
