@@ -1,0 +1,7 @@
+"""`python -m devaddr`."""
+
+import sys
+
+from devaddr.cli import main
+
+sys.exit(main())

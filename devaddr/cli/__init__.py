@@ -1,0 +1,53 @@
+"""The `devaddr` command. A subcommand is a module: its docstring, `configure(parser)` and `run(args)`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from devaddr import __version__
+from devaddr.cli import bench, convert, demo, formats, info
+from devaddr.cli.output import complain
+from devaddr.errors import ArgumentError, Error
+
+COMMANDS = {"info": info, "formats": formats, "convert": convert, "demo": demo, "bench": bench}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(f"{message}; see '{self.prog} --help'")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="devaddr", description="Tensor storage: device memory, formats, dtypes and copies.")
+    parser.add_argument("--version", action="version", version=f"devaddr {__version__}")
+    parser.set_defaults(run=lambda args: parser.print_help())
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.configure(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return the exit status. A failure is one line on stderr, and status 2."""
+    try:
+        args = _parser().parse_args(argv)
+        status = args.run(args) or 0
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
+        return 128 + signal.SIGPIPE
+    except (Error, OSError, MemoryError) as error:
+        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        complain("error", named or str(error) or "out of memory")
+        return 2
+    return status
