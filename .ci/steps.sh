@@ -1,0 +1,49 @@
+# Named, timed steps, two at a time. Sourced by a script whose arguments, if any, choose among them.
+
+chosen=("$@")
+declared=()
+started=()
+results=$(mktemp -d)
+trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$results"' EXIT
+
+# step NAME COMMAND...: start it once a slot is free. Its output is shown whole when it ends.
+step() {
+  declared+=("$1")
+  [[ ${#chosen[@]} == 0 || " ${chosen[*]} " == *" $1 "* ]] || return 0
+  while (($(jobs -pr | wc -l) >= 2)); do sleep 0.2; done
+  started+=("$1")
+  run_step "$@" &
+}
+
+run_step() {
+  local name=$1 start=$SECONDS verdict=ok
+  shift
+  set +e # not `||`, which would turn -e off inside the step too
+  (set -e; "$@") >"$results/$name.log" 2>&1
+  (($? == 0)) || verdict=FAILED
+  printf '%-6s %-10s %4d s\n' $verdict "$name" $((SECONDS - start)) >"$results/$name"
+  { printf '\n==== '; cat "$results/$name" "$results/$name.log"; } >"$results/$name.shown"
+  flock "$results" cat "$results/$name.shown"
+}
+
+passed() { grep -qs '^ok' "$results/$1"; }
+
+# prerequisite NAME COMMAND...: a step that must pass before the later ones start.
+prerequisite() {
+  step "$@"
+  [[ " ${started[*]} " == *" $1 "* ]] || return 0
+  wait $!
+  passed "$1" || finish
+}
+
+# Wait for every step, list them, and exit: with 0 only if all that were asked for ran and passed.
+finish() {
+  local name status=0
+  wait
+  printf '\n==== %d s in all\n' $SECONDS
+  for name in "${chosen[@]:-${declared[@]}}"; do
+    cat "$results/$name" 2>/dev/null || echo "FAILED $name did not run"
+    passed "$name" || status=1
+  done
+  exit $status
+}
