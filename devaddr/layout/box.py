@@ -41,17 +41,19 @@ class Box(NamedTuple):
         return start + sum(min(span, 0) for span in spans), start + sum(max(span, 0) for span in spans)
 
     def clip(self, side: Side, start: int, stop: int) -> Iterator[Box]:
-        """The parts whose offsets on `side` lie in [start, stop). Its strides must be positive."""
+        """The parts whose offsets on `side` lie in [start, stop). No stride on it may be 0."""
         low, high = self.reach(side)
         if start <= low and high < stop:
             yield self
         elif start <= high and low < stop:
-            outer = max(self.dims, key=lambda dim: getattr(dim, side))
+            outer = max(self.dims, key=lambda dim: abs(getattr(dim, side)))
             inner = [dim for dim in self.dims if dim is not outer]
-            stride = getattr(outer, side)
-            top = high - (outer.size - 1) * stride  # the highest offset of the first slice
+            stride = abs(getattr(outer, side))
+            top = high - (outer.size - 1) * stride  # the highest offset of the lowest slice
 
             def slices(first: int, count: int) -> Box:
+                if getattr(outer, side) < 0:
+                    first = outer.size - first - count
                 dims = [*inner, outer._replace(size=count)]
                 return canonical(self.src + first * outer.src, self.dst + first * outer.dst, dims)
 
