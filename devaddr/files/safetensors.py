@@ -116,8 +116,8 @@ def _our_records(text: str) -> dict[str, Any]:
 
 
 def _sizes(value: object, what: str) -> list[int]:
-    if not isinstance(value, list) or not all(type(size) is int and size >= 0 for size in value):
-        raise FileFormatError(f"{what} is {value!r:.80}, not a list of integers from 0 up")
+    if not isinstance(value, list) or not all(type(size) is int and 0 <= size < 1 << 64 for size in value):
+        raise FileFormatError(f"{what} is {value!r:.80}, not a list of unsigned 64-bit integers")
     return value
 
 
