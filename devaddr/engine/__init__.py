@@ -7,7 +7,7 @@ import os
 from functools import cache
 
 from devaddr import _core
-from devaddr._core import num_threads, pointer
+from devaddr._core import pointer
 from devaddr.dtypes import Array
 from devaddr.errors import ArgumentError
 from devaddr.layout.layout import Element
@@ -39,6 +39,12 @@ def set_num_threads(n: int) -> None:
     _core.set_num_threads(operator.index(n))
 
 
+def num_threads() -> int:
+    if not _core.num_threads():  # settled on first use, so that a bad setting cannot break the import
+        _core.set_num_threads(_default_threads())
+    return _core.num_threads()
+
+
 def run(plan: Plan, dst: Array | int | None, src: Array | int | None, saturate: bool = False) -> bool:
     """Run `plan` from first element to first element, and return whether a value overflowed.
 
@@ -52,6 +58,7 @@ def compiled(plan: Plan) -> _core.Program:
 
 
 def _compile(plan: Plan) -> _core.Program:
+    num_threads()
     level = simd_levels().index(simd_level())
     return _core.Program(level, _describe(plan.src), _describe(plan.dst), *plan.fused(), plan.layered)
 
@@ -62,13 +69,10 @@ def _describe(element: Element) -> list[int]:
     return [_KINDS.index(dtype.kind), *map(int, fields)]
 
 
-def _threads_at_start() -> int:
+def _default_threads() -> int:
     if text := os.environ.get("DEVADDR_NUM_THREADS", "").strip():
         if not text.isdecimal() or not 1 <= int(text) <= _MOST_THREADS:
             raise ArgumentError(f"DEVADDR_NUM_THREADS={text} is not an integer from 1 to {_MOST_THREADS}")
         return int(text)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _DEFAULT_THREADS)
-
-
-set_num_threads(_threads_at_start())

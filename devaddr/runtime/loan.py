@@ -70,6 +70,8 @@ def _open(op: Op, region: Region, mode: Mode) -> None:
     finally:
         storage.unhold()
     follow_own(op, own)
+    if stream and stream._barrier and not stream._barrier.done:
+        op.after.append(stream._barrier)
     backend = storage.device._backend
     for earlier in op.after:
         if stream and (signal := earlier.signal) and type(signal.backend) is type(backend):

@@ -8,7 +8,7 @@ import numpy as np
 
 from devaddr import _core, dtypes
 from devaddr.dtypes import BYTE, STRING, Array, DTypeLike, Overflow
-from devaddr.errors import DTypeError, FormatError, ShapeError, StateError
+from devaddr.errors import DTypeError, FormatError, OutOfMemoryError, ShapeError, StateError
 from devaddr.layout.format import PLAIN, FormatLike, as_format, rounds
 from devaddr.layout.layout import Layout, byte_layout, device_layout
 from devaddr.runtime.job import run_now
@@ -87,7 +87,10 @@ class Contents:
 
     def read_bytes(self, offset: int, nbytes: int | None) -> bytes:
         part = self._part(offset, nbytes)
-        data = _core.new_bytes(part.layout.nbytes)
+        try:
+            data = _core.new_bytes(part.layout.nbytes)
+        except (MemoryError, OverflowError):
+            raise OutOfMemoryError(f"no host memory for a result of {part.layout.nbytes} bytes") from None
         transfer_now(_raw(np.frombuffer(data, np.uint8)), part, "ignore")
         return data
 

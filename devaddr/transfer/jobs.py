@@ -104,7 +104,7 @@ class Transfer(Job):
                 return False
             if isinstance(end, Tensor) and not (host_is_quiet or self._private):
                 return False
-        if not self._must_check and (route := Route(*tensors)).only_enqueues(device):
+        if not self._must_check and (route := Route(*tensors, in_place=True)).only_enqueues(device):
             self._route = route
         return self._route is not None
 
@@ -117,7 +117,7 @@ class Transfer(Job):
         source = src.peek() if isinstance(src, Region) else src
         if self._must_check and not self._fresh:
             overflows.refuse(work, source, dst.layout.dtype)
-        route = self._route or Route(dst.target() if isinstance(dst, Region) else dst, source)
+        route = self._route or Route(dst.target() if isinstance(dst, Region) else dst, source, in_place=True)
         if isinstance(dst, Region):
             dst.storage.before_write(work, replaces_all=dst.is_whole)
         route.run(work, self._overflow == "saturate")

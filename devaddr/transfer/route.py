@@ -29,12 +29,13 @@ _HOST = HostMemory(0)
 
 
 class Route:
-    def __init__(self, dst: Tensor, src: Tensor) -> None:
+    def __init__(self, dst: Tensor, src: Tensor, in_place: bool = False) -> None:
+        """`in_place` says that `dst` holds someone's values, which a failure midway would damage."""
         if src.clean and src.layout.same(dst.layout):
             raw = byte_layout(src.layout.nbytes)
             dst, src = Tensor(dst.memory, raw), Tensor(src.memory, raw)
         self.dst, self.src = dst, src
-        self._in_place = not isinstance(dst.memory, FileMemory)  # a file is written as a draft
+        self._in_place = in_place and not isinstance(dst.memory, FileMemory)  # a file is written as a draft
         self.local = _together(dst.memory, src.memory) and (_verbatim(src.layout, dst.layout) or _converts(dst.memory))
         self.wire = self.produce = self.consume = None
         self.bounces = not self.local and not _one_hop(dst.memory, src.memory)

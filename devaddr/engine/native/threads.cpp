@@ -44,7 +44,7 @@ struct Pool {
   }
 };
 
-std::atomic<int> limit{1};
+std::atomic<int> limit{0};  // not set yet
 Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
 
 // Offers a job to the pool for as long as it lives.
