@@ -6,7 +6,7 @@ import atexit
 import contextlib
 import os
 
-from devaddr.errors import StateError
+from devaddr.errors import StateError, warn
 from devaddr.runtime import order, trace
 from devaddr.runtime.threads import LOCK, drain_lanes
 
@@ -20,7 +20,10 @@ def install() -> None:
     atexit.register(_at_exit)
     os.register_at_fork(before=_before_fork, after_in_child=_in_child)
     if path := os.environ.get("DEVADDR_TRACE"):
-        _until_exit.enter_context(trace.trace(path.replace("{pid}", str(os.getpid()))))
+        try:
+            _until_exit.enter_context(trace.trace(path.replace("{pid}", str(os.getpid()))))
+        except OSError as error:  # not worth a failed import
+            warn(RuntimeWarning(f"DEVADDR_TRACE is ignored: {error}"))
 
 
 def _at_exit() -> None:

@@ -41,6 +41,7 @@ class Stream:
         self._unfinished: deque[tuple[Op, int]] = deque()
         self._backlog = 0
         self._host_writer: Op | None = None
+        self._barrier: Op | None = None  # the last `wait`, which kernels launched through `use` follow too
 
     @property
     def device(self) -> Device:
@@ -59,7 +60,7 @@ class Stream:
         """Hold this stream's later operations until `task` has ended. Does not block."""
         if not isinstance(task, Task):
             raise ArgumentError(f"a stream waits for a Task, not for {task!r}; see Stream.record()")
-        self._submit(Job(), task._op)
+        self._barrier = self._submit(Job(), task._op)._op
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until everything given to this stream so far has ended, or raise `TimeoutError`."""
@@ -71,6 +72,11 @@ class Stream:
     def __del__(self) -> None:
         if self._foreign is None:
             self._device._spare_streams.append(self._queue)
+
+    def _idle(self) -> bool:
+        with LOCK:
+            self._forget_finished()
+            return not self._unfinished
 
     def _make_room(self, nbytes: int) -> None:
         """Slow a producer that outruns the device. One job may always be waiting, however large."""
@@ -133,10 +139,10 @@ class _Run:
             earlier = [(op.signal, op) for op in self.op.after]
             signals = [signal for signal, op in earlier if not op.done]
             chained = all(signal and type(signal.backend) is type(backend) for signal in signals)
-            if queue is None or not chained or not self._job.only_enqueues(device, host_is_quiet):
+            sound = not any(access.storage.faults for access in self.op.accesses)  # else only its turn can tell
+            if queue is None or not (chained and sound and self._job.only_enqueues(device, host_is_quiet)):
                 self._start = backend.record(queue)
                 return
-            self.op.check(reads_only=True)
             self._queued = work = Work(self._stream._track, self._job.name, (device, queue))
             for signal in filter(None, signals):
                 backend.wait(queue, signal.event)

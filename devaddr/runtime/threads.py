@@ -25,6 +25,10 @@ def log_failure(message: str, error: BaseException) -> None:
     logging.getLogger("devaddr").error("%s: %s", message, error, exc_info=error)
 
 
+class _LaneThread(threading.Thread):
+    pass
+
+
 class Lane:
     """Runs calls in order on a daemon thread, which exists only while there is work."""
 
@@ -50,7 +54,7 @@ class Lane:
     def wake(self) -> None:
         if not self._serving:
             try:
-                threading.Thread(target=self._serve, args=(_IDLE_SECONDS,), name=self._name, daemon=True).start()
+                _LaneThread(target=self._serve, args=(_IDLE_SECONDS,), name=self._name, daemon=True).start()
             except RuntimeError:  # the interpreter is shutting down, or has all the threads it may
                 self._serve(0)
 
@@ -99,8 +103,12 @@ _finalizers = Lane("finalizers")
 
 
 def finalize(call: Callable[[], object]) -> None:
-    """Run `call` for a finalizer: the collector may have interrupted this thread under the lock."""
-    if LOCK._is_owned():
+    """Run `call`, which may be the user's code, where it can wait for any operation.
+
+    That is not under the lock, where the collector may have interrupted this thread, nor on a
+    lane, which may be in the middle of the very operation that `call` would wait for.
+    """
+    if LOCK._is_owned() or isinstance(threading.current_thread(), _LaneThread):
         _finalizers.submit(call)
     else:
         call()
