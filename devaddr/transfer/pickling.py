@@ -26,16 +26,20 @@ def state(contents: Contents, name: str | None) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> tuple[Contents, str | None]:
-    if state["version"] > VERSION:
-        raise FileFormatError(f"the pickle has version {state['version']}, but this devaddr reads up to {VERSION}")
+    match state:
+        case {"version": int(version)} if version > VERSION:
+            raise FileFormatError(f"the pickle has version {version}, but this devaddr reads up to {VERSION}")
+        case {"version": int(), "device": str(place), "name": str() | None as name, "bytes": bytes(image)}:
+            layout, data = layout_from_record(state), np.frombuffer(image, np.uint8)
+        case _:
+            raise FileFormatError("the pickle is damaged: expected a version, a device, a name and bytes")
+    if not holds(layout, data.size):
+        raise FileFormatError(f"the pickle holds {data.size} bytes, but its tensor needs {layout.nbytes}")
     try:
-        device = registry.device(state["device"])
+        device = registry.device(place)
     except DeviceError as error:  # the data matters more than where it lay
         device = registry.device("cpu")
         warn(RuntimeWarning(f"unpickling an address onto cpu, because {error}"))
-    layout, data = layout_from_record(state), np.frombuffer(state["bytes"], np.uint8)
-    if not holds(layout, data.size):
-        raise FileFormatError(f"the pickle holds {data.size} bytes, but its tensor needs {layout.nbytes}")
-    contents = contents_for(Storage(device, data.size, state["name"]), 0, layout)
+    contents = contents_for(Storage(device, data.size, name), 0, layout)
     contents.write_bytes(data, 0)
-    return contents, state["name"]
+    return contents, name
