@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from devaddr import dtypes
@@ -15,7 +15,7 @@ from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.stream import Stream
 from devaddr.runtime.task import Task
 from devaddr.transfer import host, strings
-from devaddr.transfer.slabs import Gather, Scatter, joined
+from devaddr.transfer.slabs import Gather, Scatter, joined, read_idle
 
 
 def batch_to_device(
@@ -28,7 +28,7 @@ def batch_to_device(
     target = _device_of(stream) if device is None else registry.device(device)
     on = target._stream(stream)
     scatter, addresses = Scatter(target), []
-    singles: list[tuple[Callable[..., Task[None]], object]] = []
+    singles: list[tuple[int, Callable[..., Task[None]], object]] = []
     for place, item in enumerate(_listed(items)):
         try:
             if isinstance(item, DeviceAddress):
@@ -36,31 +36,49 @@ def batch_to_device(
                 address = item
                 if item.device is not target:
                     address = DeviceAddress(item.shape, item.dtype, item.format, device=target, name=item.name)
-                    singles.append((address.async_device_to_device, item))
+                    singles.append((place, address.async_device_to_device, item))
             elif contents := scatter.add(array := host.as_array(item)):
                 address = DeviceAddress._of(contents)
             else:
                 dtype = dtypes.STRING if strings.holds_strings(array) else array.dtype
                 address = DeviceAddress(array.shape, dtype, device=target)
-                singles.append((address.async_host_to_device, array))
+                singles.append((place, address.async_host_to_device, array))
         except Error as error:
-            error.args = (f"item {place}: {error}",)
+            _name_item(error, place)
             raise
         addresses.append(address)
-    tasks = [*scatter.submit(on), *(copy(source, stream=on) for copy, source in singles)]
+    tasks = scatter.submit(on)
+    for place, copy, source in singles:
+        try:
+            tasks.append(copy(source, stream=on))
+        except Error as error:
+            _name_item(error, place)
+            raise
     return joined(on, tasks, lambda: addresses)
 
 
 def batch_to_host(addresses: Iterable[Any], *, stream: object = None) -> Task[list[Array]]:
     """Read addresses, of any devices, into new arrays. A host array among them is passed through."""
-    items = _listed(addresses)
-    held = {place: item._contents for place, item in enumerate(items) if isinstance(item, DeviceAddress)}
-    results = [None if place in held else host.as_array(item) for place, item in enumerate(items)]
-    for contents in held.values():
-        contents.live()
-    first, *others = dict.fromkeys(contents.device for contents in held.values()) or [_device_of(stream)]
+    results, sources = _listed(addresses), {}
+    for place, item in enumerate(results):
+        try:
+            if isinstance(item, DeviceAddress):
+                sources[place] = contents = item._contents
+                contents.live()
+            else:
+                results[place] = host.as_array(item)
+        except Error as error:
+            _name_item(error, place)
+            raise
+    devices = {id(contents.device): contents.device for contents in sources.values()}  # a name is slow to hash
+    first, *others = devices.values() or [_device_of(stream)]
     on = first._stream(stream, *others)
-    return joined(on, Gather(held, results).submit(on), lambda: results)
+    rest = read_idle(sources, results) if on._idle() else sources
+    return joined(on, Gather(rest, results).submit(on) if rest else [], lambda: results)
+
+
+def _name_item(error: Error, place: int) -> None:
+    error.args = (f"item {place}: {error}",)
 
 
 def _device_of(stream: object) -> Device:
@@ -68,6 +86,7 @@ def _device_of(stream: object) -> Device:
 
 
 def _listed(items: Iterable[Any]) -> list[Any]:
-    if isinstance(items, str | bytes | dict | DeviceAddress) or not isinstance(items, Iterable):
+    iterable = isinstance(items, Iterable) and getattr(items, "ndim", 1) != 0
+    if isinstance(items, str | bytes | Mapping | DeviceAddress) or not iterable:
         raise ArgumentError(f"expected a sequence of tensors, not {type(items).__name__}")
     return list(items)

@@ -14,6 +14,7 @@ from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout, byte_layout, device_layout, host_layout
 from devaddr.layout.pattern import Index
 from devaddr.layout.plan import plan
+from devaddr.runtime import trace
 from devaddr.runtime.allocator import aligned
 from devaddr.runtime.device import Device
 from devaddr.runtime.job import Job
@@ -22,12 +23,15 @@ from devaddr.runtime.order import Access
 from devaddr.runtime.storage import Region, Storage
 from devaddr.runtime.stream import Stream
 from devaddr.runtime.task import Outcome, Task
+from devaddr.runtime.threads import LOCK
 from devaddr.runtime.work import Routine, Work
 from devaddr.transfer.contents import Contents
 from devaddr.transfer.jobs import Transfer
 from devaddr.transfer.route import WINDOW, Route
 
 _SMALL = 256 << 10
+_TINY = 16 << 10
+_PER_LOCK = 32  # tiny tensors read before other threads get a turn
 _ALIGNMENT = 64
 
 
@@ -85,6 +89,30 @@ def _outbound(layout: Layout) -> _core.Program:
     return engine.compiled(plan(layout, host_layout(layout.shape, Element(layout.dtype), PLAIN)))
 
 
+@lru_cache(maxsize=4096)
+def _tiny(layout: Layout) -> tuple[Index, np.dtype[Any], Callable[..., object]] | None:
+    if layout.dtype is STRING or not 0 < layout.nbytes <= _TINY:
+        return None
+    return layout.shape, layout.dtype.numpy, _outbound(layout).run
+
+
+def read_idle(sources: Mapping[int, Contents], results: list[Any]) -> Mapping[int, Contents]:
+    """Read at once what is tiny, in host memory and at rest: queueing would cost more. Returns the rest."""
+    if trace.recording:
+        return sources
+    rest, items = {}, [(place, contents, _tiny(contents.layout)) for place, contents in sources.items()]
+    for start in range(0, len(items), _PER_LOCK):
+        with LOCK:
+            for place, contents, recipe in items[start : start + _PER_LOCK]:
+                if recipe and (region := contents.region) and (pointer := region.idle_pointer(False)):
+                    shape, dtype, run = recipe
+                    results[place] = array = np.empty(shape, dtype)
+                    run(array, pointer, False)
+                else:
+                    rest[place] = contents
+    return rest
+
+
 class Gather(Job):
     """Reads addresses into `results`. Small ones that lie close together come in one copy."""
 
@@ -100,10 +128,7 @@ class Gather(Job):
                 self.backlog += layout.nbytes
             else:
                 self._alone[place] = contents
-        self.accesses = [
-            Access(storage, min(at for at, _, _ in members), max(at + layout.nbytes for at, layout, _ in members), "r")
-            for storage, members in self._members.items()
-        ]
+        self.accesses = [_spanning(storage, members) for storage, members in self._members.items()]
 
     def submit(self, stream: Stream) -> list[Task[Any]]:
         alone, results = self._alone, self._results
@@ -125,7 +150,7 @@ class Gather(Job):
             for offset, layout, array in members:
                 if storage.blank:
                     array.reshape(-1).view(np.uint8).fill(0)
-                elif isinstance(memory, HostMemory):
+                elif isinstance(memory, HostMemory) and not trace.recording:
                     _outbound(layout).run(array, memory.pointer + offset, False)
                 elif isinstance(memory, DeviceMemory):
                     start = memory.position.offset + offset
@@ -140,6 +165,12 @@ class Gather(Job):
 
     def close(self) -> None:
         self.accesses, self._members, self._alone, self._results = (), {}, {}, []
+
+
+def _spanning(storage: Storage, members: list[tuple[int, Layout, Array]]) -> Access:
+    """All that a copy of `members` may read, which includes the gap up to a neighbouring storage."""
+    stop = aligned(max(offset + layout.nbytes for offset, layout, _ in members))
+    return Access(storage, min(offset for offset, _, _ in members), min(stop, storage.nbytes), "r")
 
 
 _Piece = tuple[int, DeviceMemory, Layout, Array]  # the first is its offset in the device's buffer
