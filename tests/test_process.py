@@ -1,0 +1,106 @@
+"""Exit and `fork`, with work pending."""
+
+from support import is_cuda, run_script
+
+FORK = """
+        import os, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+
+        def in_child(function):
+            sys.stdout.flush()
+            if not (pid := os.fork()):
+                function()
+                sys.exit()
+            assert os.waitpid(pid, 0)[1] == 0
+"""
+
+
+def output(script, device):
+    result = run_script(script, device)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.splitlines()
+
+
+def test_exit_finishes_pending_copies_and_their_callbacks(device):
+    script = """
+        import threading
+        address, stream = DeviceAddress((1 << 22,), "int32"), device.stream()
+        export, pinned = address.__dlpack__(), device.pinned_empty((1 << 22,), "int32")
+        gate = DeviceAddress.from_host([0], device="cpu")
+        opened = threading.Event()
+
+        def hold_until_exit():
+            with gate.use():
+                opened.set()
+                threading.main_thread().join()
+
+        threading.Thread(target=hold_until_exit, daemon=True).start()
+        opened.wait()
+        stream.wait(gate.async_device_to_host())
+        address.async_host_to_device(np.full(1 << 22, 7, "int32"), stream=stream, hold=True)
+        address.async_device_to_host(pinned).add_done_callback(lambda task: print(task.wait().min()))
+        print("leaving")
+    """
+    assert output(script, device) == ["leaving", "7"]
+
+
+def test_a_failure_that_nobody_saw_is_logged_at_exit(device):
+    script = """
+        address = DeviceAddress((1,), "int8")
+        task = address.async_host_to_device([300], overflow="raise")
+    """
+    result = run_script(script, device)
+    assert result.returncode == 0 and result.stderr.count("nothing waited for it: 300 at index") == 1
+
+
+def test_a_forked_child_works_on_cpu_and_is_refused_on_cuda(device):
+    script = """
+        on_cpu, on_device = DeviceAddress((1 << 20,), "int32", device="cpu"), DeviceAddress.from_host([1, 2])
+        on_cpu.async_host_to_device(np.full(1 << 20, 7, "int64"))
+        on_device.async_device_to_host().wait()
+
+        def child():
+            print(on_cpu.async_device_to_host().wait(60).min())
+            on_cpu.async_host_to_device(np.zeros(1 << 20, "int32")).wait(60)
+            for read in (on_device.sync_device_to_host, lambda: on_device.async_device_to_host().wait(60)):
+                try:
+                    print(read())
+                except devaddr.DeviceError as error:
+                    print("spawn" in str(error))
+
+        in_child(child)
+        print(np.asarray(on_cpu).min(), np.asarray(on_device))
+    """
+    in_child = "True" if is_cuda(device) else "[1 2]"
+    assert output(FORK + script, device) == ["7", in_child, in_child, "7 [1 2]"]
+
+
+def test_work_that_a_fork_cuts_short_fails_in_the_child_and_ends_in_the_parent():
+    script = """
+        import threading
+        address, source = DeviceAddress.from_host([1, 2]), np.array([3, 4])
+        opened, leave = threading.Event(), threading.Event()
+
+        def keep_open():
+            with address.use(mode="r"):
+                opened.set()
+                leave.wait()
+
+        threading.Thread(target=keep_open).start()
+        opened.wait()
+        task = address.async_host_to_device(source, hold=True)
+
+        def child():
+            for call in (task.wait, address.sync_device_to_host):
+                try:
+                    call()
+                except devaddr.StateError as error:
+                    print("forked" in str(error))
+            address.async_host_to_device([5, 6])
+            print(np.asarray(address))
+
+        in_child(child)
+        leave.set()
+        print(np.asarray(address))
+    """
+    assert output(FORK + script, "cpu") == ["True", "True", "[5 6]", "[3 4]"]
