@@ -201,6 +201,13 @@ def test_conversion_on_a_gpu_never_visits_the_host(cuda, calls):
     assert (np.asarray(target) == 1).all()
 
 
+def test_a_small_transfer_needs_no_kernel(cuda, calls):
+    start = calls()
+    address = DeviceAddress.from_host(np.ones((2, 20, 6, 6)), "float16", "NC1HWC0", device=cuda)
+    assert (address.sync_device_to_host(dtype="float64") == 1).all()
+    assert (calls() - start).tolist() == [2, 0, 0]
+
+
 def test_empty_tensors_and_copies_onto_themselves_do_no_work(cuda, calls):
     address = DeviceAddress.from_host(np.ones((3, 3), "float16"), format="FRACTAL_NZ", device=cuda)
     start = calls()
@@ -226,6 +233,13 @@ def test_without_nvrtc_the_host_converts_with_one_warning(cuda):
         import oracle
         from devaddr import DeviceAddress
 
+        for seed in range(12):  # the host converts these anyway, so there is nothing to warn of
+            values = oracle.noise((3, 19, 5, 7), "int4" if seed % 3 else "float32", seed)
+            address = DeviceAddress.from_host(oracle.scattered(values, seed)[0], format="NC1HWC0", device=sys.argv[1])
+            oracle.assert_same(address.read_bytes(), oracle.image(values, "NC1HWC0"))
+            out, memory = oracle.scattered(np.zeros_like(values), seed)
+            address.sync_device_to_host(out)
+            oracle.assert_same(memory, oracle.scattered(values, seed)[1])
         with warnings.catch_warnings(record=True, action="always") as caught:
             for shape, src, dst in [
                 ((3, 19, 5, 7), "float32", "float16"),

@@ -300,6 +300,10 @@ def test_windows_are_cut_right_along_reversed_axes(device, format):
         assert_same(out, values)
 
 
+def test_odd_rows_of_four_bits_in_a_tensor_that_just_fits_one_window(device):
+    check_transfers(device, (2, 2**22 - 1), "ND", "int4")
+
+
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_the_bytes_do_not_depend_on_the_number_of_threads(threads):
     code = f"""
