@@ -158,7 +158,9 @@ template <class T, bool IS_PACKED> struct Side {
 
   template <int N> static CAST_INLINE Group<Raw, N> load(const u8* base, u32 at) {
     if constexpr (PACKED) {
-      const u32 nibbles = N == 1 ? base[at / 2] >> at % 2 * 4 : *reinterpret_cast<const u16*>(base + at / 2);
+      const u32 nibbles = N == 1   ? base[at / 2] >> at % 2 * 4
+                          : N == 2 ? base[at / 2]
+                                   : *reinterpret_cast<const u16*>(base + at / 2);
       Group<Raw, N> group;
       for (int i = 0; i < N; i++) group.words[i] = nibbles >> 4 * i & 15;
       return group;
@@ -173,6 +175,7 @@ template <class T, bool IS_PACKED> struct Side {
       u32 nibbles = 0;
       for (int i = 0; i < N; i++) nibbles |= (group.words[i] & 15) << 4 * i;
       if (N == 1) atomicOr(reinterpret_cast<u32*>(base) + at / 8, nibbles << at % 8 * 4);
+      else if (N == 2) base[at / 2] = nibbles;
       else *reinterpret_cast<u16*>(base + at / 2) = nibbles;
     } else {
       *reinterpret_cast<Group<Raw, N>*>(base + at) = group;
