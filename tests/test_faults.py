@@ -27,8 +27,9 @@ ALLOCATIONS = ("cuMemAlloc", "cuMemAllocFromPoolAsync", "cuMemHostAlloc")
 CALLS = (
     *ALLOCATIONS, "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyDtoDAsync", "cuMemcpyPeerAsync", "cuMemsetD8Async",
     "cuLaunchKernel", "cuEventRecord", "cuEventSynchronize", "cuStreamSynchronize", "cuStreamWaitEvent",
-    "cuPointerGetAttributes", "cuCtxPushCurrent",
+    "cuPointerGetAttributes",
 )  # fmt: skip
+AROUND_EACH_CALL = ("cuCtxPushCurrent",)
 SMALL, CHUNKED = (2, 5, 3, 2), (1, 1, 1, MIB + 1)
 
 
@@ -36,16 +37,24 @@ def finish(result):
     return result.wait(PATIENCE) if isinstance(result, devaddr.Task) else result
 
 
-def failures(prepare):
+def in_use(devices):
+    """Bytes that cannot be given back. The collector is not run: a failure must not need it."""
+    for each in devices:
+        each.synchronize(PATIENCE)
+        each.empty_cache()
+    return [size for stats in map(devaddr.Device.memory_stats, devices) for size in stats._replace(peak=0)]
+
+
+def failures(prepare, calls=CALLS):
     """Yield (state, call, code) with each driver call that follows `prepare()` set to fail in turn.
 
     The first two rounds fail nothing: one fills the caches, and one counts the calls.
     """
     yield prepare(), None, None
     state = prepare()
-    before = driver_calls(*CALLS)
+    before = driver_calls(*calls)
     yield state, None, None
-    for call, total in driver_calls(*CALLS).items():
+    for call, total in driver_calls(*calls).items():
         for nth in range(1, total - before[call] + 1):
             for code in (UNKNOWN, OUT_OF_MEMORY) if call in ALLOCATIONS else (UNKNOWN,):
                 state = prepare()
@@ -56,13 +65,13 @@ def failures(prepare):
 @pytest.mark.parametrize("timing", ["sync", "async"])
 @pytest.mark.parametrize("route", ["upload", "held upload", "download", "copy", "peer copy"])
 @pytest.mark.parametrize(("shape", "dtype", "format"), [(SMALL, "float16", "NC1HWC0"), (CHUNKED, "float32", "NCHW")])
-def test_a_driver_error_at_any_call_of_a_transfer_is_raised(device, shape, dtype, format, route, timing):
+def test_a_driver_error_at_any_call_of_a_transfer_is_raised(device, shape, dtype, format, route, timing, request):
     need_simulator(device)
     if (route, timing) == ("held upload", "sync"):
         pytest.skip("only async uploads hold")
     values, devices = ramp(shape), places(device)
     source = DeviceAddress.from_host(values, device=devices[-1] if route == "peer copy" else device)
-    before = [settled(each)._replace(peak=0) for each in devices]
+    before = in_use(devices)
 
     def prepare():
         address = DeviceAddress(shape, dtype, format, device=device)
@@ -79,7 +88,8 @@ def test_a_driver_error_at_any_call_of_a_transfer_is_raised(device, shape, dtype
             return getattr(address, f"{timing}_device_to_device")(source)
         return getattr(address, f"{timing}_host_to_device")(values, **({"hold": True} if "held" in route else {}))
 
-    for address, call, code in failures(prepare):
+    calls = CALLS + AROUND_EACH_CALL if request.config.getoption("large") else CALLS
+    for address, call, code in failures(prepare, calls):
         if code == UNKNOWN:
             with pytest.raises(devaddr.DeviceError, match=f"{call} failed"):
                 finish(transfer(address))
@@ -91,7 +101,7 @@ def test_a_driver_error_at_any_call_of_a_transfer_is_raised(device, shape, dtype
         assert values.flags.writeable
         address.free()
     assert call
-    assert [settled(each)._replace(peak=0) for each in devices] == before
+    assert all(now <= then for now, then in zip(in_use(devices), before))  # earlier garbage may have gone
 
 
 def test_a_driver_error_at_any_call_of_a_batch_is_raised(device):
@@ -101,7 +111,7 @@ def test_a_driver_error_at_any_call_of_a_batch_is_raised(device):
     def round_trip():
         return finish(devaddr.batch_to_host(finish(devaddr.batch_to_device(arrays, device))))
 
-    for _, call, code in failures(device.empty_cache):
+    for _, call, code in failures(device.empty_cache, CALLS + AROUND_EACH_CALL):
         if code == UNKNOWN:
             with pytest.raises(devaddr.DeviceError, match=f"{call} failed"):
                 round_trip()

@@ -8,12 +8,13 @@ import contextlib
 import math
 import os
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import PATIENCE, copy_kernel, fill_kernel, hold, places, settled, tiled
+from support import PATIENCE, background, copy_kernel, fill_kernel, hold, places, settled, tiled
 
 import devaddr
 from devaddr import DeviceAddress
@@ -219,3 +220,40 @@ def test_every_operation_sees_those_called_before_it(device, seed, request):
     before = [settled(each).allocated for each in devices]
     Machine(devices, seed).run(5000 if request.config.getoption("large") else 400)
     assert [settled(each).allocated for each in devices] == before
+
+
+def test_threads_that_share_everything_never_hang_or_see_half_a_write(device, request):
+    """Here the calls themselves race, so only this is known: each tensor holds one value throughout."""
+    addresses = [DeviceAddress((3000,), "int32", device=device) for _ in range(2)]
+    streams = [device.stream() for _ in range(2)]
+
+    def launch(address, stream):
+        with address.use(stream, "w") as pointer:
+            fill_kernel(stream, pointer, 1, address.nbytes)
+
+    calls = [
+        lambda a, b, stream, values: a.sync_host_to_device(values),
+        lambda a, b, stream, values: a.async_host_to_device(values, stream=stream),
+        lambda a, b, stream, values: a.sync_device_to_device(b),
+        lambda a, b, stream, values: a.async_device_to_device(b, stream=stream),
+        lambda a, b, stream, values: a.sync_device_to_host(),
+        lambda a, b, stream, values: a.async_device_to_host(stream=stream).wait(),
+        lambda a, b, stream, values: devaddr.batch_to_host([a, b], stream=stream).wait()[0],
+        lambda a, b, stream, values: launch(a, stream),
+        lambda a, b, stream, values: stream.wait(a.async_device_to_host(stream=stream)),
+    ]
+
+    def work(seed):
+        pick = random.Random(seed).choice
+        for step in range(5000 if request.config.getoption("large") else 250):
+            result = pick(calls)(pick(addresses), pick(addresses), pick(streams), np.full(3000, step, np.int32))
+            assert not isinstance(result, np.ndarray) or result.min() == result.max()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for worker in [background(work, seed) for seed in range(4)]:
+            worker.result(2 * PATIENCE)
+    finally:
+        sys.setswitchinterval(interval)
+    device.synchronize(PATIENCE)

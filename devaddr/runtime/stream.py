@@ -60,7 +60,10 @@ class Stream:
         """Hold this stream's later operations until `task` has ended. Does not block."""
         if not isinstance(task, Task):
             raise ArgumentError(f"a stream waits for a Task, not for {task!r}; see Stream.record()")
-        self._barrier = self._submit(Job(), task._op)._op
+        barrier = self._submit(Job(), task._op)._op
+        with LOCK:
+            if not self._barrier or self._barrier.serial < barrier.serial:
+                self._barrier = barrier
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until everything given to this stream so far has ended, or raise `TimeoutError`."""
