@@ -79,7 +79,9 @@ def test_a_device_rounds_once_under_every_policy(device, simulated, request, src
             check_policies(on_device(device), src, dst)
 
 
-@pytest.mark.parametrize(("src", "dst"), [("float64", "int4"), ("float4_e2m1fn", "int64"), ("uint4", "complex128")])
+@pytest.mark.parametrize(
+    ("src", "dst"), [("float64", "int4"), ("float4_e2m1fn", "int64"), ("uint4", "complex128"), ("float64", "uint8")]
+)
 def test_a_device_casts_between_the_narrowest_and_the_widest(device, src, dst):
     check_policies(on_device(device), np.dtype(src), np.dtype(dst))
 
