@@ -145,9 +145,7 @@ class DeviceAddress:
         It stays valid until `free()` or an explicit `offload()`. Work through it is not ordered:
         for that, see `use`.
         """
-        region = self._contents.live()
-        region.storage.pointer_is_known = True
-        return pointer_now(region)
+        return pointer_now(self._contents.live())
 
     def sync_host_to_device(
         self, array: Any, *, host_format: FormatLike | None = None, overflow: Overflow = "warn"

@@ -80,8 +80,11 @@ class Device:
         check_timeout(timeout)
         with LOCK:
             ops, streams = self._pending(), list(self._streams.values())
-        if not order.wait_all([*ops, *(stream.record()._op for stream in streams)], timeout):
+        markers = [stream.record()._op for stream in streams]
+        if not order.wait_all([*ops, *markers], timeout):
             raise TimeoutError(f"{self} is still busy after {timeout} s")
+        if failures := [marker.failure.report() for marker in markers if marker.failure]:
+            raise failures[0]  # a marker fails only if the device has
 
     def memory_stats(self) -> MemoryStats:
         with LOCK:

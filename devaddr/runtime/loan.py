@@ -18,11 +18,17 @@ from devaddr.runtime.threads import LOCK
 from devaddr.runtime.work import Work
 
 
-def pointer_now(region: Region) -> int:
-    """The pointer, once the data is in place and nothing is pending."""
+def pointer_now(region: Region, *, exported: bool = False) -> int:
+    """The pointer, once the data is in place and nothing is pending.
+
+    The data stays there until it is offloaded by name; if `exported`, for good.
+    """
     with borrow(region, None, "r" if region.storage.read_only else "rw") as pointer:
         if not isinstance(pointer, int):
             raise DeviceError(f"{region.storage.device} has no pointers; use() yields its buffer")
+        with LOCK:
+            region.storage.pointer_is_known = True
+            region.storage.exports += exported
         return pointer
 
 
@@ -64,17 +70,16 @@ def _open(op: Op, region: Region, mode: Mode) -> None:
         while own is None:
             with LOCK:
                 if storage.tier == "device" and not storage.moves:
+                    op.after += filter(None, [stream and stream._barrier])
                     own = op.enter()
             if own is None:
                 run_now(Move(storage, "device"))
     finally:
         storage.unhold()
     follow_own(op, own)
-    if stream and stream._barrier and not stream._barrier.done:
-        op.after.append(stream._barrier)
     backend = storage.device._backend
     for earlier in op.after:
-        if stream and (signal := earlier.signal) and type(signal.backend) is type(backend):
+        if stream and not storage.faults and (signal := earlier.signal) and type(signal.backend) is type(backend):
             backend.wait(stream.handle, signal.event)
         else:
             earlier.wait()

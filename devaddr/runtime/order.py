@@ -136,7 +136,7 @@ class Op:
                 if access.overlaps(fault.access) and (reads or not reads_only):
                     if not fault.failure.reported:
                         raise fault.failure.report()
-                    if fault.damaged and reads:
+                    if fault.damaged and reads and not (self.serial < 0 and access.storage.pending):  # a repair, maybe
                         cause = fault.failure.error
                         raise StateError(f"an earlier write failed midway ({cause}); write the address again")
 

@@ -140,7 +140,7 @@ class Storage:
         with LOCK:
             self.holds += 1
         if self.block is None and self.nbytes:
-            self._install(self.device._residency.allocate(self.device._memory, self.nbytes, patient))
+            self._install(self.device._residency.allocate(self.device._memory, self.nbytes, patient, owner=self))
 
     def unhold(self) -> None:
         with LOCK:

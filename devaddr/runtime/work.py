@@ -26,7 +26,7 @@ class Work:
 
     def __init__(self, track: str, name: str | None, on: tuple[Device, Queue] | None = None) -> None:
         """With `on`, work goes to that queue, and nothing waits before `finish`."""
-        self.overflowed = False
+        self.overflowed, self.reports_overflow = False, True
         self.began = False  # to write the destination
         self._track, self._name, self._given = track, name, on
         self._queues: dict[Device, Queue] = dict([on] if on else [])
@@ -114,7 +114,7 @@ class Work:
         else:
             assert isinstance(src, DeviceMemory) and (dst is None or isinstance(dst, DeviceMemory))
             device, to = src.device, dst.position if dst else None
-            flag = self._flag(device).position if plan.can_overflow and not saturate else None
+            flag = self._flag(device).position if plan.can_overflow and self.reports_overflow else None
             device._backend.convert(self.queue(device), plan, to, src.position, saturate, flag)
         if span:
             self._end(span, src)

@@ -172,6 +172,7 @@ class StringContents(Contents):
     def _replace(self, image: Tensor | Region, overflow: Overflow, stream: Stream | None) -> Any:
         nbytes = image.layout.nbytes
         new = Region(Storage(self.device, nbytes, self.live().storage.name), 0, byte_layout(nbytes))
+        self.device._residency.start_in(self.live().storage.tier, new.storage)
         job = Transfer(new, image, overflow)
         task = job.submit(stream) if stream else run_now(job)
         with LOCK:

@@ -68,6 +68,10 @@ def wrap(
 def from_dlpack(producer: Any) -> Region:
     if not hasattr(producer, "__dlpack__"):
         raise DTypeError(f"{type(producer).__name__} has no __dlpack__; copy it with DeviceAddress.from_host")
+    if hasattr(producer, "resolve_neg") and (producer.is_conj() or producer.is_neg()):
+        raise ArgumentError(
+            "the tensor's memory holds other values than it shows; call resolve_conj() and resolve_neg()"
+        )
     kind, index = producer.__dlpack_device__()
     if kind not in _KINDS:
         raise DeviceError(f"DLPack device type {int(kind)} is not supported; expected the CPU or CUDA")
@@ -143,16 +147,12 @@ def to_dlpack(region: Region, stream: Any, versioned: bool, copied: bool) -> obj
         raise BufferError(f"stream={stream!r} is not a DLPack stream of {storage.device}")
     if storage.read_only and not versioned:
         raise BufferError("the address is read-only, which a capsule from before DLPack 1.0 cannot say")
-    export = _Export(storage)
-    if on_host or stream == _NO_ORDERING:
-        pointer = pointer_now(region)
-    else:
-        try:
-            consumer = storage.device._stream(stream or _LEGACY_STREAM)
-        except Error as error:
-            raise BufferError(str(error)) from None
-        with borrow(region, consumer, "r" if storage.read_only else "rw") as pointer:
-            pass
+    try:
+        consumer = None if on_host or stream == _NO_ORDERING else storage.device._stream(stream or _LEGACY_STREAM)
+    except Error as error:
+        raise BufferError(str(error)) from None
+    with borrow(region, consumer, "r" if storage.read_only else "rw") as pointer:
+        export = _Export(storage)
     shape, strides = _exported_shape(layout)
     flags |= dlpack.READ_ONLY * storage.read_only | dlpack.COPIED * copied
     steps = [stride // layout.element.step for stride in strides]
@@ -165,13 +165,12 @@ def cuda_array_interface(region: Region) -> dict[str, Any]:
         raise AttributeError(f"an address on {storage.device} has no __cuda_array_interface__")
     if layout.dtype.numpy.type.__module__ != "numpy" or layout.dtype is STRING:
         raise AttributeError(f"__cuda_array_interface__ has no type string for {layout.dtype}; use DLPack")
-    storage.exports += 1  # for good: this protocol never says when the consumer is done
     shape, strides = _exported_shape(layout)
     return {
         "version": 3,
         "shape": shape,
         "typestr": layout.dtype.numpy.str,
         "strides": None if strides == device_layout(shape, layout.dtype, PLAIN).strides else strides,
-        "data": (pointer_now(region), storage.read_only),
+        "data": (pointer_now(region, exported=True), storage.read_only),  # it never says when it is done
         "stream": None,  # PyTorch ignores it, so the work is done already
     }

@@ -30,8 +30,10 @@ def as_array(given: Any) -> Array:
         array = np.asarray(given)
     except ValueError as error:
         raise ShapeError(f"the host data is not a rectangular array: {error}") from None
-    # Fixed-width strings lose their trailing NULs.
-    return np.array(given, dtypes.STRING.numpy) if array.dtype.kind == "U" else array
+    try:  # fixed-width strings lose their trailing NULs
+        return np.array(given, dtypes.STRING.numpy) if array.dtype.kind == "U" else array
+    except UnicodeEncodeError as error:
+        raise DTypeError(f"a value is not a string that UTF-8 can hold: {error}") from None
 
 
 def _is_tensor(given: object) -> bool:

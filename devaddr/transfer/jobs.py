@@ -114,6 +114,7 @@ class Transfer(Job):
         if not self._ends:
             return
         dst, src = self._ends
+        work.reports_overflow = self._overflow in ("warn", "raise")
         source = src.peek() if isinstance(src, Region) else src
         if self._must_check and not self._fresh:
             overflows.refuse(work, source, dst.layout.dtype)

@@ -44,10 +44,9 @@ class Route:
         pageable = next((end for end, other in ((src, dst), (dst, src)) if _needs_staging(end, other.memory)), None)
         if wire := choose_wire(dst, src, pageable):
             self.wire = wire
-            if src is pageable or not _verbatim(src.layout, wire):
-                self.produce = plan(src.layout, wire)
-            if dst is pageable or not _verbatim(wire, dst.layout):
-                self.consume = plan(wire, dst.layout)
+            produces, consumes = _steps(dst, src, wire)
+            self.produce = plan(src.layout, wire) if produces or src is pageable else None
+            self.consume = plan(wire, dst.layout) if consumes or dst is pageable else None
 
     def only_enqueues(self, device: Device) -> bool:
         """Whether `run` needs nothing but the queue of `device`, and little of the caller's time."""
@@ -147,6 +146,7 @@ class Route:
     def _relay(self, work: Work, saturate: bool) -> None:
         """Neither end converts, so the host does, one large window of the destination at a time."""
         dst, src = self.dst, self.src
+        assert dst.layout.dense and src.layout.dense  # a host array at either end could have converted
         whole = plan(src.layout, dst.layout)
         if self._overlap():
             aside = _scratch(work, src.layout.nbytes, src.memory, src.memory).memory
@@ -166,8 +166,8 @@ def choose_wire(dst: Tensor, src: Tensor, pageable: Tensor | None) -> Layout | N
 
     def converters(wire: Layout) -> list[Memory]:
         """The ends that would have to convert, other than the host."""
-        ends = (src.memory, _verbatim(src.layout, wire)), (dst.memory, _verbatim(wire, dst.layout))
-        return [memory for memory, verbatim in ends if not verbatim and not isinstance(memory, HostMemory)]
+        ends = zip((src.memory, dst.memory), _steps(dst, src, wire))
+        return [memory for memory, converts in ends if converts and not isinstance(memory, HostMemory)]
 
     def cost(wire: Layout) -> int:
         # Staging converts for free, but pinned memory is not staged for nothing.
@@ -182,11 +182,21 @@ def choose_wire(dst: Tensor, src: Tensor, pageable: Tensor | None) -> Layout | N
     return None
 
 
+def _steps(dst: Tensor, src: Tensor, wire: Layout) -> tuple[bool, bool]:
+    """Whether the source must produce the wire layout, and whether the destination must consume it."""
+    produces = not (src.layout.same(wire) or _verbatim(src.layout, wire))
+    consumes = not (wire.same(dst.layout) or _verbatim(wire, dst.layout))
+    if produces or consumes or _verbatim(src.layout, dst.layout):
+        return produces, consumes
+    at_source = isinstance(src.memory, HostMemory) or isinstance(dst.memory, FileMemory)
+    return at_source, not at_source  # the same layout, but someone must zero its padding
+
+
 def windows(layout: Layout, most: int) -> Iterator[tuple[int, int]]:
     """Ranges of bytes that cover a dense layout, cut between its largest slices that fit."""
     strides = (stride // layout.element.per_byte for stride in layout.strides)
     unit = max((stride for stride in strides if stride <= most), default=1) or 1
-    size = most - most % max(unit, layout.element.step)
+    size = most if layout.nbytes <= most else most - most % max(unit, layout.element.step)
     return ((start, min(start + size, layout.nbytes)) for start in range(0, layout.nbytes, size))
 
 
