@@ -70,7 +70,7 @@ def _open(op: Op, region: Region, mode: Mode) -> None:
         while own is None:
             with LOCK:
                 if storage.tier == "device" and not storage.moves:
-                    op.after += filter(None, [stream and stream._barrier])
+                    op.after += filter(None, [stream._barrier if stream else None])
                     own = op.enter()
             if own is None:
                 run_now(Move(storage, "device"))

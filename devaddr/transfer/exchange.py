@@ -69,9 +69,7 @@ def from_dlpack(producer: Any) -> Region:
     if not hasattr(producer, "__dlpack__"):
         raise DTypeError(f"{type(producer).__name__} has no __dlpack__; copy it with DeviceAddress.from_host")
     if hasattr(producer, "resolve_neg") and (producer.is_conj() or producer.is_neg()):
-        raise ArgumentError(
-            "the tensor's memory holds other values than it shows; call resolve_conj() and resolve_neg()"
-        )
+        raise ArgumentError("the tensor is lazily conjugated or negated; call resolve_conj() and resolve_neg() first")
     kind, index = producer.__dlpack_device__()
     if kind not in _KINDS:
         raise DeviceError(f"DLPack device type {int(kind)} is not supported; expected the CPU or CUDA")
