@@ -48,6 +48,8 @@ class Move(Job):
         assert storage
         if storage.blank or storage.tier == self._to or not storage.nbytes:
             return
+        if storage.tier == "device" and storage.anchor:  # a later call has asked for it back
+            return
         residency = storage.device._residency
         if storage.tier == "device" and storage.block and storage.block.shared:
             storage.device._backend.synchronize_all()  # a consumer's kernels may outlive its tensor
@@ -80,10 +82,10 @@ class Move(Job):
         host, self._host = self._host, None
         if host or self._file or (self._to == "device" and storage.tier != "device"):
             storage.arrive("host" if host else "file" if self._file else "device", host, self._file)
-            if self._file and storage.device._memory.limit is None:
-                storage.device._memory.trim()  # whoever goes as far as a file wants the memory back
-                storage.device._residency.host.trim()
-        elif storage.blank:
+            for allocator in (storage.device._memory, storage.device._residency.host) if self._file else ():
+                if allocator.limit is None:
+                    allocator.trim()  # whoever goes as far as a file wants the memory back
+        elif storage.blank and not storage.anchor:
             storage.release_device_memory()
 
     def close(self) -> None:

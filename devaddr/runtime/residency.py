@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import threading
 import time
 import weakref
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from devaddr.errors import Error, OutOfMemoryError, StateError
 from devaddr.runtime import order
 from devaddr.runtime.allocator import Allocator, Block, Foreign, LimitReached, aligned
-from devaddr.runtime.disk import Disk
-from devaddr.runtime.job import run_now
+from devaddr.runtime.disk import Disk, Extent
+from devaddr.runtime.job import Job, run_now
+from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.offload import Move
-from devaddr.runtime.order import Op
+from devaddr.runtime.order import Access, Op
 from devaddr.runtime.stream import Stream
 from devaddr.runtime.task import Task
 from devaddr.runtime.threads import LOCK
@@ -25,7 +28,8 @@ if TYPE_CHECKING:
     from devaddr.runtime.storage import Storage, Tier
 
 _PATIENCE = 2.0  # seconds to wait for memory that others may be about to let go of
-_MOST_STREAMS = 8
+_POLL = 0.001  # seconds between looks at it
+_MOST_STREAMS = 4  # of each kind
 _HOLDERS_LISTED = 5
 
 
@@ -38,7 +42,8 @@ class Residency:
             name: OrderedDict() for name in ("device", "host", "spare")
         }
         self.offloaded: Counter[str] = Counter()  # bytes, by tier
-        self._streams: list[Stream] = []
+        self._ready_streams: list[Stream] = []
+        self._waiting_streams: list[Stream] = []
 
     def offload(self, storage: Storage, to: Tier) -> Task[Any]:
         with LOCK:
@@ -48,13 +53,26 @@ class Residency:
         return self.move(storage, to)
 
     def move(self, storage: Storage, to: Tier) -> Task[Any]:
-        """Each move takes an idle stream if it can, so that none waits behind an unrelated one."""
+        """A move that can start now never shares a stream with one that waits for the user's work."""
         with LOCK:
-            stream = min(self._streams, key=lambda stream: len(stream._unfinished), default=None)
-        if stream is None or (stream._unfinished and len(self._streams) < _MOST_STREAMS):
-            self._streams.append(stream := self._device.stream())
+            storage.touch()
+            in_place = to == storage.tier == "device" and not storage.moves
+            streams = self._waiting_streams if storage.pending and not in_place else self._ready_streams
+            stream = min(streams, key=lambda stream: len(stream._unfinished), default=None)
+        if stream is None or (stream._unfinished and len(streams) < _MOST_STREAMS):
+            streams.append(stream := self._device.stream())
         stream._make_room(0)
-        return stream._submit(Move(storage, to))
+        return stream._submit(Job() if in_place else Move(storage, to))
+
+    def start_in(self, tier: Tier, storage: Storage) -> None:
+        """Give a new storage its zeros in `tier`, so that its first write takes no device memory."""
+        if tier == "device" or not storage.nbytes:
+            return
+        if host := self.host_block(storage.nbytes) if tier == "host" else None:
+            assert isinstance(host.memory, HostMemory)
+            host.memory.bytes(storage.nbytes).fill(0)
+        storage.blank = False
+        storage.arrive("host" if host else "file", host, None if host else Extent(storage.nbytes, self.disk))
 
     def set_limits(self, device: int | None, host: int | None, spill: bool, directory: str | None) -> None:
         memory = self._device._memory
@@ -65,15 +83,8 @@ class Residency:
         try:
             if directory is not None:
                 self.disk.space()  # a bad directory fails now, not at the first spill
-            while host is not None and self.host.allocated > host:
-                if not self._relieve_host():
-                    raise OutOfMemoryError(
-                        f"cannot limit the host tier to {host} bytes: it holds {self.host.allocated}"
-                    )
-            deadline = time.monotonic() + _PATIENCE
-            while device is not None and memory.allocated > device:
-                if not self._relieve_device(True, deadline):
-                    raise self._out_of_memory(f"cannot limit {self._device} to {device} bytes")
+            self._enforce(self.host, "host")
+            self._enforce(memory, "device")
         except BaseException:
             memory.limit, self.host.limit, self.spills, self.disk = before
             raise
@@ -82,27 +93,42 @@ class Residency:
             if allocator.limit is not None:
                 allocator.trim(allocator.limit)
 
-    def allocate(self, allocator: Allocator, nbytes: int, patient: bool = True) -> Block:
+    def _enforce(self, allocator: Allocator, tier: Tier) -> None:
+        reliefs = self._reliefs(tier, patient=True)
+        while allocator.limit is not None and allocator.allocated > allocator.limit:
+            if not next(reliefs, False):
+                raise self._out_of_memory(f"cannot limit {allocator.name} to {allocator.limit} bytes", tier)
+
+    def allocate(self, allocator: Allocator, nbytes: int, patient: bool = True, owner: Storage | None = None) -> Block:
         """Drop caches, spill and wait, as needed. A running operation must not be `patient`: the
         operations that it would wait for may be waiting for it.
+
+        If another thread gives `owner` a block meanwhile, that one is returned.
         """
-        device, deadline, trimmed = self._device, 0.0, False
+        device, reliefs, trimmed = self._device, None, False
+        on_device = allocator is device._memory or allocator is device._scratch
         while True:
+            if owner and isinstance(owner.block, Block):
+                return owner.block
             try:
                 return allocator.allocate(nbytes)
             except MemoryError as error:
                 cause, limited = str(error), isinstance(error, LimitReached)
+            host_is_full = not limited and (device._shares_host or not on_device)
             if not limited and not trimmed:
+                while host_is_full and self.drop_spare():
+                    pass
                 device._trim()
                 trimmed = True
                 continue
-            trimmed, deadline = False, deadline or time.monotonic() + _PATIENCE
+            trimmed = False
             most = allocator.limit if limited else device._backend.capacity
             problem = f"cannot allocate {nbytes} bytes ({nbytes / 2**20:.1f} MiB) of {allocator.name} ({cause})"
-            if allocator not in (device._memory, device._scratch) or (most is not None and aligned(nbytes) > most):
+            if not on_device or (most is not None and aligned(nbytes) > most):
                 raise self._out_of_memory(problem)
+            reliefs = reliefs or self._reliefs("device", patient, to_file=host_is_full)
             try:
-                relieved = self._relieve_device(patient, deadline, host_is_full=not limited and device._shares_host)
+                relieved = next(reliefs, False)
             except (Error, OSError) as error:
                 raise self._out_of_memory(f"{problem}, and spilling failed ({error})") from error
             if not relieved:
@@ -114,11 +140,15 @@ class Residency:
             try:
                 return self.host.allocate(nbytes)
             except MemoryError as error:
-                hopeless = not isinstance(error, LimitReached) or aligned(nbytes) > (self.host.limit or 0)
-                if hopeless or not self._relieve_host():
-                    if self.spills:
-                        return None
-                    raise OutOfMemoryError(f"cannot offload {nbytes} bytes to the host: {error}") from None
+                cause, limited = str(error), isinstance(error, LimitReached)
+            if limited:
+                relieved = aligned(nbytes) <= (self.host.limit or 0) and self._relieve("host", to_file=True)
+            else:
+                relieved = self.drop_spare()
+            if not relieved:
+                if self.spills:
+                    return None
+                raise OutOfMemoryError(f"cannot offload {nbytes} bytes to the host: {cause}")
 
     def drop_spare(self) -> bool:
         with LOCK:
@@ -130,39 +160,61 @@ class Residency:
                 storage.host = None
         return True
 
-    def _relieve_host(self) -> bool:
-        return self.drop_spare() or (self.spills and self._evict("host", to_file=True))
+    def _reliefs(self, tier: Tier, patient: bool, to_file: bool = False) -> Iterator[bool]:
+        """Yield after each thing that may have freed memory in `tier`, until there is no hope."""
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            if (
+                (patient and self._await_offload())
+                or self._relieve(tier, to_file or tier == "host")
+                or (patient and self.spills and self._await_work())
+            ):
+                deadline = time.monotonic() + _PATIENCE
+            elif time.monotonic() < deadline and self._in_flux(tier):
+                time.sleep(_POLL)
+            else:
+                break
+            yield True
+        yield True  # memory may have come back since the caller last looked
 
-    def _relieve_device(self, patient: bool, deadline: float, host_is_full: bool = False) -> bool:
-        """Do one thing that may free device memory, or return False if there is none."""
+    def _relieve(self, tier: Tier, to_file: bool) -> bool:
+        return (tier == "host" and self.drop_spare()) or (self.spills and self._evict(tier, to_file))
+
+    def _accesses(self) -> list[tuple[Op, Access]]:
+        """Under the lock: what is pending on this device's storages, oldest first."""
+        return [(op, access) for op in order.live for access in op.accesses if access.storage.device is self._device]
+
+    def _await_offload(self) -> bool:
+        """One that is under way waits for nothing, and may be about to free what is needed."""
         with LOCK:
-            pending = [(op, access) for op in order.live for access in op.accesses]
-            pending = [(op, access) for op, access in pending if access.storage.device is self._device]
-            # An offload that is under way waits for nothing, and may be about to free what is needed.
-            leaving = [
-                op
-                for op, access in pending
-                if access.mode == "move" and not access.storage.holds and all(earlier.done for earlier in op.after)
-            ]
-            busy = [op for op, access in pending if op.holder is None and not access.storage.anchor]
-            others = any(op.holder != threading.get_ident() for op, _ in pending)
-            del pending
-        if patient and leaving:
-            return leaving[0].wait()
-        if self.spills and self._evict("device", host_is_full):
+            moves = [op for op, access in self._accesses() if access.mode == "move" and not access.storage.holds]
+            leaving = next((op for op in moves if all(earlier.done for earlier in op.after)), None)
+        return leaving is not None and leaving.wait()
+
+    def _await_work(self) -> bool:
+        """Give pending operations time to end, after which their storages can move."""
+        with LOCK:
+            behind_use: set[Op] = set()
+            for op in order.live:
+                if op.holder is not None or not behind_use.isdisjoint(op.after):
+                    behind_use.add(op)
+            busy = [op for op, access in self._accesses() if op.holder is None and not access.storage.anchor]
+        if running := next((op for op in busy if op not in behind_use), None):
+            running.wait(10 * _POLL)  # not to its end: any other may end first
             return True
-        if patient and self.spills and busy:
-            try:
-                return busy[0].wait()
-            except StateError:  # it waits for this thread's own use() block
-                return False
-        # Another thread may be in a use() block, or hold memory for an operation that it is about to enter.
-        time.sleep(0.001)
-        return time.monotonic() < deadline and (others or any(storage.holds for storage in self._resident()))
+        for op in busy:
+            with contextlib.suppress(StateError):  # it waits for this thread's own use() block
+                return op.wait()
+        return False
 
-    def _resident(self) -> list[Storage]:
+    def _in_flux(self, tier: Tier) -> bool:
+        """Whether another thread may be about to let go of memory, or has just made some movable."""
+        me = threading.get_ident()
         with LOCK:
-            return [storage for ref in self.lists["device"].values() if (storage := ref())]
+            return any(op.holder != me for op, _ in self._accesses()) or any(
+                not (storage := ref()) or storage.closed or storage.holds or (self.spills and _movable(storage))
+                for ref in self.lists[tier].values()
+            )
 
     def _evict(self, tier: Tier, to_file: bool) -> bool:
         """Move out the least recently used storage that is idle, if there is one."""
@@ -171,7 +223,7 @@ class Residency:
             for _ in range(len(queue)):
                 key = next(iter(queue))
                 storage = queue[key]()
-                if storage and not (storage.pending or storage.holds or storage.anchor or storage.closed):
+                if storage and _movable(storage):
                     break
                 queue.move_to_end(key)
             else:
@@ -190,16 +242,22 @@ class Residency:
         room = self.host.limit is None or self.host.allocated + aligned(storage.nbytes) <= self.host.limit
         return storage.file.checkpoint is not None or not room
 
-    def _out_of_memory(self, problem: str) -> OutOfMemoryError:
+    def _out_of_memory(self, problem: str, tier: Tier = "device") -> OutOfMemoryError:
+        with LOCK:
+            present = [storage for ref in self.lists[tier].values() if (storage := ref())]
         holders = [
             f"{storage.name or 'unnamed'} ({storage.nbytes} bytes{_why_it_stays(storage)})"
-            for storage in heapq.nlargest(_HOLDERS_LISTED, self._resident(), key=lambda storage: storage.nbytes)
+            for storage in heapq.nlargest(_HOLDERS_LISTED, present, key=lambda storage: storage.nbytes)
         ]
-        stats = self._device.memory_stats()
-        message = f"{problem}: {stats.allocated} bytes are allocated and {stats.reserved} reserved"
+        allocator = self.host if tier == "host" else self._device._memory
+        message = f"{problem}: {allocator.allocated} bytes are allocated and {allocator.reserved} reserved"
         if holders:
             message += f"; the largest holders are {', '.join(holders)}"
         return OutOfMemoryError(message + ("" if self.spills else "; spill=False keeps them there"))
+
+
+def _movable(storage: Storage) -> bool:
+    return not (storage.pending or storage.holds or storage.anchor or storage.closed)
 
 
 def _why_it_stays(storage: Storage) -> str:
