@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from devaddr import engine
 from devaddr.dtypes import Array
 from devaddr.errors import FileFormatError
 from devaddr.runtime.allocator import SEGMENT, Allocator, Grant, aligned
@@ -109,14 +110,28 @@ class SpillFile(OwnedFile):
                 os.ftruncate(self.descriptor, self._slots * CHUNK)
 
     def read(self, offset: int, into: Array) -> None:
-        sectors = _sectors(into.size)
-        self._retrying(super().read, offset, sectors)
-        into[:] = sectors[: into.size]
+        if not self._in_place(super().read, offset, into):
+            sectors = _sectors(into.size)
+            self._retrying(super().read, offset, sectors)
+            into[:] = sectors[: into.size]
 
     def write(self, offset: int, data: Array) -> None:
-        sectors = _sectors(data.size)
-        sectors[: data.size], sectors[data.size :] = data, 0
-        self._retrying(super().write, offset, sectors)
+        if not self._in_place(super().write, offset, data):
+            sectors = _sectors(data.size)
+            sectors[: data.size], sectors[data.size :] = data, 0
+            self._retrying(super().write, offset, sectors)
+
+    def _in_place(self, move: Callable[[int, Array], None], offset: int, data: Array) -> bool:
+        """Move whole sectors with no copy, if their memory allows it."""
+        if data.size % _SECTOR or engine.pointer(data) % _SECTOR:
+            return False
+        try:
+            self._retrying(move, offset, data)
+        except OSError as error:
+            if error.errno == errno.EFAULT:  # a driver's own mapping, which direct I/O cannot reach
+                return False
+            raise
+        return True
 
     def _retrying(self, move: Callable[[int, Array], None], offset: int, sectors: Array) -> None:
         direct = self._direct
@@ -124,13 +139,13 @@ class SpillFile(OwnedFile):
             move(offset, sectors)
         except OSError as error:
             if error.errno != errno.EINVAL or not direct:
-                raise OSError(error.errno, f"{error.strerror or error}: {self.name}") from None
+                raise OSError(error.errno or errno.EIO, f"{error.strerror or error}: {self.name}") from None
             self._set_direct(False)  # the file system took the flag, but not the request
             self._retrying(move, offset, sectors)
 
 
 def _sectors(nbytes: int) -> Array:
-    """This thread's aligned buffer. It is a shared mapping, because direct I/O on private memory races with fork."""
+    """This thread's aligned buffer. It is a shared mapping, so a forked child makes its own."""
     if getattr(_bounce, "process", None) != os.getpid():
         _bounce.pages, _bounce.process = np.frombuffer(mmap.mmap(-1, CHUNK), np.uint8), os.getpid()
     pages: Array = _bounce.pages
@@ -207,7 +222,7 @@ class Extent:
     def write(self, offset: int, data: Array) -> None:
         def one(index: int) -> None:
             part, start, size = self._part(index, offset, data)
-            whole = part if part.size == size else self._load(index, np.zeros(size, np.uint8))
+            whole = part if part.size == size else self._load(index, np.empty(size, np.uint8))
             if whole is not part:
                 whole[start : start + part.size] = part
             checksum, old = _checksum(whole), self._chunks[index]
@@ -228,13 +243,15 @@ class Extent:
         return data[max(first, 0) : first + CHUNK], max(-first, 0), min(CHUNK, self.nbytes - index * CHUNK)
 
     def _load(self, index: int, into: Array) -> Array:
-        if chunk := self._chunks[index]:
-            file, offset = chunk.place
+        if not (chunk := self._chunks[index]):
+            into.fill(0)
+            return into
+        file, offset = chunk.place
+        for _ in range(2):  # direct I/O into private memory can be lost when another thread forks
             file.read(offset, into)
             checksum = _checksum(into)
-            if chunk.checksum is None:
+            if chunk.checksum in (None, checksum):
                 self._chunks[index] = chunk._replace(checksum=checksum)
-            elif chunk.checksum != checksum:
-                problem = "has changed since it was loaded" if isinstance(file, Checkpoint) else "is corrupt"
-                raise FileFormatError(f"{file.name} {problem}: the checksum fails at byte {offset}")
-        return into
+                return into
+        problem = "has changed since it was loaded" if isinstance(file, Checkpoint) else "is corrupt"
+        raise FileFormatError(f"{file.name} {problem}: the checksum fails at byte {offset}")
