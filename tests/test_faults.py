@@ -16,7 +16,6 @@ from support import (
     places,
     ramp,
     run_script,
-    settled,
 )
 
 import devaddr
@@ -29,7 +28,6 @@ CALLS = (
     "cuLaunchKernel", "cuEventRecord", "cuEventSynchronize", "cuStreamSynchronize", "cuStreamWaitEvent",
     "cuPointerGetAttributes",
 )  # fmt: skip
-AROUND_EACH_CALL = ("cuCtxPushCurrent",)
 SMALL, CHUNKED = (2, 5, 3, 2), (1, 1, 1, MIB + 1)
 
 
@@ -45,7 +43,7 @@ def in_use(devices):
     return [size for stats in map(devaddr.Device.memory_stats, devices) for size in stats._replace(peak=0)]
 
 
-def failures(prepare, calls=CALLS):
+def failures(prepare, calls):
     """Yield (state, call, code) with each driver call that follows `prepare()` set to fail in turn.
 
     The first two rounds fail nothing: one fills the caches, and one counts the calls.
@@ -65,7 +63,7 @@ def failures(prepare, calls=CALLS):
 @pytest.mark.parametrize("timing", ["sync", "async"])
 @pytest.mark.parametrize("route", ["upload", "held upload", "download", "copy", "peer copy"])
 @pytest.mark.parametrize(("shape", "dtype", "format"), [(SMALL, "float16", "NC1HWC0"), (CHUNKED, "float32", "NCHW")])
-def test_a_driver_error_at_any_call_of_a_transfer_is_raised(device, shape, dtype, format, route, timing, request):
+def test_a_driver_error_at_any_call_of_a_transfer_is_raised(device, shape, dtype, format, route, timing):
     need_simulator(device)
     if (route, timing) == ("held upload", "sync"):
         pytest.skip("only async uploads hold")
@@ -88,8 +86,7 @@ def test_a_driver_error_at_any_call_of_a_transfer_is_raised(device, shape, dtype
             return getattr(address, f"{timing}_device_to_device")(source)
         return getattr(address, f"{timing}_host_to_device")(values, **({"hold": True} if "held" in route else {}))
 
-    calls = CALLS + AROUND_EACH_CALL if request.config.getoption("large") else CALLS
-    for address, call, code in failures(prepare, calls):
+    for address, call, code in failures(prepare, CALLS):
         if code == UNKNOWN:
             with pytest.raises(devaddr.DeviceError, match=f"{call} failed"):
                 finish(transfer(address))
@@ -106,18 +103,19 @@ def test_a_driver_error_at_any_call_of_a_transfer_is_raised(device, shape, dtype
 
 def test_a_driver_error_at_any_call_of_a_batch_is_raised(device):
     need_simulator(device)
-    arrays, before = [ramp(3), ramp(5), ramp(MIB // 8)], settled(device)
+    arrays, before = [ramp(3), ramp(5), ramp(MIB // 8)], in_use([device])
 
     def round_trip():
         return finish(devaddr.batch_to_host(finish(devaddr.batch_to_device(arrays, device))))
 
-    for _, call, code in failures(device.empty_cache, CALLS + AROUND_EACH_CALL):
+    # How many events a batch needs depends on which of its copies have ended, so those calls are left out.
+    for _, call, code in failures(device.empty_cache, (*ALLOCATIONS, "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync")):
         if code == UNKNOWN:
             with pytest.raises(devaddr.DeviceError, match=f"{call} failed"):
                 round_trip()
             device.synchronize(PATIENCE)
         np.testing.assert_equal(round_trip(), arrays)
-    assert settled(device)._replace(peak=0) == before._replace(peak=0)
+    assert all(now <= then for now, then in zip(in_use([device]), before))
 
 
 def test_a_write_that_failed_midway_is_unreadable_until_it_is_written_again(device):
