@@ -1,6 +1,7 @@
 """A driver error at each call of a transfer: the right exception, and no leak, hang or wrong value."""
 
 import contextlib
+import gc
 
 import numpy as np
 import pytest
@@ -115,6 +116,7 @@ def test_a_driver_error_at_any_call_of_a_batch_is_raised(device):
                 round_trip()
             device.synchronize(PATIENCE)
         np.testing.assert_equal(round_trip(), arrays)
+    gc.collect()  # a failed task, its error and the frames of its `wait` are a cycle, which holds the batch
     assert all(now <= then for now, then in zip(in_use([device]), before))
 
 
