@@ -67,10 +67,10 @@ class Layout:
         spans = [(size - 1) * stride for size, stride in zip(self.stored_shape, self.strides)]
         return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + self.element.step
 
-    def overlaps(self, other: Layout, distance: int) -> bool:
-        """Whether the two may share bytes, when this one starts `distance` bytes after `other`."""
+    def clash(self, other: Layout) -> tuple[int, int]:
+        """The two may share bytes if this one starts after `other` by a distance strictly between these."""
         (start, stop), (other_start, other_stop) = self.reach, other.reach
-        return distance + start < other_stop and other_start < distance + stop
+        return other_start - stop, other_stop - start
 
     @cached_property
     def logical_strides(self) -> Index | None:

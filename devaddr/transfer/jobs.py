@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Protocol, TypeAlias
 
-from devaddr import dtypes, engine
+from devaddr import _core, dtypes, engine
 from devaddr.dtypes import Overflow
 from devaddr.errors import CastOverflowError, warn
+from devaddr.layout.layout import Layout
 from devaddr.layout.plan import plan
 from devaddr.runtime import trace
 from devaddr.runtime.device import Device
@@ -24,7 +26,8 @@ from devaddr.transfer.route import Route, choose_wire
 
 End: TypeAlias = Region | Tensor
 
-_QUICK = 16 << 10  # bytes that are converted sooner than an operation is entered
+_UNCHECKED = ("warn", "ignore", "saturate")
+_QUICK = 48 << 10  # bytes that are converted sooner than an operation is entered
 
 
 class _Releasable(Protocol):
@@ -147,15 +150,31 @@ class Transfer(Job):
 
 def transfer_now(dst: End, src: End, overflow: Overflow, fresh: bool = False) -> None:
     """Write `src` into `dst` on this thread."""
-    if dst.layout.nbytes <= _QUICK and overflow in ("warn", "ignore") and not trace.recording:
-        # With nothing to wait for, holding the lock for a moment orders it as well as an entry would.
-        program = engine.compiled(plan(src.layout, dst.layout))
-        with LOCK:
-            to, source = dst.idle_pointer(True), src.idle_pointer(False)
-            quick = to and source and not dst.layout.overlaps(src.layout, to - source)
-            overflowed = quick and program.run(to, source, False)
+    if overflow in _UNCHECKED and not trace.recording and (overflowed := _at_once(dst, src, overflow)) is not None:
         if overflowed and overflow == "warn":
             warn(overflows.warning(src.layout.dtype, dst.layout.dtype))
-        if quick:
-            return
-    run_now(Transfer(dst, src, overflow, fresh=fresh)).deliver()
+    else:
+        run_now(Transfer(dst, src, overflow, fresh=fresh)).deliver()
+
+
+def _at_once(dst: End, src: End, overflow: Overflow) -> bool | None:
+    """Convert with no entry in the order, where none is needed. Returns whether it overflowed, if it ran."""
+    if type(dst) is type(src) is Tensor:
+        return _convert(dst, src, overflow)
+    if dst.layout.nbytes + src.layout.nbytes <= _QUICK:
+        with LOCK:  # with nothing to wait for, a moment under the lock orders it as well as an entry would
+            return _convert(dst, src, overflow)
+    return None
+
+
+def _convert(dst: End, src: End, overflow: Overflow) -> bool | None:
+    to, source = dst.idle_pointer(True), src.idle_pointer(False)
+    if not to or not source:
+        return None
+    program, low, high = _program(src.layout, dst.layout)
+    return None if low < to - source < high else program.run(to, source, overflow == "saturate")
+
+
+@lru_cache(maxsize=2048)
+def _program(src: Layout, dst: Layout) -> tuple[_core.Program, int, int]:
+    return engine.compiled(plan(src, dst)), *dst.clash(src)

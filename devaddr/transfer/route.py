@@ -75,7 +75,8 @@ class Route:
     def _overlap(self) -> bool:
         dst, src = self.dst, self.src
         distance = _distance(dst.memory, src.memory)
-        return distance is not None and dst.layout.overlaps(src.layout, distance)
+        low, high = dst.layout.clash(src.layout)
+        return distance is not None and low < distance < high
 
     def _run_local(self, work: Work, saturate: bool) -> None:
         dst, src = self.dst, self.src

@@ -25,10 +25,16 @@ using CastKernel = bool (*)(const char* in, char* out, i64 blocks, const Type& f
 // fraction of the pairs need a kernel. `second` is null for the others.
 struct CastSteps {
   CastKernel first, second;
+  // May be null. Tried first; if it returns true, it gave up, and the steps must run. Its last argument
+  // is not `saturate`, but whether to write as `Kernels::stream` does, to whole lines.
+  CastKernel quick;
 };
 
-// out[m][c][r] = in[rows[m][r] + c], for `count` matrices m. Both buffers are ours, and have slack: a
-// kernel may read a vector past a row, and write garbage past what it has written so far.
+constexpr i64 VECTOR = 32;  // the most bytes that a kernel moves at once
+constexpr i64 LINE = 64;    // of the cache
+
+// out[m][c][r] = in[rows[m][r] + c], for `count` matrices m. A kernel may write garbage past what it has
+// written so far, and read up to a `VECTOR` past a row, so the buffers need slack.
 struct Matrices {
   const std::int32_t* rows;  // in bytes
   i64 count, height, width, element;

@@ -28,15 +28,22 @@ void copy_strided(const char* in, i64 in_stride, char* out, i64 out_stride, i64 
   });
 }
 
-void swap_bytes(char* data, i64 count, i64 size) {
+void copy_swapped(const char* in, i64 in_stride, char* out, i64 out_stride, i64 count, i64 size) {
   with_size(size, [=](auto bytes) {
+    constexpr int part = std::min<int>(bytes, 8);
     for (i64 i = 0; i < count; i++) {
       std::uint64_t word = 0;
-      std::memcpy(&word, data + i * bytes, std::min<int>(bytes, 8));
-      word = __builtin_bswap64(word) >> (64 - 8 * std::min<int>(bytes, 8));
-      std::memcpy(data + i * bytes, &word, std::min<int>(bytes, 8));
+      std::memcpy(&word, in + i * in_stride, part);
+      word = __builtin_bswap64(word) >> (64 - 8 * part);
+      std::memcpy(out + i * out_stride, &word, part);
     }
   });
+}
+
+void copy_line(const Element& element, const char* in, i64 in_stride, char* out, i64 out_stride, i64 count) {
+  if (!element.swapped) return copy_strided(in, in_stride, out, out_stride, count, element.size());
+  const i64 part = element.size() / element.parts();
+  for (i64 at = 0; at < element.size(); at += part) copy_swapped(in + at, in_stride, out + at, out_stride, count, part);
 }
 
 void read_nibbles(const u8* __restrict base, i64 offset, i64 stride, i64 count, u8* __restrict out) {
@@ -66,14 +73,12 @@ void write_nibbles(const u8* __restrict in, u8* __restrict base, i64 offset, i64
 
 void Element::read(const char* base, i64 offset, i64 stride, i64 count, char* out) const {
   if (packed) return read_nibbles((const u8*)base, offset, stride, count, (u8*)out);
-  copy_strided(base + offset, stride, out, size(), count, size());
-  if (swapped) swap_bytes(out, count * parts(), size() / parts());
+  copy_line(*this, base + offset, stride, out, size(), count);
 }
 
-void Element::write(char* in, char* base, i64 offset, i64 stride, i64 count) const {
+void Element::write(const char* in, char* base, i64 offset, i64 stride, i64 count) const {
   if (packed) return write_nibbles((const u8*)in, (u8*)base, offset, stride, count);
-  if (swapped) swap_bytes(in, count * parts(), size() / parts());
-  copy_strided(in, size(), base + offset, stride, count, size());
+  copy_line(*this, in, size(), base + offset, stride, count);
 }
 
 Cast::Cast(const Kernels& kernels, const Element& from, const Element& to)
@@ -81,9 +86,9 @@ Cast::Cast(const Kernels& kernels, const Element& from, const Element& to)
   if (std::memcmp(&from_, &to_, sizeof(Type))) steps_ = kernels.find_cast(from_, to_);
 }
 
-bool Cast::operator()(const char* in, char* out, i64 count, bool saturate) const {
-  if (from_.kind == Kind::Complex) return scalars(in, out, 2 * count, saturate);
-  if (to_.kind != Kind::Complex) return scalars(in, out, count, saturate);
+bool Cast::operator()(const char* in, char* out, i64 count, bool saturate, bool stream) const {
+  if (from_.kind == Kind::Complex) return scalars(in, out, 2 * count, saturate, stream);
+  if (to_.kind != Kind::Complex) return scalars(in, out, count, saturate, stream);
   constexpr i64 STRETCH = 256;
   alignas(64) char real[STRETCH * 8];
   bool bad = false;
@@ -96,10 +101,10 @@ bool Cast::operator()(const char* in, char* out, i64 count, bool saturate) const
   return bad;
 }
 
-bool Cast::scalars(const char* in, char* out, i64 count, bool saturate) const {
+bool Cast::scalars(const char* in, char* out, i64 count, bool saturate, bool stream) const {
   if (count >= CAST_BLOCK) {
     const i64 last = count - CAST_BLOCK;  // a ragged end is covered by a block that overlaps the others
-    const bool bad = blocks(in, out, count / CAST_BLOCK, saturate);
+    const bool bad = blocks(in, out, count / CAST_BLOCK, saturate, stream);
     return (count % CAST_BLOCK && blocks(in + last * in_size_, out + last * out_size_, 1, saturate)) || bad;
   }
   // The rest of the block repeats the first value: any other filler could overflow by itself.
@@ -113,15 +118,15 @@ bool Cast::scalars(const char* in, char* out, i64 count, bool saturate) const {
   return bad;
 }
 
-bool Cast::blocks(const char* in, char* out, i64 count, bool saturate) const {
-  if (!steps_.second) return steps_.first(in, out, count, from_, to_, saturate);
-  constexpr i64 STRETCH = 16;
+bool Cast::blocks(const char* in, char* out, i64 count, bool saturate, bool stream) const {
+  constexpr i64 STRETCH = 32;
   alignas(64) char floats[STRETCH * CAST_BLOCK * sizeof(float)];
   bool bad = false;
-  for (i64 done = 0; done < count; done += STRETCH) {
-    const i64 now = std::min(STRETCH, count - done);
-    steps_.first(in + done * CAST_BLOCK * in_size_, floats, now, from_, to_, saturate);
-    bad |= steps_.second(floats, out + done * CAST_BLOCK * out_size_, now, from_, to_, saturate);
+  for (i64 now; count; count -= now, in += now * CAST_BLOCK * in_size_, out += now * CAST_BLOCK * out_size_) {
+    now = std::min(STRETCH, count);
+    if (steps_.quick && !steps_.quick(in, out, now, from_, to_, stream)) continue;
+    bad |= steps_.first(in, steps_.second ? floats : out, now, from_, to_, saturate);
+    if (steps_.second) bad |= steps_.second(floats, out, now, from_, to_, saturate);
   }
   return bad;
 }

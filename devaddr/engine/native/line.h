@@ -16,8 +16,8 @@ struct Element {
   bool dense(i64 stride) const { return !packed && !swapped && stride == size(); }
 
   void read(const char* base, i64 offset, i64 stride, i64 count, char* out) const;
-  // May change `in`. Nibbles next to the line are kept, even if another thread is writing them.
-  void write(char* in, char* base, i64 offset, i64 stride, i64 count) const;
+  // Nibbles next to the line are kept, even if another thread is writing them.
+  void write(const char* in, char* base, i64 offset, i64 stride, i64 count) const;
 };
 
 // A cast between dense buffers of any length.
@@ -25,12 +25,13 @@ class Cast {
  public:
   Cast(const Kernels& kernels, const Element& from, const Element& to);
   explicit operator bool() const { return steps_.first; }  // false between equal types
-  // Returns whether a value overflowed.
-  bool operator()(const char* in, char* out, i64 count, bool saturate) const;
+  bool can_stream() const { return steps_.quick && (from_.kind == Kind::Complex || to_.kind != Kind::Complex); }
+  // Returns whether a value overflowed. To `stream`, `out` must start a cache line, and `count` be whole blocks.
+  bool operator()(const char* in, char* out, i64 count, bool saturate, bool stream = false) const;
 
  private:
-  bool scalars(const char* in, char* out, i64 count, bool saturate) const;
-  bool blocks(const char* in, char* out, i64 count, bool saturate) const;
+  bool scalars(const char* in, char* out, i64 count, bool saturate, bool stream = false) const;
+  bool blocks(const char* in, char* out, i64 count, bool saturate, bool stream = false) const;
 
   Type from_, to_;
   i64 in_size_, out_size_;  // of one part

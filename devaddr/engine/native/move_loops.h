@@ -24,7 +24,7 @@ constexpr int LANES = 2;
 #else
 constexpr int LANES = 1;
 #endif
-constexpr int LANE = 16, WIDTH = LANES * LANE, LINE = 64;
+constexpr int LANE = 16, WIDTH = LANES * LANE;
 
 template <class T> struct VectorOf { typedef T type __attribute__((vector_size(WIDTH))); };
 using Vector = VectorOf<std::uint8_t>::type;
@@ -96,37 +96,46 @@ INLINE Vector small_transpose(i64 height, i64 width, i64 from, i64 to, i64 eleme
   return load_lanes((const char*)bytes, (const char*)bytes);
 }
 
+// Hides the sum from the compiler, which would otherwise keep a pointer for each row, on the stack.
+template <class T> INLINE void advance(T*& pointer, i64 bytes) {
+  pointer += bytes;
+  asm("" : "+r"(pointer));
+}
+
 // Blocks that would pass the end move back, and do some work twice.
 INLINE i64 fitted(i64 start, i64 block, i64 size) { return start + block <= size ? start : size > block ? size - block : 0; }
 
-// Lanes hold different rows, so whole vectors are stored. Needs `LANES * LANE` bytes of height.
+// Lanes hold different rows, so whole vectors are stored. Needs `WIDTH` bytes of height.
 // When NARROW, at most N columns fill a lane several rows at a time, and `pick` sorts them into units.
-template <int N, bool NARROW> void transpose_tall(const char* in, char* out, const Matrices& m) {
-  const i64 element = NARROW ? m.element : LANE / N, per_unit = LANE / N / element;
+template <int N, bool NARROW, bool EVEN> void transpose_tall(const char* in, char* out, const Matrices& m) {
+  const i64 element = NARROW ? m.element : LANE / N, per_unit = LANE / N / element, step = per_unit * m.pitch;
   const i64 height = m.height, width = m.width, block = LANES * N * per_unit, stride = height * element;
   const Vector order = NARROW ? small_transpose(per_unit, width, m.pitch, LANE / N, element) : Vector{};
   const std::int32_t* rows = m.rows;
-  for (i64 left = m.count; left--; rows += height, out += width * stride)
+  const auto columns = [&](i64 c, i64 count) __attribute__((always_inline)) {
+    const char* const first = in + c * element + (EVEN ? rows[0] : 0);
     for (i64 start = 0; start < height; start += block) {
-      const i64 r = fitted(start, block, height);
-      const auto square = [&](i64 c, i64 columns) __attribute__((always_inline)) {
-        const char* from = in + c * element;
-        Vector v[N];
-        UNROLLED for (int k = 0; k < N; k++) {
-          v[k] = load_lanes(from + rows[r + k * per_unit], from + rows[r + (k + (LANES - 1) * N) * per_unit]);
-          if (NARROW) v[k] = pick(v[k], order);
-        }
-        transpose_square(v);
-        char* to = out + c * stride + r * element;
-        UNROLLED for (int k = 0; k < N; k++, to += stride) {
-          if (k == columns) break;
-          store(to, v[k]);
-        }
-      };
-      i64 c = 0;
-      for (; c + N <= width; c += N) square(c, N);
-      if (c < width) square(c, width - c);
+      const i64 r = start + block <= height ? start : height - block;
+      const char* from = first + (EVEN ? r * m.pitch : 0);
+      Vector v[N];
+      UNROLLED for (int k = 0; k < N; k++) {
+        if (EVEN) v[k] = load_lanes(from, from + (LANES - 1) * N * step), advance(from, step);
+        else v[k] = load_lanes(from + rows[r + k], from + rows[r + k + (LANES - 1) * N]);
+        if (NARROW) v[k] = pick(v[k], order);
+      }
+      transpose_square(v);
+      char* to = out + c * stride + r * element;
+      UNROLLED for (int k = 0; k < N; k++, advance(to, stride)) {
+        if (k == count) break;
+        store(to, v[k]);
+      }
     }
+  };
+  for (i64 left = m.count; left--; rows += height, out += width * stride) {
+    i64 c = 0;
+    for (; c + N <= width; c += N) columns(c, N);
+    if (c < width) columns(c ? width - N : 0, c ? N : width);
+  }
 }
 
 // Lanes hold different columns, so whole vectors are loaded. Works for any shape.
@@ -141,14 +150,15 @@ template <int N, bool NARROW> void transpose_wide(const char* in, char* out, con
       const i64 r = fitted(start, N, height);
       const char* from[N];
       UNROLLED for (int k = 0; k < N; k++) from[k] = in + rows[r + k < height ? r + k : r];
-      char* to = out + r * element;
-      for (i64 c = 0; c < width * element; c += WIDTH) {
+      for (i64 next = 0; next < width * element; next += WIDTH) {
+        const i64 c = fitted(next, WIDTH, width * element);
+        char* to = out + r * element + c * height;
         Vector v[N];
         UNROLLED for (int k = 0; k < N; k++) v[k] = load(from[k] + c);
         transpose_square(v);
         UNROLLED for (int k = 0; k < N; k++) v[k] = NARROW ? pick(v[k], order) : v[k];
         UNROLLED for (int lane = 0; lane < LANES; lane++)
-          UNROLLED for (int k = 0; k < N; k++, to += per_unit * stride) store_lane(to, v[k], lane);
+          UNROLLED for (int k = 0; k < N; k++, advance(to, per_unit * stride)) store_lane(to, v[k], lane);
       }
     }
 }
@@ -159,10 +169,11 @@ template <int N = 2> void transpose_by(const char* in, char* out, const Matrices
   if constexpr (N < LANE)
     if (N * m.element < LANE) {
       if (m.height <= N) return transpose_wide<N, true>(in, out, m);
-      if (tall && m.pitch > 0 && m.pitch <= N * m.element) return transpose_tall<N, true>(in, out, m);
+      if (tall && m.pitch > 0 && m.pitch <= N * m.element) return transpose_tall<N, true, true>(in, out, m);
       return transpose_by<2 * N>(in, out, m);
     }
-  return tall ? transpose_tall<N, false>(in, out, m) : transpose_wide<N, false>(in, out, m);
+  if (!tall) return transpose_wide<N, false>(in, out, m);
+  return m.pitch ? transpose_tall<N, false, true>(in, out, m) : transpose_tall<N, false, false>(in, out, m);
 }
 
 void transpose(const char* in, char* out, const Matrices& m) { transpose_by(in, out, m); }

@@ -16,7 +16,6 @@ class Program {
   i64 bytes() const { return bytes_; }  // read plus written
 
  private:
-  friend class Pass;
   bool run_boxes(size_t first, size_t last, const char* src, char* dst, bool saturate) const;
 
   const Kernels& kernels_;
