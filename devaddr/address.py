@@ -290,6 +290,8 @@ class DeviceAddress:
         copy: bool | None = None,
     ) -> object:
         """Share the memory: in the logical shape if the format only reorders axes, else the device shape."""
+        if self._contents.layout.dtype is STRING:
+            raise BufferError("DLPack has no type for strings")
         source: DeviceAddress = self
         if dl_device is not None and tuple(dl_device) != (self.device._backend.dlpack_type, self.device._backend.index):
             if tuple(dl_device) != (1, 0) or copy is False:
@@ -302,6 +304,8 @@ class DeviceAddress:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._contents.layout.dtype is STRING:
+            raise AttributeError("__cuda_array_interface__ has no type for strings")
         return exchange.cuda_array_interface(self._contents.live())
 
     def __getstate__(self) -> dict[str, Any]:

@@ -97,8 +97,6 @@ def written(job: tiling.Job) -> Array:
 def test_tiles_cover_the_destination_and_repeat_little(shape: tuple[int, ...], name: str) -> None:
     src = device_layout(shape, resolve("float32"), Format("ND"))
     dst = device_layout(shape, resolve("float16"), Format(name))
-    counts = np.bincount(
-        np.concatenate([written(job) for jobs in tiling.schedule(plan(src, dst)) for job in jobs])
-    )
+    counts = np.bincount(np.concatenate([written(job) for jobs in tiling.schedule(plan(src, dst)) for job in jobs]))
     assert len(counts) == dst.nbytes and counts.all()
     assert counts.mean() < 1.25

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from devaddr import _core
-from devaddr.dtypes import BYTE, STRING
+from devaddr.dtypes import BYTE
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError
 from devaddr.layout.format import PLAIN, Format, as_shape, from_record
 from devaddr.layout.layout import Layout, device_layout
@@ -161,7 +161,7 @@ def cuda_array_interface(region: Region) -> dict[str, Any]:
     storage, layout = region.storage, region.layout
     if storage.device._backend.dlpack_type != 2:
         raise AttributeError(f"an address on {storage.device} has no __cuda_array_interface__")
-    if layout.dtype.numpy.type.__module__ != "numpy" or layout.dtype is STRING:
+    if layout.dtype.numpy.type.__module__ != "numpy":
         raise AttributeError(f"__cuda_array_interface__ has no type string for {layout.dtype}; use DLPack")
     shape, strides = _exported_shape(layout)
     return {

@@ -48,7 +48,7 @@ template <class T, class V> CAST_INLINE T to_integer(V value, i64 low, u64 high,
     const V below = V(low) - most(V(1), -V(low) * epsilon), above = V(high / 2 + 1) * 2;
     if constexpr (sizeof(T) < sizeof(V)) {  // both ends of the range are exact in V
       bad |= -u32(!(value > below) | !(value < V(high) + 1));
-      if constexpr (is_signed<T>) value = value == value ? value : V(0);
+      value = value == value ? value : V(0);
       const V clamped = least(most(value, V(low)), V(high));
       if constexpr (sizeof(T) < 4) return T(i32(clamped));
       else return T(clamped);
