@@ -33,10 +33,11 @@ class Move(Job):
     def prepare(self) -> None:
         storage = self._storage
         assert storage
-        with LOCK:
-            storage.moves += not self._counted
-            self._counted = True
-        if self._to == "device" and (storage.block or not storage.blank):
+        if self._to != "device":  # were prefetches counted, two threads in use() could queue them in turn for ever
+            with LOCK:
+                storage.moves += not self._counted
+                self._counted = True
+        elif storage.block or not storage.blank:
             self._holds = True
             storage.hold()
 

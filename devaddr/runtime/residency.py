@@ -122,6 +122,9 @@ class Residency:
                 trimmed = True
                 continue
             trimmed = False
+            if allocator is device._scratch:  # evictions leave holes in segments that cannot go back to the driver
+                with contextlib.suppress(MemoryError):
+                    return device._memory.allocate(nbytes)
             most = allocator.limit if limited else device._backend.capacity
             problem = f"cannot allocate {nbytes} bytes ({nbytes / 2**20:.1f} MiB) of {allocator.name} ({cause})"
             if not on_device or (most is not None and aligned(nbytes) > most):
