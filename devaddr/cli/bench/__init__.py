@@ -15,7 +15,7 @@ from devaddr.cli.output import print_json
 from devaddr.errors import ArgumentError, Error
 
 # A suite is a module of this package with `CASES: dict[str, Case]`. It is imported only to be run.
-SUITES = {"engine": "engine", "async": "async_copies"}
+SUITES = {"engine": "engine", "async": "async_copies", "offload": "offload"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
