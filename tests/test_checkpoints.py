@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import PATIENCE, assert_holds, fill_kernel, settled
+from support import PATIENCE, assert_holds, fill_kernel, need_simulator, run_script, settled
 
 from devaddr import FileFormatError, load_weights, save_weights
 
@@ -74,6 +74,17 @@ def test_converted_weights_stream_through_both_limits(device, checkpoint, writte
     assert [address.location for address in weights.values()] == ["file"] * 4 + ["host"] * 2 + ["device"] * 2
     assert (device.memory_stats().peak, sum(written)) == (SIZE, 2 * SIZE)
     assert_all_hold(weights, np.float16)
+
+
+def test_a_device_that_runs_out_midway_still_converts(device, tmp_path):
+    need_simulator(device)
+    save_file({f"w{n}": np.full(1 << 16, n, np.float32) for n in range(3)}, tmp_path / "model.safetensors")
+    script = f"""
+        weights = devaddr.load_weights({str(tmp_path / "model.safetensors")!r}, dtype="float64")
+        print([np.unique(weight).tolist() for weight in weights.values()])
+    """
+    done = run_script(script, device, CUDASIM_MEMORY=str(3 << 19))  # which the weights would fill to the byte
+    assert (done.stdout, done.stderr) == ("[[0.0], [1.0], [2.0]]\n", "")
 
 
 def test_one_weight_is_offloaded_without_the_rest(device, checkpoint):
@@ -150,6 +161,10 @@ def test_a_bad_index_is_refused(device, index, text, message):
     index.write_text(text)
     with pytest.raises(FileFormatError, match=message):
         load_weights(index, device=device)
+
+
+def test_an_index_is_known_by_its_extension_in_any_case(device, index):
+    assert_all_hold(load_weights(index.rename(index.with_suffix(".JSON")), device=device))
 
 
 def test_a_missing_shard_is_named(device, index):

@@ -24,6 +24,7 @@ DTYPES = ["float16", "float32"]
 C0 = 16
 FORMATS = {"DefaultFormat": "DefaultFormat", "NHWC": "NHWC", "NC1HWC0": devaddr.Format("NC1HWC0", c0=C0)}
 MOST_TENSORS = 10
+TIGHT = 2048  # bytes: room for the two largest storages, which one kernel may need at once
 OPERATIONS = []
 
 
@@ -192,6 +193,14 @@ class Machine:
         task = self.start(devaddr.batch_to_host, [each.address for each in batch], stream=self.stream(tensor))
         self.reads.append((task, [each.get() for each in batch]))
 
+    @operation(3)
+    def offload(self, tensor):
+        self.start(tensor.address.offload, self.pick(["host", "file"]))
+
+    @operation(3)
+    def prefetch(self, tensor):
+        self.start(tensor.address.prefetch)
+
     def run(self, steps):
         try:
             for _ in range(steps):
@@ -257,3 +266,20 @@ def test_threads_that_share_everything_never_hang_or_see_half_a_write(device, re
     finally:
         sys.setswitchinterval(interval)
     device.synchronize(PATIENCE)
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + 2))
+def test_spilling_under_a_tight_limit_changes_no_result(device, seed, request):
+    devices = places(device)
+    before = [settled(each) for each in devices]
+    try:
+        for each, stats in zip(devices, before):
+            each.set_memory_limit(stats.allocated + TIGHT, host=1024)
+        Machine(devices, seed).run(5000 if request.config.getoption("large") else 400)
+        assert all(each.memory_stats().peak <= stats.allocated + TIGHT for each, stats in zip(devices, before))
+    finally:
+        for each in devices:
+            each.set_memory_limit()
+    for each, stats in zip(devices, before):
+        after = settled(each)
+        assert (after.allocated, after.offloaded_host, after.offloaded_file) == (stats.allocated, 0, 0)
