@@ -5,6 +5,7 @@ import pkgutil
 # After `pip install .`, a checkout would otherwise hide the installed package and its compiled core.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from devaddr import backends
 from devaddr.address import DeviceAddress
 from devaddr.batch import batch_to_device, batch_to_host
 from devaddr.engine import set_num_threads
@@ -52,6 +53,7 @@ __all__ = [
     "StateError",
     "Stream",
     "Task",
+    "backends",
     "batch_to_device",
     "batch_to_host",
     "device",

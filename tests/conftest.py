@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -18,8 +19,12 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        firsts = [str(device) for device in devaddr.devices() if str(device).partition(":")[2] in ("", "0")]
-        metafunc.parametrize("device", metafunc.config.getoption("device") or firsts, indirect=True)
+        metafunc.parametrize("device", metafunc.config.getoption("device") or first_of_each_kind(), indirect=True)
+
+
+@functools.cache
+def first_of_each_kind():
+    return [str(device) for device in devaddr.devices() if str(device).partition(":")[2] in ("", "0")]
 
 
 def pytest_runtest_setup(item):

@@ -1,15 +1,7 @@
-"""The kinds of device. A backend's module is imported only when its kind is asked for."""
+"""The protocol that a kind of device implements, and how to add one. See docs/porting.md."""
 
-from __future__ import annotations
+from devaddr.backends.discovery import register
+from devaddr.backends.protocol import PROTOCOL, Backend, Position
+from devaddr.layout.plan import Plan
 
-import importlib
-
-from devaddr.backends.protocol import Backend
-
-KINDS = ("cpu", "cuda")
-
-
-def load(kind: str) -> type[Backend]:
-    """The backend of a kind. Raises `DeviceError` with the reason if it cannot be used."""
-    backend: type[Backend] = importlib.import_module(f"{__name__}.{kind}").load()
-    return backend
+__all__ = ["PROTOCOL", "Backend", "Plan", "Position", "register"]

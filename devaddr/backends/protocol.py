@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
 
 from devaddr.errors import ArgumentError, DeviceError
 
 if TYPE_CHECKING:
     from devaddr.dtypes import Array
     from devaddr.layout.plan import Plan
+
+#: The newest version of the protocol. Backends that were written for an earlier one keep working.
+PROTOCOL = 1
 
 # A backend chooses these types, and gets back only what it returned.
 Buffer: TypeAlias = Any
@@ -32,12 +39,16 @@ class Backend(ABC):
     are flat, contiguous `uint8`, and no size is zero. Failures are `DeviceError`.
     """
 
+    #: The `PROTOCOL` that the class was written for, as a literal. It has no default.
+    protocol: ClassVar[int]
+    #: Formats that come with the backend: names, and patterns as for `register_format`.
+    formats: ClassVar[Mapping[str, str]] = {}
+    #: The device's type in DLPack, if its pointers can be exchanged.
+    dlpack_type: ClassVar[int | None] = None
     #: What `devaddr info` prints.
     description: str = ""
-    #: Its memory in bytes, if known. A larger request is refused without spilling anything.
+    #: The most bytes that one buffer could ever have, if known. A larger request spills nothing.
     capacity: int | None = None
-    #: The device's type in DLPack, if its pointers can be exchanged.
-    dlpack_type: int | None = None
 
     @classmethod
     @abstractmethod
@@ -45,6 +56,7 @@ class Backend(ABC):
         """How many devices there are. Raises `DeviceError` with the reason if there can be none."""
 
     def __init__(self, index: int) -> None:
+        """Called once for each device, also just to list it: leave what is costly to the first use."""
         self.index = index
 
     @abstractmethod
@@ -56,58 +68,43 @@ class Backend(ABC):
         """Give back memory that no work needs any more."""
 
     @abstractmethod
-    def upload(self, queue: Queue, dst: Position, src: Array) -> None: ...
+    def upload(self, queue: Queue, dst: Position, src: Array) -> None:
+        """Copy all of `src` to the device."""
 
     @abstractmethod
-    def download(self, queue: Queue, dst: Array, src: Position) -> None: ...
+    def download(self, queue: Queue, dst: Array, src: Position) -> None:
+        """Fill `dst` from the device."""
 
     @abstractmethod
     def copy(self, queue: Queue, dst: Position, src: Position, nbytes: int) -> None:
         """Copy between ranges that do not overlap. `src` may be on a device that this one `reaches`."""
 
-    @abstractmethod
-    def zero(self, queue: Queue, dst: Position, nbytes: int) -> None: ...
+    def zero(self, queue: Queue, dst: Position, nbytes: int) -> None:
+        """Clear a range. By default, by uploading zeros."""
+        zeros = _zeros()
+        for done in range(0, nbytes, zeros.size):
+            self.upload(queue, Position(dst.buffer, dst.offset + done), zeros[: nbytes - done])
 
     # A device whose calls return only when their work is done needs none of the next four. When
     # `record` or `synchronize` raises, no earlier work of that queue may still be running.
 
     def create_queue(self) -> Queue:
-        """A new queue. Queues are reused, and never destroyed."""
+        """A new queue, which must be hashable. Queues are reused, and never destroyed."""
         return None
 
     def record(self, queue: Queue) -> Event | None:
-        """An event that fires after the work queued so far; None if that work is done already."""
+        """An event that fires after the work queued so far; None only on a device without queues."""
         return None
 
     def wait(self, queue: Queue, event: Event) -> None:
-        """Hold later work on `queue` until an event of any device of this kind has fired."""
+        """Hold later work on `queue` until `event`, of a device that this one `reaches`, has fired."""
         self.synchronize(event)
 
     def synchronize(self, event: Event) -> None:
         """Block, with the GIL released, until `event` has fired. Raises if its work failed."""
         raise NotImplementedError
 
-    # The rest is optional.
-
-    def pointer(self, buffer: Buffer) -> int | None:
-        """The address of a buffer's first byte, on a device that has pointers."""
-        return None
-
-    def adopt(self, pointer: int, nbytes: int) -> Buffer:
-        """A buffer on another library's memory, which is never freed. Checks what can be checked."""
-        raise DeviceError("this device has no pointers")
-
-    def adopt_queue(self, stream: object) -> Queue:
-        """The queue of another library's stream object. Equal streams must give equal queues."""
-        raise ArgumentError(f"stream={stream!r} is not a stream of this device; see Device.stream()")
-
-    def synchronize_all(self) -> None:
-        """Wait for the work of every library on this device."""
-        return None
-
-    def host_view(self, buffer: Buffer) -> Array | None:
-        """The buffer's bytes, if the host can read and write them in place at full speed."""
-        return None
+    # Optional: faster copies.
 
     def allocate_pinned(self, nbytes: int) -> Array | None:
         """Host memory that the device copies to and from fastest. Raises `MemoryError`."""
@@ -117,22 +114,52 @@ class Backend(ABC):
         raise NotImplementedError
 
     def is_pinned(self, pointer: int, nbytes: int) -> bool:
-        """Whether this range of host memory is pinned, by whichever library."""
+        """Whether this range of host memory is pinned, by whichever library. If not, it is staged."""
         return False
 
     def reaches(self, other: Backend) -> bool:
-        """Whether `copy` can read the memory of `other`."""
+        """Whether `copy` can read the memory of `other`, and `wait` can take its events."""
         return other is self
 
+    def host_view(self, buffer: Buffer) -> Array | None:
+        """The buffer's bytes, if the host can read and write them in place at full speed."""
+        return None
+
+    # Optional: conversion on the device.
+
     def converts(self) -> bool:
-        """Whether `convert` works. If not, the host engine converts."""
+        """Whether `convert` works, for every plan. If not, the host engine converts."""
         return False
 
     def convert(
         self, queue: Queue, plan: Plan, dst: Position | None, src: Position, saturate: bool, flag: Position | None
     ) -> None:
-        """Run a plan within this device's memory; with no `dst`, only look for overflow.
+        """Clear `plan.zeros`, then cast `plan.copies`, within this device. With no `dst`, write neither.
 
-        If a value overflows, store a nonzero 32-bit word at `flag`, where one is given.
+        If a value overflows, store a nonzero 32-bit word at `flag`, where one is given. Of a plan, only
+        `src`, `dst`, `copies`, `zeros` and `compiled` are public; docs/porting.md describes them.
         """
         raise NotImplementedError
+
+    # Optional: sharing with other libraries.
+
+    def pointer(self, buffer: Buffer) -> int | None:
+        """The address of a buffer's first byte, on a device that has pointers."""
+        return None
+
+    def adopt(self, pointer: int, nbytes: int) -> Buffer:
+        """A buffer on another library's memory, which is never freed. Checks what can be checked."""
+        raise DeviceError("this device cannot wrap pointers")
+
+    def adopt_queue(self, stream: object) -> Queue:
+        """The queue of another library's stream object. Equal streams must give equal queues."""
+        raise ArgumentError(f"stream={stream!r} is not a stream of this device; see Device.stream()")
+
+    def synchronize_all(self) -> None:
+        """Wait for the work of every library on this device, before memory that they had is reused."""
+        return None
+
+
+@cache
+def _zeros() -> Array:
+    return np.zeros(1 << 20, np.uint8)

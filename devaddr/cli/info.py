@@ -1,4 +1,4 @@
-"""Show the devices, the SIMD level and the threads, and why CUDA is unusable if it is."""
+"""Show the devices, the SIMD level and the threads, and why a backend is unusable if it is."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 import devaddr
-from devaddr import backends, engine
+from devaddr import engine
 from devaddr.cli.output import print_json, print_table
-from devaddr.runtime.registry import probe
+from devaddr.runtime.registry import survey
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +63,7 @@ def _processor() -> str:
 
 
 def _devices() -> dict[str, Any]:
-    unusable = {kind: reason for kind in backends.KINDS if (reason := probe(kind)[1])}
+    devices, unusable = survey()
     nvrtc, problem = _nvrtc(has_driver="cuda" not in unusable)
     if problem:
         unusable["nvrtc"] = problem
@@ -71,7 +71,7 @@ def _devices() -> dict[str, Any]:
         default = str(devaddr.device())
     except devaddr.DeviceError as error:
         default, unusable["DEVADDR_DEVICE"] = None, str(error)
-    described = {str(device): device._backend.description for device in devaddr.devices()}
+    described = {str(device): device._backend.description for device in devices}
     return {"default": default, "devices": described, "nvrtc": nvrtc, "unusable": unusable}
 
 

@@ -79,7 +79,7 @@ def _open(op: Op, region: Region, mode: Mode) -> None:
     follow_own(op, own)
     backend = storage.device._backend
     for earlier in op.after:
-        if stream and not storage.faults and (signal := earlier.signal) and type(signal.backend) is type(backend):
+        if stream and not storage.faults and (signal := earlier.signal) and backend.reaches(signal.backend):
             backend.wait(stream.handle, signal.event)
         else:
             earlier.wait()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 import threading
 from functools import cache
 from typing import TypeAlias
 
-from devaddr import backends
+from devaddr.backends import discovery
 from devaddr.errors import DeviceError
 from devaddr.runtime.device import Device
 
@@ -34,16 +35,45 @@ def device(spec: DeviceLike = None) -> Device:
 
 def devices() -> list[Device]:
     """Every device that can be used, `cpu` first."""
-    return [device(f"{kind}:{index}") for kind in backends.KINDS for index in range(probe(kind)[0])]
+    return survey()[0]
+
+
+def survey() -> tuple[list[Device], dict[str, str]]:
+    """The devices that can be used; and the kinds, devices and plug-ins that cannot, each with the reason."""
+    usable, unusable = [], discovery.ignored()
+    for kind in discovery.kinds():
+        count, reason = probe(kind)
+        if reason:
+            unusable[kind] = reason
+        for name in (f"{kind}:{index}" for index in range(count)):
+            try:
+                usable.append(device(name))
+            except DeviceError as error:
+                unusable[name] = str(error)
+    return usable, unusable
 
 
 def probe(kind: str) -> tuple[int, str]:
     """How many devices of a kind there are, and if none, why."""
     try:
-        count = backends.load(kind).count()
+        backend = discovery.load(kind)
+        with discovery.blamed_on(f"{backend.__name__}.count"):
+            count = max(operator.index(backend.count()), 0)
     except DeviceError as error:
         return 0, str(error)
     return count, "" if count else "the driver sees no device"
+
+
+def from_dlpack(type: int, index: int) -> Device:
+    """The device that DLPack calls (type, index)."""
+    for kind in discovery.kinds():
+        try:
+            backend = discovery.load(kind)
+        except DeviceError:
+            continue
+        if backend.dlpack_type == type:
+            return device(f"{kind}:{index}")
+    raise DeviceError(f"DLPack device type {int(type)} is not supported by any usable backend; see `devaddr info`")
 
 
 @cache
@@ -53,8 +83,8 @@ def _default() -> str:
 
 def _open(spelling: str, source: str) -> Device:
     match = re.fullmatch(r"(\w+)(?::([0-9]{1,9}))?", spelling.strip().lower())
-    if not match or match[1] not in backends.KINDS:
-        kinds = ", ".join(backends.KINDS)
+    if not match or match[1] not in discovery.kinds():
+        kinds = ", ".join(discovery.kinds())
         raise DeviceError(f"unknown device {spelling!r}{source}; expected one of {kinds}, as in 'cuda:1'")
     kind, index = match[1], int(match[2] or 0)
     name = "cpu" if (kind, index) == ("cpu", 0) else f"{kind}:{index}"
@@ -63,5 +93,6 @@ def _open(spelling: str, source: str) -> Device:
         if index >= count:
             reason = reason or f"the last one is {kind}:{count - 1}"
             raise DeviceError(f"device {name}{source} is not available: {reason}")
-        _devices[name] = Device(name, backends.load(kind)(index))
+        with discovery.blamed_on(f"opening {name}{source}"):
+            _devices[name] = Device(name, discovery.load(kind)(index))
     return _devices[name]

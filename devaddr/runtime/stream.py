@@ -141,7 +141,7 @@ class _Run:
             follow_own(self.op, own)
             earlier = [(op.signal, op) for op in self.op.after]
             signals = [signal for signal, op in earlier if not op.done]
-            chained = all(signal and type(signal.backend) is type(backend) for signal in signals)
+            chained = all(signal and backend.reaches(signal.backend) for signal in signals)
             sound = not any(access.storage.faults for access in self.op.accesses)  # else only its turn can tell
             if queue is None or not (chained and sound and self._job.only_enqueues(device, host_is_quiet)):
                 self._start = backend.record(queue)

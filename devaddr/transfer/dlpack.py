@@ -11,6 +11,9 @@ from devaddr.layout.layout import c_strides
 from devaddr.layout.pattern import Index
 
 HOST_DEVICES = (1, 3)  # plain and pinned
+CUDA, _ROCM = 2, 10
+# The device types for which the standard says what a stream is, and the stream that None stands for.
+DEFAULT_STREAMS = {CUDA: 1, _ROCM: 0}
 READ_ONLY, COPIED, _PADDED = 1, 2, 4
 
 _SMALL_FLOATS = (

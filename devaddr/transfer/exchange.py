@@ -9,7 +9,7 @@ from typing import Any
 
 from devaddr import _core
 from devaddr.dtypes import BYTE
-from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError
+from devaddr.errors import ArgumentError, DTypeError, Error, ShapeError
 from devaddr.layout.format import PLAIN, Format, as_shape, from_record
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.pattern import Index
@@ -22,8 +22,7 @@ from devaddr.runtime.storage import Region, Storage
 from devaddr.runtime.threads import LOCK, finalize, finalizer
 from devaddr.transfer import dlpack
 
-_KINDS = {1: "cpu", 3: "cpu", 2: "cuda"}
-_NO_ORDERING, _LEGACY_STREAM = -1, 1
+_NO_ORDERING = -1
 _PERMUTED = {4: ("NHWC", "HWCN"), 5: ("NDHWC", "DHWCN")}
 
 
@@ -71,11 +70,9 @@ def from_dlpack(producer: Any) -> Region:
     if hasattr(producer, "resolve_neg") and (producer.is_conj() or producer.is_neg()):
         raise ArgumentError("the tensor is lazily conjugated or negated; call resolve_conj() and resolve_neg() first")
     kind, index = producer.__dlpack_device__()
-    if kind not in _KINDS:
-        raise DeviceError(f"DLPack device type {int(kind)} is not supported; expected the CPU or CUDA")
-    device = registry.device("cpu" if _KINDS[kind] == "cpu" else f"{_KINDS[kind]}:{index}")
+    device = registry.device("cpu") if kind in dlpack.HOST_DEVICES else registry.from_dlpack(kind, index)
     stream = device.default_stream
-    found = dlpack.unwrap(producer, stream.handle)
+    found = dlpack.unwrap(producer, stream.handle if kind in dlpack.DEFAULT_STREAMS else None)
     if found.dtype.bits == 4 and not found.packed:
         raise DTypeError(f"the tensor has a byte for each {found.dtype}; copy it with DeviceAddress.from_host")
     shape = as_shape(found.shape)
@@ -140,13 +137,14 @@ def to_dlpack(region: Region, stream: Any, versioned: bool, copied: bool) -> obj
     storage, layout = region.storage, region.layout
     where = dlpack_device(storage.device)
     type, flags = dlpack.describe(layout.dtype, versioned)
-    on_host = where[0] in dlpack.HOST_DEVICES
-    if stream not in (None, _NO_ORDERING) and (on_host or not isinstance(stream, int) or stream <= 0):
+    default = dlpack.DEFAULT_STREAMS.get(where[0])
+    stream = default if stream is None else stream
+    if stream not in (default, _NO_ORDERING) and (default is None or not isinstance(stream, int) or stream <= 0):
         raise BufferError(f"stream={stream!r} is not a DLPack stream of {storage.device}")
     if storage.read_only and not versioned:
         raise BufferError("the address is read-only, which a capsule from before DLPack 1.0 cannot say")
     try:
-        consumer = None if on_host or stream == _NO_ORDERING else storage.device._stream(stream or _LEGACY_STREAM)
+        consumer = None if stream in (None, _NO_ORDERING) else storage.device._stream(stream)
     except Error as error:
         raise BufferError(str(error)) from None
     with borrow(region, consumer, "r" if storage.read_only else "rw") as pointer:
@@ -159,7 +157,7 @@ def to_dlpack(region: Region, stream: Any, versioned: bool, copied: bool) -> obj
 
 def cuda_array_interface(region: Region) -> dict[str, Any]:
     storage, layout = region.storage, region.layout
-    if storage.device._backend.dlpack_type != 2:
+    if storage.device._backend.dlpack_type != dlpack.CUDA:
         raise AttributeError(f"an address on {storage.device} has no __cuda_array_interface__")
     if layout.dtype.numpy.type.__module__ != "numpy":
         raise AttributeError(f"__cuda_array_interface__ has no type string for {layout.dtype}; use DLPack")

@@ -10,6 +10,7 @@ from devaddr.engine.memory import bytes_at, map_pages
 
 
 class CpuBackend(Backend):
+    protocol = 1
     description = os.uname().machine
     capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     dlpack_type = 1

@@ -50,6 +50,7 @@ def _address(position: Position) -> int:
 
 
 class CudaBackend(Backend):
+    protocol = 1
     dlpack_type = 2
     _warned = False
 
