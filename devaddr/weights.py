@@ -64,7 +64,7 @@ def load_weights(
 
 def _open(path: str) -> tuple[dict[str, Checkpoint], dict[str, Entry]]:
     """Each tensor's file, and its entry there."""
-    index = shards.read_index(path) if path.endswith(".json") else None
+    index = shards.read_index(path) if path.lower().endswith(".json") else None
     opened = {shard: Checkpoint(shard) for shard in ([path] if index is None else set(index.values()))}
     headers = {shard: safetensors.read_header(file.descriptor, shard).entries for shard, file in opened.items()}
     if index is None:

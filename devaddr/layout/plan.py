@@ -149,6 +149,16 @@ class _Cell(NamedTuple):
 
         return _Cell(apply(self.origin), tuple((size, apply(step)) for size, step in self.dims))
 
+    def merged(self) -> _Cell:
+        """With neighbouring dims joined where one continues the other, so that later rounds cut less."""
+        dims: list[tuple[int, tuple[Index, ...]]] = []
+        for size, step in self.dims:
+            if dims and dims[-1][1] == tuple(tuple(size * x for x in side) for side in step):
+                dims[-1] = dims[-1][0] * size, step
+            else:
+                dims.append((size, step))
+        return _Cell(self.origin, tuple(dims))
+
     def box(self) -> Box:
         (src,), (dst,) = self.origin
         return canonical(src, dst, (Dim(size, step[_SRC][0], step[_DST][0]) for size, step in self.dims))
@@ -164,6 +174,8 @@ def _through(cells: list[_Cell], rounds: Sequence[Round], side: int) -> list[_Ce
             for block in itertools.accumulate((digit.size for digit in digits[:-1]), operator.mul):
                 cells = [part for cell in cells for part in cell.without_carry(side, axis, block)]
         cells = [cell.mapped(side, step.apply) for cell in cells]
+        if step is not rounds[-1]:
+            cells = [cell.merged() for cell in cells]
     return cells
 
 

@@ -222,16 +222,21 @@ class Storage:
 def storages(device: Device, sizes: Mapping[str, int]) -> Iterator[Storage]:
     """A storage for each name, in order, cut from few allocations. Each is freed and offloaded by itself."""
     rooms = [aligned(size) for size in sizes.values()]
-    slab = None
+    left = 0  # of the last slab
     pooled = device._memory.limit is None  # under a limit, memory must be able to go back piece by piece
     for place, (name, size) in enumerate(sizes.items()):
-        if pooled and size and not (slab and slab.size):
+        first = None
+        if pooled and size and left <= 0:
             totals = itertools.accumulate(itertools.islice(rooms, place, None))
             try:
                 slab = device._memory.allocate(max(itertools.takewhile(_SLAB.__ge__, totals), default=size))
             except MemoryError:
                 pooled = False
-        yield Storage(device, size, name, slab.split(rooms[place]) if pooled and slab and size else None)
+            else:
+                left, first = slab.size, slab.split(rooms[place])
+                slab.release()  # the rest is a hole: the next storages fill it, and it holds no one else up
+        left -= rooms[place]
+        yield Storage(device, size, name, first)
 
 
 class Region(NamedTuple):

@@ -20,6 +20,8 @@ endfunction()
 
 add_level(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(engine PRIVATE quick_casts.cpp)
+  set_source_files_properties(quick_casts.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
   add_level(avx2 -mavx2 -mf16c)
   add_level(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -mprefer-vector-width=512)
 endif()

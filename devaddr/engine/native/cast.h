@@ -39,29 +39,33 @@ template <class To, class From> CAST_INLINE To bits(From value) {
 }
 template <class T> CAST_INLINE T least(T a, T b) { return a < b ? a : b; }
 template <class T> CAST_INLINE T most(T a, T b) { return a > b ? a : b; }
+// By masks: the compiler would turn a chain of `?:` back into branches, which it cannot vectorise.
+CAST_INLINE i32 choose(bool first, i32 a, i32 b) { return b ^ ((a ^ b) & -i32(first)); }
 CAST_INLINE float power_of_two(int exponent) { return bits<float>((exponent + 127) << 23); }
 
 // `value` as an integer in [low, high]: floats truncate and clamp, ints wrap unless they saturate.
-template <class T, class V> CAST_INLINE T to_integer(V value, i64 low, u64 high, bool saturate, u32& bad) {
+template <class T, class V, class Bad>
+CAST_INLINE T to_integer(V value, i64 low, u64 high, bool saturate, Bad& bad) {
   if constexpr (is_float<V>) {
     const V epsilon = V(sizeof(V) == 4 ? 0x1p-23 : 0x1p-52);
     const V below = V(low) - most(V(1), -V(low) * epsilon), above = V(high / 2 + 1) * 2;
     if constexpr (sizeof(T) < sizeof(V)) {  // both ends of the range are exact in V
-      bad |= -u32(!(value > below) | !(value < V(high) + 1));
+      bad |= -Bad(!(value > below) | !(value < V(high) + 1));
       value = value == value ? value : V(0);
       const V clamped = least(most(value, V(low)), V(high));
       if constexpr (sizeof(T) < 4) return T(i32(clamped));
       else return T(clamped);
     } else {
       const bool fits = (value > below) & (value < above);
-      bad |= -u32(!fits);
+      bad |= -Bad(!fits);
       const T truncated = T(fits ? value : V(0));
       return value >= above ? T(high) : value <= below ? T(low) : truncated;
     }
   } else {
-    const V clamped = least(most(value, V(most(low, lowest<V>))), V(least(high, highest<V>)));
-    bad |= -u32(clamped != value);
-    return T(saturate ? clamped : value);
+    const V first = V(most(low, lowest<V>)), last = V(least(high, highest<V>));
+    const u64 outside = (u64(value) - u64(first)) & ~(u64(last) - u64(first));  // the span is a power of two
+    bad |= sizeof(Bad) >= sizeof(V) ? Bad(outside) : Bad(outside != 0);
+    return T(saturate ? least(most(value, first), last) : value);
   }
 }
 
@@ -89,14 +93,14 @@ template <class V> CAST_INLINE float to_odd(V value) {
 
 struct Bool {
   using Raw = u8;
-  CAST_INLINE u8 decode(Raw raw) const { return raw != 0; }
-  template <class V> CAST_INLINE Raw encode(V value, bool, u32&) const { return value != V(0); }
+  CAST_INLINE u8 decode(Raw raw) const { return least<u8>(raw, 1); }
+  template <class V, class Bad> CAST_INLINE Raw encode(V value, bool, Bad&) const { return value != V(0); }
 };
 
 template <class T> struct Int {
   using Raw = T;
   CAST_INLINE T decode(Raw raw) const { return raw; }
-  template <class V> CAST_INLINE Raw encode(V value, bool saturate, u32& bad) const {
+  template <class V, class Bad> CAST_INLINE Raw encode(V value, bool saturate, Bad& bad) const {
     return to_integer<T>(value, lowest<T>, highest<T>, saturate, bad);
   }
 };
@@ -107,7 +111,7 @@ struct SmallInt {
   u8 mask, sign;  // sign is 0 in an unsigned type
   CAST_INLINE constexpr SmallInt(int width, bool is_signed) : mask((1 << width) - 1), sign(is_signed << (width - 1)) {}
   CAST_INLINE i8 decode(Raw raw) const { return i8(((raw & mask) ^ sign) - sign); }
-  template <class V> CAST_INLINE Raw encode(V value, bool saturate, u32& bad) const {
+  template <class V, class Bad> CAST_INLINE Raw encode(V value, bool saturate, Bad& bad) const {
     return to_integer<i8>(value, -i64(sign), mask - sign, saturate, bad) & mask;
   }
 };
@@ -115,17 +119,17 @@ struct SmallInt {
 struct Float64 {
   using Raw = double;
   CAST_INLINE double decode(Raw raw) const { return raw; }
-  template <class V> CAST_INLINE Raw encode(V value, bool, u32&) const { return double(value); }
+  template <class V, class Bad> CAST_INLINE Raw encode(V value, bool, Bad&) const { return double(value); }
 };
 
 struct Float32 {
   using Raw = float;
   CAST_INLINE float decode(Raw raw) const { return raw; }
-  template <class V> CAST_INLINE Raw encode(V value, bool saturate, u32& bad) const {
+  template <class V, class Bad> CAST_INLINE Raw encode(V value, bool saturate, Bad& bad) const {
     if constexpr (is_float<V> && sizeof(V) == 8) {
       const double size = bits<double>(bits<u64>(value) & ~(1ull << 63));
       const bool over = (size >= 0x1.ffffffp127) & (size <= 0x1.fffffffffffffp1023);
-      bad |= -u32(over);
+      bad |= -Bad(over);
       return bits<float>(bits<u32>(float(value)) - (over & saturate));  // the code below infinity
     } else {
       return float(value);
@@ -139,7 +143,7 @@ template <class R, bool SIGNED = true> struct SmallFloat {
   i32 width, mantissa, bias, specials;
 
   CAST_INLINE i32 top() const { return (1 << (width - SIGNED)) - 1; }
-  CAST_INLINE i32 largest() const { return top() - (specials == IEEE ? 1 << mantissa : specials == TOP_NAN); }
+  CAST_INLINE i32 largest() const { return top() - choose(specials == IEEE, 1 << mantissa, specials == TOP_NAN); }
   CAST_INLINE bool scale() const { return !SIGNED && !mantissa; }  // e8m0: no zero, and code 0 is 2^-127
 
   CAST_INLINE float decode(Raw raw) const {
@@ -156,34 +160,36 @@ template <class R, bool SIGNED = true> struct SmallFloat {
 
   // The code nearest to the float whose bits are `size`, as if exponents had no upper end.
   CAST_INLINE i32 nearest(i32 size) const {
-    const i32 shift = 23 - mantissa, odd = scale() ? 1 : size >> shift & 1;
+    const i32 shift = 23 - mantissa, odd = (size >> shift | scale()) & 1;
     const i32 normal = i32(u32(size) + ((1u << (shift - 1)) - 1 - (u32(127 - bias) << 23)) + odd) >> shift;
     if (sizeof(R) == 2 && bias == 127) return normal;
     // Adding a number whose last bit is worth one subnormal makes the hardware round.
     const float magic = power_of_two(24 - bias - mantissa);
-    const i32 subnormal = scale() ? size >= 3 << 21 : bits<i32>(bits<float>(size) + magic) - bits<i32>(magic);
-    return size < ((128 - bias) << 23) ? subnormal : normal;
+    const i32 subnormal = choose(scale(), size >= 3 << 21, bits<i32>(bits<float>(size) + magic) - bits<i32>(magic));
+    return choose(size < ((128 - bias) << 23), subnormal, normal);
   }
 
   CAST_INLINE i32 with_sign(i32 code, float value) const {
     const i32 sign = SIGNED ? bits<u32>(value) >> (32 - width) & (top() + 1) : 0;
-    return sizeof(R) == 1 && code == (specials == ZERO_NAN ? 0 : -1) ? 0 : code | sign;
+    return code | choose(sizeof(R) == 1 && code == -i32(specials != ZERO_NAN), 0, sign);
   }
 
-  template <class V> CAST_INLINE Raw encode(V given, bool saturate, u32& bad) const {
+  template <class V, class Bad> CAST_INLINE Raw encode(V given, bool saturate, Bad& bad) const {
     const float value = to_odd(given);
     const i32 size = bits<i32>(value) & MAGNITUDE, rounded = nearest(least(size, INF));
-    const i32 beyond = largest() + (!saturate && specials != NONE);  // infinity or NaN, where there is one
-    const i32 nan = specials == IEEE ? (largest() + 1) | (1 << mantissa >> 1) : specials == NONE ? 0 : largest() + 1;
-    const i32 last_bad = specials == IEEE ? INF - 1 : specials == NONE ? MAGNITUDE : INF;
-    i32 code = size == INF && specials == IEEE ? largest() + 1 : least(rounded, beyond);
-    bad |= -u32((rounded > largest()) & (size <= last_bad));
+    const i32 beyond = largest() + (!saturate & (specials != NONE));  // infinity or NaN, where there is one
+    const i32 infinity = choose(specials == IEEE, largest() + 1, beyond);
+    const i32 nan = choose(specials == NONE, 0, (largest() + 1) | choose(specials == IEEE, 1 << mantissa >> 1, 0));
+    const i32 last_bad = choose(specials == NONE, MAGNITUDE, INF - (specials == IEEE));
+    i32 code = choose(size == INF, infinity, least(rounded, beyond));
+    u32 over = u32(largest() - rounded) & ~u32(last_bad - size);  // in the sign bit
     if constexpr (!SIGNED) {
-      const bool under = (value < 0) | (scale() & (value == 0));
-      bad |= -u32(under);
-      code = under ? (saturate ? 0 : nan) : code;
+      const i32 under = -i32(value < bits<float>(i32(scale())));  // the least float above 0, or 0
+      over |= under;
+      code = (code & ~under) | (choose(saturate, 0, nan) & under);
     }
-    return Raw(size > INF ? nan : with_sign(code, value));
+    bad |= Bad(over >> 31);
+    return Raw(choose(size > INF, nan, with_sign(code, value)));
   }
 };
 

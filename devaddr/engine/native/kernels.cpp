@@ -3,6 +3,7 @@
 #include "kernels.h"
 
 #include "cast_loops.h"
+#include "line_loops.h"
 #include "move_loops.h"
 
 #define QUOTED(name) #name
@@ -11,6 +12,15 @@
 namespace devaddr {
 
 extern const Kernels LEVEL;
-const Kernels LEVEL{NAME(LEVEL), find_cast, transpose, collect, copy, stream, fence};
+const Kernels LEVEL{
+    NAME(LEVEL),
+    find_cast,
+#ifdef __AVX2__
+    find_avx2_cast,
+#else
+    nullptr,
+#endif
+    move, make_complex, split_nibbles, join_nibbles, transpose, collect, copy, stream, fence,
+};
 
 }  // namespace devaddr

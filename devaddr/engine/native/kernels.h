@@ -21,13 +21,15 @@ struct Type {
 constexpr i64 CAST_BLOCK = 32;
 using CastKernel = bool (*)(const char* in, char* out, i64 blocks, const Type& from, const Type& to, bool saturate);
 
+// The same for ordinary values, those that are finite and in range. It returns whether all were; if not,
+// what it wrote is wrong. With `stream` it writes as `Kernels::stream` does, and needs whole lines.
+using QuickCast = bool (*)(const char* in, char* out, i64 blocks, const Type& from, const Type& to, bool stream);
+QuickCast find_avx2_cast(const Type& from, const Type& to);  // null for a pair that has none
+
 // A cast to or from a float of 16 bits or fewer takes two steps, through float32, so that only a
 // fraction of the pairs need a kernel. `second` is null for the others.
 struct CastSteps {
   CastKernel first, second;
-  // May be null. Tried first; if it returns true, it gave up, and the steps must run. Its last argument
-  // is not `saturate`, but whether to write as `Kernels::stream` does, to whole lines.
-  CastKernel quick;
 };
 
 constexpr i64 VECTOR = 32;  // the most bytes that a kernel moves at once
@@ -44,6 +46,12 @@ struct Matrices {
 struct Kernels {
   const char* name;
   CastSteps (*find_cast)(const Type& from, const Type& to);
+  QuickCast (*find_quick_cast)(const Type& from, const Type& to);  // may be null
+  // Elements of `size` bytes, with their bytes reversed if it `swaps`.
+  void (*move)(const char* in, i64 in_stride, char* out, i64 out_stride, i64 count, i64 size, bool swaps);
+  void (*make_complex)(const char* real, char* out, i64 count, i64 size);
+  void (*split_nibbles)(const std::uint8_t* in, std::uint8_t* out, i64 bytes);
+  void (*join_nibbles)(const std::uint8_t* in, std::uint8_t* out, i64 bytes);
   // For elements of 1, 2, 4 or 8 bytes.
   void (*transpose)(const char* in, char* out, const Matrices&);
   // Appends the `bytes` at each of `rows`, each followed by `pad` zero bytes. It needs the same slack.

@@ -15,9 +15,10 @@ struct Element {
   // Whether a line with this stride is a dense buffer already.
   bool dense(i64 stride) const { return !packed && !swapped && stride == size(); }
 
-  void read(const char* base, i64 offset, i64 stride, i64 count, char* out) const;
+  void read(const Kernels&, const char* base, i64 offset, i64 stride, i64 count, char* out) const;
   // Nibbles next to the line are kept, even if another thread is writing them.
-  void write(const char* in, char* base, i64 offset, i64 stride, i64 count) const;
+  void write(const Kernels&, const char* in, char* base, i64 offset, i64 stride, i64 count) const;
+  void move(const Kernels&, const char* in, i64 in_stride, char* out, i64 out_stride, i64 count) const;
 };
 
 // A cast between dense buffers of any length.
@@ -25,7 +26,7 @@ class Cast {
  public:
   Cast(const Kernels& kernels, const Element& from, const Element& to);
   explicit operator bool() const { return steps_.first; }  // false between equal types
-  bool can_stream() const { return steps_.quick && (from_.kind == Kind::Complex || to_.kind != Kind::Complex); }
+  bool can_stream() const { return quick_ && (from_.kind == Kind::Complex || to_.kind != Kind::Complex); }
   // Returns whether a value overflowed. To `stream`, `out` must start a cache line, and `count` be whole blocks.
   bool operator()(const char* in, char* out, i64 count, bool saturate, bool stream = false) const;
 
@@ -33,9 +34,11 @@ class Cast {
   bool scalars(const char* in, char* out, i64 count, bool saturate, bool stream = false) const;
   bool blocks(const char* in, char* out, i64 count, bool saturate, bool stream = false) const;
 
+  const Kernels& kernels_;
   Type from_, to_;
   i64 in_size_, out_size_;  // of one part
   CastSteps steps_{};
+  QuickCast quick_ = nullptr;
 };
 
 }  // namespace devaddr

@@ -192,7 +192,7 @@ void collect(const char* in, char* out, const std::int32_t* rows, i64 count, i64
   }
 }
 
-// Unlike memcpy, never a string instruction, whose start-up is long for runs of this size.
+// Unlike memcpy, never a string instruction: those start slowly, and on Zen 3 crawl at some alignments.
 void copy(const char* in, char* out, i64 bytes) {
   if (bytes < 2 * WIDTH) return void(__builtin_memcpy(out, in, bytes));
   const auto two = [&](i64 at) { store(out + at, load(in + at)), store(out + at + WIDTH, load(in + at + WIDTH)); };

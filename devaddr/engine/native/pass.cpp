@@ -1,6 +1,7 @@
 #include "pass.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 
@@ -65,14 +66,15 @@ class Prefetcher {
   Prefetcher() = default;
   // Spread over `steps` calls of `step`.
   Prefetcher(const char* base, const Runs& runs, i64 steps)
-      : base_(base), run_(runs.offsets.data()), end_(run_ + runs.offsets.size()), span_(runs.length * runs.stride),
+      : base_(std::uintptr_t(base) + std::min<i64>((runs.length - 1) * runs.stride, 0)), run_(runs.offsets.data()),
+        end_(run_ + runs.offsets.size()), span_(runs.length * std::abs(runs.stride)),
         lines_((span_ / LINE + 1) * i64(runs.offsets.size()) / steps + 1) {}
 
   void step() {
     for (i64 owed = lines_; owed > 0;) {
       if (at_ >= stop_) {
         if (run_ == end_) return;
-        const std::uintptr_t start = std::uintptr_t(base_ + *run_++);
+        const std::uintptr_t start = base_ + *run_++;
         at_ = start / LINE * LINE, stop_ = start + span_;
       }
       const std::uintptr_t stop = std::min(stop_, at_ + owed * LINE), from = at_;
@@ -83,7 +85,7 @@ class Prefetcher {
   }
 
  private:
-  const char* base_ = nullptr;
+  std::uintptr_t base_ = 0;
   const i64 *run_ = nullptr, *end_ = nullptr;
   i64 span_ = 0, lines_ = 0;
   std::uintptr_t at_ = 0, stop_ = 0;
@@ -143,15 +145,17 @@ class Pass : Transfer {
     const Dim& dim = tiling.box.dims[0];
     const i64 count = at.shape ? (dim.size - 1) % tiling.stretch + 1 : tiling.stretch;
     if (tiling.zeros) return zero(at.dst, dim.dst, count);
-    if (from.dense(dim.src)) {
+    if (from.dense(dim.src) && dst && to.dense(dim.dst) && !streams) {
+      read(at.src, dim.src, count, bool(cast), dst + at.dst);
+    } else if (from.dense(dim.src)) {
       write(src + at.src, bool(cast), at.dst, dim.dst, count, [&](i64 done, i64 now) {
         const std::uintptr_t ahead = std::uintptr_t(src + at.src) + done * in_size_ + LOOKAHEAD;
-        for (i64 line = 0; prefetches && line < now * in_size_; line += LINE) prefetch(ahead + line);
+        for (i64 line = 0; streams && line < now * in_size_; line += LINE) prefetch(ahead + line);
       });
     } else {
       for (i64 done = 0; done < count; done += chunk_) {
         const i64 now = std::min(chunk_, count - done);
-        from.read(src, at.src + done * dim.src, dim.src, now, space_.raw);
+        from.read(kernels, src, at.src + done * dim.src, dim.src, now, space_.raw);
         write(space_.raw, bool(cast), at.dst + done * dim.dst, dim.dst, now, nothing);
       }
     }
@@ -165,7 +169,7 @@ class Pass : Transfer {
     const bool in_place = tile.reach && source + tile.reach <= tiling.src_end;
     at.advance();
     Prefetcher ahead;
-    if (prefetches && from.dense(tile.reads.stride)) {
+    if (prefetches && !from.packed && std::abs(tile.reads.stride) <= LINE) {
       const i64 steps = (in_place ? 0 : tile.reads.offsets.size()) + runs * std::max<i64>(length / chunk_, 1);
       ahead = Prefetcher(src + at.src, tiling.shapes[at.shape].reads, steps);
     }
@@ -207,11 +211,11 @@ class Pass : Transfer {
       if (casts) overflowed_ |= cast(src + offset, out, count, saturate);
       else kernels.copy(src + offset, out, count * in_size_);
     } else if (!casts) {
-      from.read(src, offset, stride, count, out);
+      from.read(kernels, src, offset, stride, count, out);
     } else {
       for (i64 done = 0; done < count; done += chunk_) {
         const i64 now = std::min(chunk_, count - done);
-        from.read(src, offset + done * stride, stride, now, space_.raw);
+        from.read(kernels, src, offset + done * stride, stride, now, space_.raw);
         overflowed_ |= cast(space_.raw, out + done * out_size_, now, saturate);
       }
     }
@@ -233,7 +237,7 @@ class Pass : Transfer {
       }
       if (casts) overflowed_ |= cast(ready, space_.cast, now, saturate), ready = space_.cast;
       if (dense) (bypass ? kernels.stream : kernels.copy)(ready, out, now * out_size_);
-      else if (dst) to.write(ready, dst, offset + done * stride, stride, now);
+      else if (dst) to.write(kernels, ready, dst, offset + done * stride, stride, now);
     }
   }
 

@@ -12,7 +12,7 @@ namespace {
 constexpr i64 SMALL_TILE = 16 << 10;  // stays in the first-level cache
 constexpr i64 LARGE_TILE = 64 << 10;  // is worth the second level, if it takes that to get a GOOD_RUN
 constexpr i64 GOOD_RUN = 1024;
-constexpr i64 LONG_RUN = 256;  // a run that both sides share needs no tile from here on
+constexpr i64 LONG_RUN = 2048;  // a run that both sides share needs no tile from here on
 constexpr i64 STRETCH = 64 << 10;
 constexpr i64 STRIP = 4096;
 
@@ -97,9 +97,11 @@ class Cutter {
     tile.writes = {{0}, writes.length, dims_[0].dst};
     for (size_t d = writes.dims; d < dims_.size(); d++) spread(tile.writes.offsets, extents[d], dims_[d].dst);
 
-    if (inner != 0 && element_ <= 8) {
-      tile.width = extents[inner];
-      tile.height = std::accumulate(&extents[1], &extents[inner], extents[0] + pad_, std::multiplies<i64>());
+    const i64 height = std::accumulate(extents.begin() + 1, extents.begin() + std::max(inner, 1), extents[0] + pad_, std::multiplies<i64>());
+    // A matrix that fills so little of the registers is quicker to move one element at a time.
+    const bool tiny = height * element_ < VECTOR && extents[inner] * std::min(height, VECTOR / 2 / element_) < 24;
+    if (inner != 0 && element_ <= 8 && !tiny) {
+      tile.width = extents[inner], tile.height = height;
       tile.strip = ceil_div(STRIP, tile.height * VECTOR) * VECTOR / element_;
     } else {
       tile.bytes = inner == 0 ? extents[0] * element_ : element_;

@@ -1,17 +1,14 @@
-// The casts that people use, in AVX2, for ordinary values: those that are finite and in range.
+// Casts in AVX2 for ordinary values: those that are finite and in range, and integers that are small.
 //
-// A reader makes floats of a block, and a writer rounds and packs them, all in registers. Each keeps a
-// running check, and where one fails, the caller does that stretch again with the loops of cast.h.
-#pragma once
-
+// A reader makes floats or 32-bit integers of a block, and a writer rounds and packs them, all in
+// registers. Each keeps a running check; where one fails, the caller does that stretch again with the
+// exact loops. As in kernels.cpp, no function of the standard library may be instantiated here.
 #include <immintrin.h>
 
-#include "cast.h"
-#include "kernels.h"
+#include "types.h"
 
 namespace devaddr {
 namespace {
-namespace quick {
 
 using namespace cast;
 using devaddr::i64;
@@ -21,6 +18,7 @@ typedef u32 Words __attribute__((vector_size(32)));
 typedef u16 Halves __attribute__((vector_size(32)));
 typedef u64 Longs __attribute__((vector_size(32)));
 using Block = Floats[CAST_BLOCK / 8];
+using IntBlock = Ints[CAST_BLOCK / 8];
 
 #define EACH(k, count) _Pragma("GCC unroll 4") for (int k = 0; k < count; k++)
 
@@ -79,6 +77,16 @@ template <> struct Codec<Float64> {
     };
     EACH(k, 4) v[k] = _mm256_set_m128(four(2 * k + 1), four(2 * k)), peak = larger(peak, Ints(v[k]) & MAGNITUDE);
   }
+  CAST_INLINE void read(const char* in, IntBlock& v) {
+    const auto four = [&](int k) { return _mm256_cvttpd_epi32(_mm256_loadu_pd((const double*)in + 4 * k)); };
+    EACH(k, 4) v[k] = Ints(_mm256_set_m128i(four(2 * k + 1), four(2 * k)));
+  }
+  CAST_INLINE void write(Sink& out, const IntBlock& v) {
+    EACH(k, 4) {
+      out.put(_mm256_cvtepi32_pd(_mm256_castsi256_si128(__m256i(v[k]))));
+      out.put(_mm256_cvtepi32_pd(_mm256_extracti128_si256(__m256i(v[k]), 1)));
+    }
+  }
   CAST_INLINE void write(Sink& out, const Block& v) {
     EACH(k, 4) {
       out.put(_mm256_cvtps_pd(_mm256_castps256_ps128(v[k])));
@@ -87,27 +95,63 @@ template <> struct Codec<Float64> {
   }
 };
 
-template <class T> struct Codec<Int<T>> {
-  CAST_INLINE Codec(Int<T>) {}
+// Whether every value seen lies in [low, low + span], where span + 1 is a power of two.
+struct Range {
+  i32 low;
+  u32 span;
   Words seen{};
-  CAST_INLINE bool failed() const { return any(seen >> 8 * sizeof(T)); }
+  CAST_INLINE void see(const IntBlock& v) { EACH(k, 4) seen |= Words(v[k]) - u32(low); }
+  CAST_INLINE bool failed() const { return any(seen & ~span); }
+};
 
-  CAST_INLINE void read(const char* in, Block& v) {
+// Wide types are checked against half the range of an int32, which leaves out its lowest value: that
+// is what NaN and the huge become when they are truncated.
+template <class T> struct Codec<Int<T>> : Range {
+  static constexpr bool SIGNED = is_signed<T>;
+  CAST_INLINE Codec(Int<T>) : Range{i32(most<cast::i64>(lowest<T>, -(1 << 30))), u32(least<u64>(highest<T> - lowest<T>, MAGNITUDE))} {}
+
+  CAST_INLINE void read(const char* in, IntBlock& v) {
     EACH(k, 4) {
-      if constexpr (sizeof(T) == 1) {
-        const __m128i raw = load8(in + 8 * k);
-        v[k] = _mm256_cvtepi32_ps(is_signed<T> ? _mm256_cvtepi8_epi32(raw) : _mm256_cvtepu8_epi32(raw));
-      } else {
-        const __m128i raw = load16(in + 16 * k);
-        v[k] = _mm256_cvtepi32_ps(is_signed<T> ? _mm256_cvtepi16_epi32(raw) : _mm256_cvtepu16_epi32(raw));
+      const char* at = in + 8 * k * sizeof(T);
+      if constexpr (sizeof(T) == 1) v[k] = Ints(SIGNED ? _mm256_cvtepi8_epi32(load8(at)) : _mm256_cvtepu8_epi32(load8(at)));
+      if constexpr (sizeof(T) == 2) v[k] = Ints(SIGNED ? _mm256_cvtepi16_epi32(load16(at)) : _mm256_cvtepu16_epi32(load16(at)));
+      if constexpr (sizeof(T) == 4) v[k] = Ints(_mm256_loadu_si256((const __m256i*)at));
+      if constexpr (sizeof(T) == 8) {
+        const __m256 a = _mm256_loadu_ps((const float*)at), b = _mm256_loadu_ps((const float*)at + 8);
+        const Ints lower = Ints(_mm256_shuffle_ps(a, b, 0x88)), upper = Ints(_mm256_shuffle_ps(a, b, 0xdd));
+        seen |= Words(upper != lower >> 31);
+        v[k] = Ints(_mm256_permute4x64_epi64(__m256i(lower), 0xd8));
       }
     }
+    if constexpr (sizeof(T) >= 4 && !SIGNED) see(v);
   }
-  CAST_INLINE void write(Sink& out, const Block& v) {
-    Words whole[4];  // NaN and the huge become 2^31, which fails the check too
-    EACH(k, 4) whole[k] = Words(_mm256_cvttps_epi32(v[k])), seen |= whole[k] - u32(lowest<T>);
-    if constexpr (sizeof(T) == 1) out.put(in_order(pack8<is_signed<T>>(whole)));
-    else EACH(k, 2) out.put(pack16<is_signed<T>>(whole[2 * k], whole[2 * k + 1]));
+  CAST_INLINE void write(Sink& out, const IntBlock& v) {
+    see(v);
+    if constexpr (sizeof(T) == 1) out.put(in_order(pack8<SIGNED>(v)));
+    if constexpr (sizeof(T) == 2) EACH(k, 2) out.put(pack16<SIGNED>(v[2 * k], v[2 * k + 1]));
+    if constexpr (sizeof(T) == 4) EACH(k, 4) out.put(v[k]);
+    if constexpr (sizeof(T) == 8) EACH(k, 4) {
+      out.put(_mm256_cvtepi32_epi64(_mm256_castsi256_si128(__m256i(v[k]))));
+      out.put(_mm256_cvtepi32_epi64(_mm256_extracti128_si256(__m256i(v[k]), 1)));
+    }
+  }
+};
+
+template <> struct Codec<SmallInt> : Range {
+  CAST_INLINE Codec(SmallInt type) : Range{-type.sign, type.mask} {}
+  CAST_INLINE void read(const char* in, IntBlock& v) {
+    EACH(k, 4) v[k] = ((Ints(_mm256_cvtepu8_epi32(load8(in + 8 * k))) & i32(span)) ^ -low) + low;
+  }
+  CAST_INLINE void write(Sink& out, const IntBlock& v) { see(v), out.put(in_order(pack8<true>(v)) & _mm256_set1_epi8(span)); }
+};
+
+template <> struct Codec<Bool> : Exact {
+  using Exact::Exact;
+  CAST_INLINE void read(const char* in, IntBlock& v) { EACH(k, 4) v[k] = -(Ints(_mm256_cvtepu8_epi32(load8(in + 8 * k))) > 0); }
+  template <class V> CAST_INLINE void write(Sink& out, const V (&v)[4]) {
+    Ints truths[4];
+    EACH(k, 4) truths[k] = v[k] != 0;
+    out.put(in_order(pack8<true>(truths)) & _mm256_set1_epi8(1));
   }
 };
 
@@ -182,19 +226,61 @@ template <> struct Codec<SmallFloat<u8>> {
   }
 };
 
-// Returns whether every value was ordinary; if not, what it wrote is wrong.
-template <class From, class To> CAST_INLINE bool convert(const char* in, Sink out, i64 blocks, From from, To to) {
-  Codec<From> reader(from);
-  Codec<To> writer(to);
-  for (; blocks--; in += CAST_BLOCK * sizeof(typename From::Raw)) {
-    Block v;
-    if constexpr (sizeof(typename From::Raw) < 8) reader.read(in, v);
-    else reader.template read<sizeof(typename To::Raw) == 4 ? 0 : (1ull << 39) - 1>(in, v);
-    writer.write(out, v);
+template <class T> constexpr bool is_integer = std::is_same_v<T, Bool> || std::is_same_v<T, SmallInt>;
+template <class T> constexpr bool is_integer<Int<T>> = true;
+
+template <class From, class To>
+bool convert(const char* in, char* to, i64 blocks, const Type& from_type, const Type& to_type, bool stream) {
+  constexpr size_t IN = sizeof(typename From::Raw), OUT = sizeof(typename To::Raw);
+  Codec<From> reader(make<From>(from_type));
+  Codec<To> writer(make<To>(to_type));
+  Range exact_as_floats{-(1 << 24), (1 << 25) - 1};
+  for (Sink out{to, stream}; blocks--; in += CAST_BLOCK * IN) {
+    Block floats;
+    IntBlock ints;
+    if constexpr (is_integer<From> || (IN == 8 && is_integer<To>)) {
+      reader.read(in, ints);
+      if constexpr (is_integer<To> || OUT == 8) {
+        writer.write(out, ints);
+      } else {
+        if constexpr (IN >= 4 && OUT < 4) exact_as_floats.see(ints);
+        EACH(k, 4) floats[k] = __builtin_convertvector(ints[k], Floats);
+        writer.write(out, floats);
+      }
+    } else {
+      if constexpr (IN < 8) reader.read(in, floats);
+      else reader.template read<OUT == 4 ? 0 : (1ull << 39) - 1>(in, floats);
+      if constexpr (is_integer<To> && !std::is_same_v<To, Bool>) {
+        EACH(k, 4) ints[k] = Ints(_mm256_cvttps_epi32(floats[k]));
+        writer.write(out, ints);
+      } else {
+        writer.write(out, floats);
+      }
+    }
   }
-  return !reader.failed() && !writer.failed();
+  return !reader.failed() && !writer.failed() && !exact_as_floats.failed();
 }
 
-}  // namespace quick
+template <class From, class To> constexpr bool has_quick_cast() {
+  if (std::is_same_v<From, UnsignedFloat8> || std::is_same_v<To, UnsignedFloat8>) return false;
+  if (is_integer<From> && is_integer<To>) return false;  // as quick when exact
+  return !std::is_same_v<From, Float64> || !(std::is_same_v<To, Float64> || std::is_same_v<To, Bool>);
+}
+
+template <class F> QuickCast with_type(const Type& type, F f) {
+  if (!is_small_float(type)) return with_native(type, f);
+  return type.bits >= 8 && type.specials != ZERO_NAN ? with_small_float(type, f) : nullptr;
+}
+
 }  // namespace
+
+QuickCast find_avx2_cast(const Type& from, const Type& to) {
+  return with_type(from, [&](auto source) {
+    return with_type(to, [](auto target) -> QuickCast {
+      if constexpr (has_quick_cast<TYPE(source), TYPE(target)>()) return convert<TYPE(source), TYPE(target)>;
+      else return nullptr;
+    });
+  });
+}
+
 }  // namespace devaddr
