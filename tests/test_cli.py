@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import devaddr
 from devaddr import DeviceAddress, Format, cli, dtypes, engine
+from devaddr.cli.bench import onednn
 from devaddr.files import npy
 from devaddr.layout.layout import device_layout
 
@@ -111,6 +113,11 @@ def test_shapes_and_formats_are_read_as_people_type_them(run, shape):
         ("demo --device tpu", "unknown device"),
         ("bench turbo", "unknown suite"),
         ("bench --case nothing", "no case matches"),
+        ("bench cuda --device cpu", "the suite cuda cannot run"),
+        ("bench weights --weights missing.safetensors", "is not a file"),
+        ("bench weights --weights x.npy", "x.npy"),
+        ("bench --chart ratios.png", "must end in .svg"),
+        ("bench --chart nowhere/ratios.svg", "can be written"),
         ("bench --threads 0", "number of threads"),
         ("convert missing.npy y.npy", "missing.npy: No such file"),
         ("convert 'a\nb\x1b' y.npy", r"a\nb\x1b: No such file"),
@@ -279,11 +286,82 @@ def test_the_engine_suite_reports_every_peer_and_a_summary(run):
     assert len(suite["cases"]) == 26
     for name, case in suite["cases"].items():
         seconds = case["seconds"]
-        assert case["ratios"] == {other: seconds[other] / seconds["devaddr"] for other in (*peers, "memcpy")}
+        others = {*peers, "memcpy"} | ({"onednn"} & set(seconds))
+        assert case["ratios"] == {other: seconds[other] / seconds["devaddr"] for other in others}
         assert name in run.stderr
     leads = [min(case["ratios"][peer] for peer in peers) for case in suite["cases"].values()]
     assert suite["summary"]["geometric_mean"] == pytest.approx(np.exp(np.log(leads).mean()))
     assert suite["summary"]["worst"] == min(leads)
+    for other, summary in suite["summary"]["each"].items():
+        ratios = {name: case["ratios"][other] for name, case in suite["cases"].items() if other in case["ratios"]}
+        assert summary["geometric_mean"] == pytest.approx(np.exp(np.log([*ratios.values()]).mean()))
+        assert (summary["worst_case"], summary["cases"]) == (min(ratios, key=ratios.get), len(ratios))
+
+
+def test_onednn_is_timed_only_where_it_is_right(run, monkeypatch):
+    if not onednn.load():
+        pytest.skip("needs oneDNN")
+    line = "bench engine --quick --case act_5hd --case fz --case nz --json"
+    assert all("onednn" in case["ratios"] for case in run(line)["suites"]["engine"]["cases"].values())
+    monkeypatch.setattr(onednn.OneDnn, "reorder", lambda *args: lambda: None)
+    assert all("onednn" not in case["ratios"] for case in run(line)["suites"]["engine"]["cases"].values())
+    assert "onednn left out: onednn gave a wrong result" in run.stderr
+
+
+def test_the_overhead_suite_shows_the_difference_at_start(run):
+    cases = run("bench overhead --quick --case elements --case cpu --json")["suites"]["overhead"]["cases"]
+    seconds, more = cases["start on cpu"]["seconds"], cases["start on cpu"]["figures"]["ms more"]
+    assert more == pytest.approx(1e3 * (seconds["devaddr"] - seconds["import numpy"]))
+    assert f"ms more: {more:.1f}" in run.stderr
+    assert ("torch" in cases["64 elements"]["ratios"]) == bool(importlib.util.find_spec("torch"))
+
+
+def test_the_weights_suite_takes_the_users_files_or_makes_one(run, device):
+    os.mkdir("gpt")
+    save_file({"mask": X[:1, :1], "fc": X[0, 0], "ids": np.ones((2, 3), np.int64)}, "gpt/model.safetensors")
+    line = f"bench weights --quick --device {device} --json"
+    assert list(run(line)["suites"]["weights"]["cases"]) == ["resnet_like"]
+    cases = run(f"{line} --weights model.safetensors --weights gpt/model.safetensors")["suites"]["weights"]["cases"]
+    assert list(cases) == ["model.safetensors", "gpt"]
+    if device == "cpu" and importlib.util.find_spec("torch"):
+        assert all("torch" in case["ratios"] for case in cases.values())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_scaling_suite_sees_a_temporary(run, device, monkeypatch):
+    upload = DeviceAddress.sync_host_to_device
+
+    def wasteful(*args, **kwargs):
+        np.ones(64 << 20, np.uint8)
+        upload(*args, **kwargs)
+
+    monkeypatch.setattr(DeviceAddress, "sync_host_to_device", wasteful)
+    cases = run(f"bench scaling --quick --case 400 --device {device} --json")["suites"]["scaling"]["cases"]
+    assert cases["400MiB/download"]["figures"]["extra MiB"] < 32 < cases["400MiB/upload"]["figures"]["extra MiB"]
+
+
+def test_the_cuda_suite_runs_on_a_gpu_and_is_skipped_elsewhere(run, device):
+    cases = "--case small_5hd --case pinned --case pageable --case host_f64"
+    suites = run(f"bench --quick {cases} --device {device} --json")["suites"]
+    on_gpu = str(device).startswith("cuda")
+    assert ("cuda" in suites, run.stderr.count("cuda is skipped: ")) == (on_gpu, not on_gpu)
+    if on_gpu:
+        cases = suites["cuda"]["cases"]
+        assert len(cases) == 7
+        assert "device copy" in cases["small_5hd_f16/unpack"]["ratios"]
+        assert "pinned cuMemcpyAsync" in cases["pageable/download"]["ratios"]
+
+
+def test_the_chart_puts_every_ratio_in_its_place(run):
+    os.rename("model.safetensors", "<a&b>")
+    line = "bench engine weights --quick --device cpu --weights '<a&b>' --case nz --case '&' --chart c.svg --json"
+    cases = [item for suite in run(line)["suites"].values() for item in suite["cases"].items()]
+    ratios = {f"{name}, {other}: {x:.2f}x": x for name, case in cases for other, x in case["ratios"].items()}
+    chart = ElementTree.parse("c.svg").getroot()
+    places = {mark[0].text: float(mark.get("transform")[10:].split()[0]) for mark in chart.iterfind("{*}path/*/..")}
+    across = [places[title] for title in sorted(ratios, key=ratios.get)]
+    assert across == sorted(across) and across[0] < across[-1]
+    assert "<a&b>" in chart.itertext()
 
 
 def test_the_async_suite_runs_the_chosen_cases(run, device):

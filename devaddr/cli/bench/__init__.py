@@ -5,17 +5,21 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import importlib
+import os
 import sys
+from types import ModuleType
 
 from devaddr import set_num_threads
 from devaddr.cli import info
-from devaddr.cli.bench import report
+from devaddr.cli.bench import chart, report
 from devaddr.cli.bench.measure import Case, Options
 from devaddr.cli.output import print_json
 from devaddr.errors import ArgumentError, Error
 
 # A suite is a module of this package with `CASES: dict[str, Case]`. It is imported only to be run.
+# It may have `cases(options)` in their place, and `why_not(options)`, which gives a reason to skip it.
 SUITES = {"engine": "engine", "async": "async_copies", "offload": "offload"}
+SUITES |= {"overhead": "overhead", "weights": "weights", "scaling": "scaling", "cuda": "cuda"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,19 +29,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, default=1, metavar="N", help="for devaddr and its peers alike (default: 1)")
     add("--device", help="for the suites that use one (default: the default device)")
     add("--quick", action="store_true", help="small sizes, timed once: a check, not a measurement")
+    add("--weights", action="append", metavar="PATH", help="a safetensors file for the suite weights; repeatable")
+    add("--chart", metavar="FILE.svg", help="also draw the ratios")
 
 
 def run(args: argparse.Namespace) -> None:
-    suites = {suite: cases for suite in args.suites or SUITES if (cases := _cases(suite, args.case or ["*"]))}
+    options = Options(args.threads, args.device, args.quick, args.weights or ())
+    if args.chart is not None:
+        _check_chart(args.chart)
+    suites = {suite: cases for suite in args.suites or SUITES if (cases := _cases(suite, args.case or ["*"], options))}
     if not suites:
         raise ArgumentError(f"no case matches {' or '.join(map(repr, args.case))}")
-    options = Options(args.threads, args.device, args.quick)
+    skipped = {suite: reason for suite in suites if (reason := _why_not(suite, options))}
+    for suite, reason in skipped.items():
+        if args.suites or len(skipped) == len(suites):
+            raise Error(f"the suite {suite} cannot run: {reason}")
     set_num_threads(options.threads)
     machine = info.host()
     text = sys.stderr if args.json else sys.stdout
     print(report.heading(machine, options), file=text)
     records = {}
     for suite, cases in suites.items():
+        if suite in skipped:
+            print(f"\n{suite} is skipped: {skipped[suite]}", file=text)
+            continue
         print(f"\n{suite}", file=text)
         results = {}
         for name, case in cases.items():
@@ -52,10 +67,31 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         torch = getattr(sys.modules.get("torch"), "__version__", None)
         print_json({"machine": machine | {"torch": torch}, "options": options._asdict(), "suites": records})
+    if args.chart:
+        with open(args.chart, "w", encoding="utf-8") as file:
+            file.write(chart.draw(records, machine, options))
 
 
-def _cases(suite: str, globs: list[str]) -> dict[str, Case]:
+def _check_chart(path: str) -> None:
+    """Before the run, which is long."""
+    if not path.lower().endswith(".svg"):
+        raise ArgumentError(f"--chart {path!r} must end in .svg")
+    if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+        raise ArgumentError(f"--chart {path!r} is not a file in a folder that can be written")
+
+
+def _module(suite: str) -> ModuleType:
     if suite not in SUITES:
         raise ArgumentError(f"unknown suite {suite!r}; expected one of {', '.join(SUITES)}")
-    cases = importlib.import_module(f"{__name__}.{SUITES[suite]}").CASES
+    return importlib.import_module(f"{__name__}.{SUITES[suite]}")
+
+
+def _why_not(suite: str, options: Options) -> str | None:
+    module = _module(suite)
+    return module.why_not(options) if hasattr(module, "why_not") else None
+
+
+def _cases(suite: str, globs: list[str], options: Options) -> dict[str, Case]:
+    module = _module(suite)
+    cases = module.cases(options) if hasattr(module, "cases") else module.CASES
     return {name: case for name, case in cases.items() if any(fnmatch.fnmatch(name, f"*{glob}*") for glob in globs)}

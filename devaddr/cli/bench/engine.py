@@ -1,16 +1,17 @@
-"""The host engine: `pack` and `unpack` beside NumPy, PyTorch and memcpy, into preallocated outputs."""
+"""The host engine: `pack` and `unpack` beside NumPy, PyTorch, oneDNN and memcpy, into preallocated outputs."""
 
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from devaddr import Format, dtypes, pack, unpack
-from devaddr.cli.bench import peers
-from devaddr.cli.bench.measure import Call, Case, Options, Result, best_times, bytes_of, check
+from devaddr.cli.bench import onednn, peers
+from devaddr.cli.bench.measure import Call, Case, Options, Result, best_of_each, bytes_of, check, excusing
 from devaddr.cli.bench.peers import BLOCK, Blocking
 from devaddr.dtypes import Array
 
@@ -47,31 +48,43 @@ CONVERSIONS = {
 }
 
 
-def race(case: Conversion, packing: bool, options: Options) -> Result:
+def operands(case: Conversion, packing: bool, options: Options) -> tuple[Array, Array, Array]:
+    """The logical array, the packed one, and what the destination among them must become."""
     # A quick run keeps each size's remainder, and with it the padding.
     shape = tuple(min(size, BLOCK + size % BLOCK) for size in case.shape) if options.quick else case.shape
     logical = _values(shape, case.host_dtype)
     rounded = logical.astype(dtypes.resolve(case.device_dtype).numpy)
     packed = case.blocking.packed(rounded).reshape(case.format.device_shape(shape, rounded.dtype))
+    return logical, packed, packed.copy() if packing else rounded.astype(logical.dtype)
+
+
+def race(case: Conversion, packing: bool, options: Options) -> Result:
+    logical, packed, expected = operands(case, packing, options)
     if packing:
-        out, expected, ours = packed, packed.copy(), partial(pack, logical, case.format, out=packed)
+        out, ours = packed, partial(pack, logical, case.format, out=packed)
     else:
-        out, expected = logical, rounded.astype(logical.dtype)
-        ours = partial(unpack, packed, case.format, shape, out=logical)
+        out, ours = logical, partial(unpack, packed, case.format, logical.shape, out=logical)
+    ways: dict[str, list[Call]] = {}
+    absent: dict[str, str] = {}
+
+    def enter(name: str, calls: list[Call]) -> None:
+        for call in calls:
+            bytes_of(out).fill(0xA5)
+            call()
+            check(name, out, expected)
+        ways[name] = calls
+
+    enter("devaddr", [ours])
     libraries = peers.libraries(options.threads)
-    calls: dict[tuple[str, int], Call] = {("devaddr", 0): ours}
     for name, library in libraries.items():
-        for way, call in enumerate(peers.strategies(library, case.blocking, logical, packed, packing)):
-            calls[name, way] = call
-    for (name, _), call in calls.items():
-        bytes_of(out).fill(0xA5)
-        call()
-        check(name, out, expected)
-    with ThreadPoolExecutor(options.threads) as pool:
-        calls["memcpy", 0] = _memcpy((logical.nbytes + packed.nbytes) // 2, pool, options.threads)
-        times = best_times(calls, options)
-    fastest = {name: min(seconds for (who, _), seconds in times.items() if who == name) for name in libraries}
-    return Result(times["devaddr", 0], fastest, {"memcpy": times["memcpy", 0]})
+        enter(name, peers.strategies(library, case.blocking, logical, packed, packing))
+    with ThreadPoolExecutor(options.threads) as pool, ExitStack() as stack:
+        with excusing("onednn", absent):
+            if dnnl := onednn.load():
+                enter("onednn", [dnnl.reorder(stack, case.blocking, logical, packed, packing, options.threads)])
+        ways["memcpy"] = [_memcpy((logical.nbytes + packed.nbytes) // 2, pool, options.threads)]
+        times = best_of_each(ways, options)
+    return Result(times.pop("devaddr"), {name: times.pop(name) for name in libraries}, times, absent=absent)
 
 
 def _values(shape: tuple[int, ...], dtype: str) -> Array:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ class Options(NamedTuple):
     threads: int
     device: str | None
     quick: bool
+    weights: Sequence[str] = ()
 
 
 class Result(NamedTuple):
@@ -31,6 +33,8 @@ class Result(NamedTuple):
     ours: float
     peers: dict[str, float]  # other libraries that do the same job
     references: dict[str, float]  # other yardsticks, such as memcpy
+    figures: Mapping[str, float] = {}  # whatever else was measured, with the unit in the name
+    absent: Mapping[str, str] = {}  # why a peer that is installed has no time
 
 
 Case: TypeAlias = Callable[[Options], Result]
@@ -45,15 +49,40 @@ def best_times(calls: Mapping[Key, Call], options: Options, settle: Call = lambd
     rounds, turn = (1, 0.0) if options.quick else (_ROUNDS, _TURN)
     for _ in range(rounds):
         for key, call in calls.items():
-            deadline = time.perf_counter() + turn
-            while True:
-                start = time.perf_counter()
-                call()
-                best[key] = min(best[key], time.perf_counter() - start)
-                settle()
-                if time.perf_counter() >= deadline:
-                    break
+            best[key] = min(best[key], _turn(call, turn, settle))
     return best
+
+
+def _turn(call: Call, seconds: float, settle: Call) -> float:
+    best, deadline = math.inf, time.perf_counter() + seconds
+    while True:
+        start = time.perf_counter()
+        call()
+        best = min(best, time.perf_counter() - start)
+        settle()
+        if time.perf_counter() >= deadline:
+            return best
+
+
+def best_of_each(ways: Mapping[str, Sequence[Call]], options: Options, settle: Call = lambda: None) -> dict[str, float]:
+    """The shortest time of each contender, by any of its ways. Of many ways, a heat picks two for the race."""
+    calls: dict[tuple[str, int], Call] = {}
+    for name, own in ways.items():
+        if len(own) > 2 and not options.quick:
+            heat = {call: _turn(call, _TURN, settle) for call in own}
+            own = sorted(heat, key=heat.__getitem__)[:2]
+        calls |= {(name, way): call for way, call in enumerate(own)}
+    times = best_times(calls, options, settle)
+    return {name: min(seconds for (who, _), seconds in times.items() if who == name) for name in ways}
+
+
+@contextlib.contextmanager
+def excusing(peer: str, absent: dict[str, str]) -> Iterator[None]:
+    """If the peer cannot do a case, or does it wrong, note why and go on without it."""
+    try:
+        yield
+    except Exception as error:  # each library refuses in its own way
+        absent[peer] = str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def check(who: str, got: Array, expected: Array) -> None:

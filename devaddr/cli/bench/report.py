@@ -15,19 +15,36 @@ def ratios(result: Result) -> dict[str, float]:
 
 def record(results: Mapping[str, Result]) -> dict[str, Any]:
     cases = {
-        name: {"seconds": {"devaddr": result.ours, **result.peers, **result.references}, "ratios": ratios(result)}
+        name: {
+            "seconds": {"devaddr": result.ours, **result.peers, **result.references},
+            "ratios": ratios(result),
+            "figures": dict(result.figures),
+            "absent": dict(result.absent),
+        }
         for name, result in results.items()
     }
     return {"cases": cases, "summary": _summary(results)}
 
 
 def _summary(results: Mapping[str, Result]) -> dict[str, Any] | None:
-    """Against the fastest peer of each case."""
+    """Against the fastest peer of each case; and under "each", against every contender of several cases."""
     leads = {name: min(result.peers.values()) / result.ours for name, result in results.items() if result.peers}
-    if not leads:
+    if len(leads) < 2:
         return None
+    each: dict[str, dict[str, float]] = {}
+    for name, result in results.items():
+        for other, ratio in ratios(result).items():
+            each.setdefault(other, {})[name] = ratio
+    return _spread(leads) | {
+        "peers": list(dict.fromkeys(peer for result in results.values() for peer in result.peers)),
+        "each": {other: _spread(own) for other, own in each.items() if len(own) > 1},
+    }
+
+
+def _spread(leads: Mapping[str, float]) -> dict[str, Any]:
     worst = min(leads, key=leads.__getitem__)
-    return {"geometric_mean": statistics.geometric_mean(leads.values()), "worst": leads[worst], "worst_case": worst}
+    mean = statistics.geometric_mean(leads.values())
+    return {"geometric_mean": mean, "worst": leads[worst], "worst_case": worst, "cases": len(leads)}
 
 
 def heading(machine: Mapping[str, Any], options: Options) -> str:
@@ -40,8 +57,15 @@ def heading(machine: Mapping[str, Any], options: Options) -> str:
 
 def row(name: str, result: Result) -> str:
     others = "".join(f"   {other} {ratio:6.2f}x" for other, ratio in ratios(result).items())
-    return f"  {name} {result.ours * 1e3:9.3f} ms{others}"
+    figures = "".join(f"   {label}: {value:.1f}" for label, value in result.figures.items())
+    absent = "".join(f"   {peer} left out: {reason}" for peer, reason in result.absent.items())
+    time = f"{result.ours * 1e3:9.3f} ms" if result.ours >= 1e-4 else f"{result.ours * 1e6:9.3f} us"
+    return f"  {name} {time}{others}{figures}{absent}"
 
 
 def footing(summary: Mapping[str, Any]) -> str:
-    return "  {geometric_mean:.2f}x the fastest peer by geometric mean; {worst:.2f}x on {worst_case}".format(**summary)
+    lines = {f"the faster of {' and '.join(summary['peers'])}": summary} if len(summary["peers"]) > 1 else {}
+    lines |= summary["each"]
+    line = "    {:{}} {geometric_mean:6.2f}x over {cases} cases; worst {worst:.2f}x, on {worst_case}"
+    width = max(map(len, lines))
+    return "\n".join(["  Geometric means, against", *(line.format(name, width, **of) for name, of in lines.items())])

@@ -1,0 +1,152 @@
+"""Transforms on a GPU and copies to and from it, beside PyTorch, CuPy and the bare driver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from devaddr import DeviceAddress, device
+from devaddr.cli.bench import peers
+from devaddr.cli.bench.engine import CONVERSIONS, Conversion, operands
+from devaddr.cli.bench.gpu import STREAM, Gpu, Peer
+from devaddr.cli.bench.measure import Call, Case, Options, Result, best_of_each, bytes_of, check, excusing
+from devaddr.dtypes import Array
+from devaddr.runtime.registry import probe
+
+_NBYTES = 256 << 20
+_ROUNDS = 5
+
+
+def why_not(options: Options) -> str | None:
+    target = device(options.device)
+    if str(target).startswith("cuda"):
+        return None
+    return probe("cuda")[1] or f"the device is {target}; pass --device cuda"
+
+
+def transform(case: Conversion, packing: bool, options: Options) -> Result:
+    logical, packed, expected = operands(case, packing, options)
+    with Gpu(options) as gpu:
+        plain = gpu.twin(logical).view(logical.shape, logical.dtype)
+        blocked = gpu.twin(packed).view(logical.shape, packed.dtype, case.format)
+        dst, src = map(gpu.enter_context, (blocked, plain) if packing else (plain, blocked))
+        ways, absent = _checked(
+            gpu,
+            partial(dst.async_device_to_device, src, overflow="ignore", stream=STREAM),
+            lambda peer: peers.strategies(peer.library, case.blocking, logical, packed, packing, by_item=False),
+            partial(_check_on_device, gpu, dst, expected),
+        )
+        nbytes = (logical.nbytes + packed.nbytes) // 2
+        ways["device copy"] = [partial(gpu.copy, gpu.empty(nbytes).ptr, gpu.empty(nbytes).ptr, nbytes)]
+        clock, rounds = gpu.clock(), range(1 if options.quick else _ROUNDS)
+        laps = [{name: min(map(clock, calls)) for name, calls in ways.items()} for _ in rounds]
+        times = {name: min(lap[name] for lap in laps) for name in ways}
+        blocking = best_of_each({"call": [partial(dst.sync_device_to_device, src)]}, options)["call"]
+    return _result(times, absent, {"GB/s": 2 * nbytes / times["devaddr"] / 1e9, "us a blocking call": blocking * 1e6})
+
+
+def copy(pinned: bool, upload: bool, options: Options) -> Result:
+    values = np.arange((1 << 16 if options.quick else _NBYTES) // 4, dtype=np.int32)
+    with Gpu(options) as gpu:
+        locked = gpu.device.pinned_empty(values.shape, values.dtype)
+        array = locked if pinned else np.empty_like(values)
+        array[:] = locked[:] = values
+        address = gpu.enter_context(gpu.twin(values).view(values.shape, values.dtype))
+
+        def theirs(peer: Peer) -> list[Call]:
+            return [partial(peer.upload if upload else peer.download, peer.library.share(values), array)]
+
+        def check_on_host(name: str, call: Call, out: Array = array) -> None:
+            out.fill(-1)
+            call()
+            gpu.synchronize()
+            check(name, out, values)
+
+        ours = partial(address.sync_host_to_device if upload else address.sync_device_to_host, array)
+        verify = partial(_check_on_device, gpu, address, values) if upload else check_on_host
+        ways, absent = _checked(gpu, ours, theirs, verify)
+        ends = (address.ptr, locked.ctypes.data) if upload else (locked.ctypes.data, address.ptr)
+        bare = partial(gpu.copy, *ends, values.nbytes)
+        (verify if upload else partial(check_on_host, out=locked))("the driver", bare)
+        times = _wall_times(gpu, ways | {"pinned cuMemcpyAsync": [bare]}, options)
+    return _result(times, absent, {"GB/s": values.nbytes / times["devaddr"] / 1e9})
+
+
+def upload_and_convert(options: Options) -> Result:
+    case = CONVERSIONS["act_5hd_f16"]
+    single, packed, expected = operands(case, True, options)
+    values = single.astype(np.float64)  # exact in float32, since PyTorch rounds through that
+    with Gpu(options) as gpu:
+        address = gpu.enter_context(gpu.twin(packed).view(values.shape, packed.dtype, case.format))
+
+        def theirs(peer: Peer) -> Iterator[Call]:
+            """Send float64 as it is, or first cast it on the host into pinned memory."""
+            for dtype in ("float64", "float32", "float16"):
+                sent = np.zeros(values.shape, dtype)
+                staged = values if dtype == "float64" else gpu.device.pinned_empty(values.shape, dtype)
+                cast = [] if staged is values else [partial(peer.host.copy, *map(peer.host.share, (staged, values)))]
+                send = partial(peer.upload, peer.library.share(sent), staged)
+                for convert in peers.strategies(peer.library, case.blocking, sent, packed, True, by_item=False):
+                    yield partial(_in_turn, *cast, send, convert)
+
+        ours, verify = partial(address.sync_host_to_device, values), partial(_check_on_device, gpu, address, expected)
+        ways, absent = _checked(gpu, ours, lambda peer: list(theirs(peer)), verify)
+        return _result(_wall_times(gpu, ways, options), absent, {})
+
+
+def _checked(
+    gpu: Gpu, ours: Call, theirs: Callable[[Peer], list[Call]], verify: Callable[[str, Call], None]
+) -> tuple[dict[str, list[Call]], dict[str, str]]:
+    """The ways of those who get it right, and why the others do not."""
+    verify("devaddr", ours)
+    ways = {"devaddr": [ours]}
+    absent: dict[str, str] = {}
+    for name, peer in gpu.peers(absent).items():
+        with excusing(name, absent):
+            calls = theirs(peer)
+            for call in calls:
+                verify(name, call)
+            ways[name] = calls
+    return ways, absent
+
+
+def _check_on_device(gpu: Gpu, out: DeviceAddress, expected: Array, name: str, call: Call) -> None:
+    gpu.synchronize()
+    out.write_bytes(np.full(out.nbytes, 0xA5, np.uint8))
+    call()
+    gpu.synchronize()
+    check(name, np.frombuffer(out.read_bytes(), np.uint8), bytes_of(expected))
+
+
+def _in_turn(*calls: Call) -> None:
+    for call in calls:
+        call()
+
+
+def _wall_times(gpu: Gpu, ways: dict[str, list[Call]], options: Options) -> dict[str, float]:
+    whole: dict[str, list[Call]] = {
+        name: [partial(_in_turn, call, gpu.synchronize) for call in calls] for name, calls in ways.items()
+    }
+    return best_of_each(whole, options)
+
+
+def _result(times: dict[str, float], absent: dict[str, str], figures: dict[str, float]) -> Result:
+    libraries: dict[str, float] = {name: times.pop(name) for name in ("torch", "cupy") if name in times}
+    return Result(times.pop("devaddr"), libraries, times, figures, absent)
+
+
+CASES: dict[str, Case] = {
+    **{
+        f"{name}/{direction}": partial(transform, conversion, direction == "pack")
+        for name, conversion in CONVERSIONS.items()
+        for direction in ("pack", "unpack")
+    },
+    **{
+        f"{memory}/{direction}": partial(copy, memory == "pinned", direction == "upload")
+        for memory in ("pinned", "pageable")
+        for direction in ("upload", "download")
+    },
+    "host_f64_5hd_f16/upload": upload_and_convert,
+}
