@@ -10,7 +10,7 @@ from typing import Any
 from devaddr.cli.bench.measure import Options
 
 _WIDTH, _MARGIN, _LABELS, _ROW, _LETTER = 860, 24, 215, 17, 6.8
-_LONGEST_LABEL = 28
+_LONGEST_LABEL = 26
 # Shapes tell contenders apart where colours do not.
 _SHAPES = (
     "M-4.5 0a4.5 4.5 0 1 0 9 0a4.5 4.5 0 1 0-9 0",
@@ -84,7 +84,7 @@ def _panel(
         yield f'<path class="{"even" if tick == 1 else "rule"}" d="M{x(tick)} {top}V{bottom}"/>'
         yield _text(x(tick), bottom + 15, f"{tick:g}x" if tick >= 1 else f"1/{1 / tick:g}", "faint", "middle")
     for y, (name, case) in zip(range(top, bottom, _ROW), cases.items()):
-        yield _text(_MARGIN + 4, y + 13, name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 1] + "…")
+        yield _text(_MARGIN + 4, y + 13, name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :])
         for other, ratio in case["ratios"].items():
             yield _mark(x(ratio), y + _ROW / 2, looks[other], f"{name}, {other}: {ratio:.2f}x")
 
