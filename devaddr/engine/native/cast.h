@@ -58,7 +58,7 @@ CAST_INLINE T to_integer(V value, i64 low, u64 high, bool saturate, Bad& bad) {
     } else {
       const bool fits = (value > below) & (value < above);
       bad |= -Bad(!fits);
-      const T truncated = T(fits ? value : V(0));
+      const T truncated = T(fits ? most(value, V(low)) : V(0));
       return value >= above ? T(high) : value <= below ? T(low) : truncated;
     }
   } else {
@@ -79,8 +79,8 @@ template <class V> CAST_INLINE float to_odd(V value) {
     constexpr u64 dropped = (1ull << 39) - 1, sign = 1ull << 63;
     const u64 raw = bits<u64>(value);
     double size = bits<double>((raw | ((raw & dropped) + dropped)) & ~(dropped | sign));
-    size = (size > 0x1.fffp127) & (size <= 0x1.fffffffffffffp1023) ? 0x1.fffp127 : size;  // stays finite
-    size = (size < 0x1p-149) & (size > 0) ? 0x1p-149 : size;                              // stays nonzero
+    size = ((size > 0x1.fffp127) & (size <= 0x1.fffffffffffffp1023)) ? 0x1.fffp127 : size;  // stays finite
+    size = ((size < 0x1p-149) & (size > 0)) ? 0x1p-149 : size;                                // stays nonzero
     return float(bits<double>(bits<u64>(size) | (raw & sign)));
   } else if constexpr (sizeof(V) == 4) {
     const bool exact = u32(value) + (is_signed<V> ? 1u << 24 : 0) <= (is_signed<V> ? 1u << 25 : 1u << 24);

@@ -198,7 +198,7 @@ template <> struct Codec<SmallFloat<u8>> {
   Peak read_codes;
   Ints written{};
   CAST_INLINE bool failed() const {
-    return read_codes.failed() | any(written > (type.largest() << (23 - type.mantissa)) + ((127 - type.bias) << 23));
+    return read_codes.failed() || any(written > (type.largest() << (23 - type.mantissa)) + ((127 - type.bias) << 23));
   }
 
   // As the bits of a float16, a code is its value times a power of two, subnormals included.
