@@ -5,6 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import devaddr
+from devaddr.backends import discovery
+from devaddr.layout import catalogue
+from devaddr.runtime import registry
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -41,3 +44,10 @@ def device(request):
 def simulated():
     """Whether CUDA is a simulator, whose kernels are slow and which counts and fails calls on request."""
     return bool(os.environ.get("CUDASIM"))
+
+
+@pytest.fixture
+def own_backends(monkeypatch):
+    """The backends and formats that the test registers are forgotten after it."""
+    for module, name in ((discovery, "_registered"), (catalogue, "_registered"), (registry, "_devices")):
+        monkeypatch.setattr(module, name, dict(getattr(module, name)))

@@ -36,6 +36,43 @@ def need_cuda(device):
         pytest.skip("needs CUDA")
 
 
+def is_opencl(device):
+    return str(device).startswith("opencl")
+
+
+def has_driver_queues(device):
+    """Whether `hold(..., in_driver=True)` can stop the device's own queue."""
+    return is_cuda(device) or is_opencl(device)
+
+
+@functools.cache
+def has_pointers(device):
+    return isinstance(whereabouts(DeviceAddress((1,), "uint8", device=device)), int)
+
+
+def need_pointers(device):
+    """DLPack needs them too."""
+    if not has_pointers(device):
+        pytest.skip("needs a device with pointers")
+
+
+def whereabouts(address):
+    """The pointer, or else the (buffer, offset), once the data is on the device."""
+    try:
+        return address.ptr
+    except devaddr.DeviceError as error:
+        assert "has no pointers" in str(error)
+    with address.use() as position:
+        pass
+    address.device.synchronize(PATIENCE)  # the loan ends in the background
+    return position
+
+
+def byte_number(address):
+    """The pointer, or else the offset in the buffer."""
+    return getattr(where := whereabouts(address), "offset", where)
+
+
 def need_simulator(device):
     if not (is_cuda(device) and os.environ.get("CUDASIM")):
         pytest.skip("needs the CUDA simulator")
@@ -53,6 +90,10 @@ def places(device):
 @functools.cache
 def libcuda():
     return ctypes.CDLL("libcuda.so.1")
+
+
+def opencl():
+    return pytest.importorskip("pyopencl")
 
 
 def driver_calls(*names):
@@ -78,14 +119,21 @@ def fill_kernel(stream, pointer, byte, nbytes):
     """A caller's own kernel, launched on `stream`."""
     if is_cuda(stream.device):
         cuda(stream.device, "cuMemsetD8Async", pointer, byte, nbytes, stream.handle)
+    elif is_opencl(stream.device):
+        opencl().enqueue_fill_buffer(stream.handle, pointer.buffer, np.uint8(byte), pointer.offset, nbytes)
     else:
+        need_pointers(stream.device)
         ctypes.memset(pointer, byte, nbytes)
 
 
 def copy_kernel(stream, dst, src, nbytes):
     if is_cuda(stream.device):
         cuda(stream.device, "cuMemcpyDtoDAsync", dst, src, nbytes, stream.handle)
+    elif is_opencl(stream.device):
+        offsets = {"dst_offset": dst.offset, "src_offset": src.offset}
+        opencl().enqueue_copy(stream.handle, dst.buffer, src.buffer, byte_count=nbytes, **offsets)
     else:
+        need_pointers(stream.device)
         ctypes.memmove(dst, src, nbytes)
 
 
@@ -127,8 +175,8 @@ def hold(stream, in_driver=False):
     """Nothing that is given to `stream` within the block runs before the block ends.
 
     The stream waits for a read that another thread's `use()` block holds back. With `in_driver`, a
-    CUDA stream waits in a host function instead, so that copies are queued on it and chained by
-    events. The simulator then stops other streams too: the block must wait for none, nor allocate.
+    CUDA or OpenCL stream waits in the driver instead, so that copies are queued on it and chained by
+    events. The CUDA simulator then stops other streams too: the block must wait for none, nor allocate.
     """
     if in_driver and is_cuda(stream.device):
         _semaphores.append(semaphore := (ctypes.c_int64 * 8)())
@@ -138,6 +186,13 @@ def hold(stream, in_driver=False):
             yield stream
         finally:
             _libc.sem_post(semaphore)
+    elif in_driver and is_opencl(stream.device):
+        cl = opencl()
+        cl.enqueue_barrier(stream.handle, wait_for=[gate := cl.UserEvent(stream.handle.context)])
+        try:
+            yield stream
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
     else:
         byte = np.zeros(1, np.uint8)  # not from the pool, so that statistics do not see it
         gate = DeviceAddress.from_pointer(byte.ctypes.data, (1,), "uint8", device="cpu", owner=byte)

@@ -9,6 +9,7 @@ import numpy as np
 import oracle
 import pytest
 from oracle import assert_same
+from support import need_pointers, whereabouts
 
 import devaddr
 from devaddr import DeviceAddress
@@ -87,7 +88,7 @@ def test_an_address_that_was_never_written_reads_as_zeros(device):
     partly.write_bytes(b"ab", 7)
     assert partly.read_bytes() == bytes(7) + b"ab" + bytes(1015)
     pointed = fresh()
-    assert pointed.ptr
+    assert whereabouts(pointed)
     assert pointed.read_bytes() == bytes(1024)
 
 
@@ -101,6 +102,7 @@ def test_bytes_are_read_and_written_unconverted(device):
 
 
 def test_the_pointer_is_stable_and_holds_the_device_bytes(device):
+    need_pointers(device)
     address = DeviceAddress((3, 5), "float16", "FRACTAL_NZ", device=device)
     pointer, values = address.ptr, oracle.noise((3, 5), "float16")
     address.sync_host_to_device(values)

@@ -7,6 +7,7 @@ from support import (
     MIB,
     PATIENCE,
     assert_holds,
+    byte_number,
     driver_calls,
     held_stream,
     need_simulator,
@@ -35,7 +36,7 @@ def test_a_mixed_batch_makes_the_round_trip(device):
     ]
     addresses = batch_to_device(iter(items), device).wait()
     for item, address, array in zip(items, addresses, batch_to_host(addresses).wait(), strict=True):
-        assert address.device is device and address.ptr % 64 == 0
+        assert address.device is device and byte_number(address) % 64 == 0
         assert array.shape == np.shape(item) and array.dtype == address.dtype
         assert array.tolist() == address.sync_device_to_host().tolist() == np.asarray(item).tolist()
 

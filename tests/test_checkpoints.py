@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import PATIENCE, assert_holds, fill_kernel, need_simulator, run_script, settled
+from support import PATIENCE, assert_holds, fill_kernel, has_pointers, need_simulator, run_script, settled, whereabouts
 
 from devaddr import FileFormatError, load_weights, save_weights
 
@@ -62,7 +62,8 @@ def test_unchanged_weights_fall_back_on_the_checkpoint_with_no_second_copy(devic
     weights = load_weights(path, device=device)
     assert [address.location for address in weights.values()] == ["file"] * 6 + ["device"] * 2
     for address in weights.values():
-        address.__dlpack__()  # the consumer may have written it, but has not
+        # The borrower may have written it, but has not.
+        address.__dlpack__() if has_pointers(device) else whereabouts(address)
     assert_all_hold(weights)
     stats = device.memory_stats()
     assert (stats.peak, stats.offloaded_host, stats.offloaded_file, written) == (2 * SIZE, 0, 6 * SIZE, [])

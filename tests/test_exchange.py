@@ -17,10 +17,12 @@ from support import (
     driver_calls,
     eventually,
     fill_kernel,
+    has_pointers,
     held_stream,
     hold,
     is_cuda,
     need_cuda,
+    need_pointers,
     need_simulator,
     places,
     ramp,
@@ -80,6 +82,7 @@ def test_numpy_shares_memory_both_ways(wrap):
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (1, 1)])
 def test_scalars_and_empty_tensors_are_exchanged(device, shape):
+    need_pointers(device)
     address = DeviceAddress.from_dlpack(Producer(DeviceAddress.from_host(ramp(shape), device=device)))
     np.testing.assert_array_equal(np.from_dlpack(address, device="cpu"), ramp(shape), strict=True)
 
@@ -145,12 +148,14 @@ def test_no_exit_shows_blocked_bytes_in_the_logical_shape(device):
     address = DeviceAddress.from_host(values, format="NC1HWC0", device=device)
     for logical in (address.sync_device_to_host(), np.asarray(address), pickle.loads(pickle.dumps(address))):
         np.testing.assert_array_equal(np.asarray(logical), values, strict=True)
-    for raw in (np.from_dlpack(address, device="cpu"), DeviceAddress.from_dlpack(Producer(address))):
+    shared = [DeviceAddress.from_dlpack(Producer(address))] if has_pointers(device) else []
+    for raw in (np.from_dlpack(address, device="cpu"), *shared):
         np.testing.assert_array_equal(np.asarray(raw), tiled(values), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e8m0fnu", "float4_e2m1fn", "int4", "float6_e2m3fn"])
 def test_small_types_keep_their_bits_through_a_capsule(device, dtype):
+    need_pointers(device)
     source = DeviceAddress((4,), dtype, device=device)
     source.write_bytes(data := bytes(range(1, 1 + source.nbytes)))
     address = DeviceAddress.from_dlpack(Producer(source))
@@ -158,6 +163,7 @@ def test_small_types_keep_their_bits_through_a_capsule(device, dtype):
 
 
 def test_an_export_keeps_its_memory_after_free_even_if_nobody_consumes_it(device):
+    need_pointers(device)
     before = settled(device).allocated
     with DeviceAddress.from_host(np.uint8([1, 2]), device=device) as address:
         unused, consumer = address.__dlpack__(), DeviceAddress.from_dlpack(Producer(address))
@@ -190,6 +196,7 @@ def test_an_export_to_the_host_waits_for_pending_writes(device):
 
 
 def test_a_copy_is_flagged_and_impossible_requests_are_buffer_errors(device):
+    need_pointers(device)
     address = DeviceAddress.from_host(ramp(3), device=device)
     assert fields(address.__dlpack__(max_version=(1, 0))) == (address.ptr, 0)
     pointer, flags = fields(address.__dlpack__(max_version=(1, 0), copy=True))

@@ -11,10 +11,11 @@ from support import (
     PATIENCE,
     assert_holds,
     background,
+    byte_number,
     driver_calls,
     eventually,
+    has_driver_queues,
     held_stream,
-    is_cuda,
     libcuda,
     need_cuda,
     need_simulator,
@@ -23,6 +24,7 @@ from support import (
     settled,
     still_running,
     tiled,
+    whereabouts,
 )
 
 import devaddr
@@ -52,7 +54,7 @@ def test_live_blocks_are_aligned_and_apart(device):
     for step in range(200):
         size = int(random.choice([1, 63, 257, 5000, 600_000]))
         live[step] = DeviceAddress.from_host(np.full(size, step, np.uint8), device=device)
-        assert live[step].ptr % 64 == 0
+        assert byte_number(live[step]) % 64 == 0
         if len(live) > 20:
             assert_holds(live.pop(victim := random.choice(list(live))), victim)
 
@@ -60,10 +62,10 @@ def test_live_blocks_are_aligned_and_apart(device):
 def test_a_reused_block_shows_nothing_of_its_last_owner(device):
     values = ramp((1, 17, 9, 5), "float16")
     with DeviceAddress.from_host(np.full(tiled(values).nbytes, 0xFF, np.uint8), device=device) as dirty:
-        pointer = dirty.ptr
+        pointer = whereabouts(dirty)
     address = DeviceAddress(values.shape, "float16", "NC1HWC0", device=device)
     address.async_host_to_device(values)
-    assert address.ptr == pointer and address.read_bytes() == tiled(values).tobytes()
+    assert whereabouts(address) == pointer and address.read_bytes() == tiled(values).tobytes()
 
 
 def test_memory_goes_back_when_the_last_pending_copy_ends(device):
@@ -82,7 +84,7 @@ def test_pinned_arrays_are_not_rounded_to_a_power_of_two(device):
     del array
     device.empty_cache()
     row[:] = 1  # a view keeps the memory
-    assert device.memory_stats().pinned - before == (33 * MIB if is_cuda(device) else 0)
+    assert device.memory_stats().pinned - before == (33 * MIB if has_driver_queues(device) else 0)
     del row
     device.empty_cache()
     assert device.memory_stats().pinned == before
@@ -211,7 +213,7 @@ def test_weights_are_loaded_into_few_allocations_and_freed_one_by_one(device, tm
     devaddr.save_weights(path, {name: DeviceAddress.from_host(array, device="cpu") for name, array in arrays.items()})
     before = settled(device).allocated
     weights = devaddr.load_weights(path, device=device)
-    assert set(np.diff(sorted(weight.ptr for weight in weights.values()))) == {600_064}
+    assert set(np.diff(sorted(map(byte_number, weights.values())))) == {600_064}
     weights.pop("layer7").free()
     assert device.memory_stats().allocated == before + 19 * 600_064
     for name, weight in weights.items():

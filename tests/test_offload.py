@@ -20,9 +20,9 @@ from support import (
     driver_calls,
     fill_kernel,
     held_stream,
-    is_cuda,
     libcuda,
     need_cuda,
+    need_pointers,
     need_simulator,
     ramp,
     run_script,
@@ -30,6 +30,7 @@ from support import (
     still_running,
     tiled,
     used_elsewhere,
+    whereabouts,
 )
 
 import devaddr
@@ -201,6 +202,7 @@ def test_offload_waits_for_use_but_a_needless_prefetch_does_not(device):
 
 
 def test_ptr_after_a_pending_offload_is_valid(device):
+    need_pointers(device)
     address = DeviceAddress.from_host(noise(64), device=device)
     with used_elsewhere(address, "r"):
         address.offload()
@@ -254,9 +256,16 @@ def test_strings_are_rewritten_where_they_lie(device, taken, tier):
     assert (address.location, taken(), taken(f"offloaded_{tier}")) == (tier, 0, address.nbytes)
 
 
+def use_briefly(address):
+    with address.use(mode="r"):
+        pass
+
+
 @both_tiers
-@pytest.mark.parametrize("access", [lambda a: a.ptr, lambda a: a.__dlpack__(), lambda a: a.use(mode="r").__enter__()])
+@pytest.mark.parametrize("access", [use_briefly, lambda a: a.ptr, lambda a: a.__dlpack__()])
 def test_use_ptr_and_exports_bring_the_data_back(device, tier, access):
+    if access is not use_briefly:
+        need_pointers(device)
     address = placed(device, ramp(100), tier)
     access(address)
     assert address.location == "device"
@@ -266,6 +275,8 @@ def test_use_ptr_and_exports_bring_the_data_back(device, tier, access):
 @both_tiers
 @pytest.mark.parametrize("writer", ["host", "bytes", "use", "ptr"])
 def test_a_write_after_a_prefetch_outdates_the_offloaded_copy(device, tier, writer):
+    if writer == "ptr":
+        need_pointers(device)
     address = placed(device, np.zeros(64, np.uint8), tier)
     address.prefetch()
     if writer == "host":
@@ -321,6 +332,7 @@ def test_views_and_the_small_tensors_of_a_batch_move_with_their_storage(device):
 
 
 def test_exported_and_foreign_memory_is_refused_with_the_reason(device):
+    need_pointers(device)
     address = DeviceAddress.from_host(ramp(4), device=device)
     capsule = address.__dlpack__()
     with pytest.raises(StateError, match="exported"):
@@ -347,12 +359,12 @@ def test_offloaded_weights_are_copied_into_one_slot_with_no_allocation_or_conver
     values = [sign * ramp((40, 50), "float16") for sign in (1, -1)]
     weights = [placed(device, value, tier, format="FRACTAL_NZ") for value in values]
     slot = DeviceAddress((40, 50), "float16", "FRACTAL_NZ", device=device)
-    pointer, before = slot.ptr, device.memory_stats()
+    pointer, before = whereabouts(slot), device.memory_stats()
     for weight, value in zip(weights, values):
         with devaddr.trace(tmp_path / "trace.json"):
             slot.sync_device_to_device(weight)
         assert '"copy"' in (events := (tmp_path / "trace.json").read_text()) and '"kernel"' not in events
-        assert device.memory_stats()[:2] == before[:2] and (slot.ptr, weight.location) == (pointer, tier)
+        assert device.memory_stats()[:2] == before[:2] and (whereabouts(slot), weight.location) == (pointer, tier)
         assert_holds(slot, value)
 
 
@@ -366,9 +378,10 @@ def test_the_host_tier_does_not_round_up_and_the_device_memory_is_free(device, t
 @needs_proc
 def test_resident_memory_follows_the_data(device):
     script = """
-        import mmap
+        import mmap, time
 
         def resident():
+            time.sleep(0.2 * str(device).startswith("opencl"))  # its driver frees on a thread of its own
             return int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE >> 20
 
         def ones(mib):
@@ -576,8 +589,8 @@ def test_a_failed_device_copy_keeps_the_old_copy(device, taken, tier):
 
 
 def test_a_forked_child_leaves_the_parents_file_alone(device):
-    if is_cuda(device):
-        pytest.skip("CUDA does not survive a fork")
+    if device != "cpu":
+        pytest.skip("drivers do not survive a fork")
     script = """
         import os
         address = DeviceAddress.from_host([1, 2, 3])

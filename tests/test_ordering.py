@@ -9,14 +9,15 @@ from support import (
     background,
     copy_kernel,
     fill_kernel,
+    has_driver_queues,
     held_stream,
-    is_cuda,
-    need_cuda,
+    need_pointers,
     places,
     ramp,
     still_running,
     tiled,
     used_elsewhere,
+    whereabouts,
 )
 
 import devaddr
@@ -145,7 +146,7 @@ def test_a_kernel_runs_between_the_operations_around_it(device):
     with held_stream(device, in_driver=True) as stream:
         src.async_host_to_device(np.full(8, 2, np.uint8), stream=stream)
         launched = background(launch)
-        if is_cuda(device):
+        if has_driver_queues(device):
             launched.result(PATIENCE)  # the stream waits, not the host
         else:
             assert still_running(launched)
@@ -155,7 +156,8 @@ def test_a_kernel_runs_between_the_operations_around_it(device):
 
 
 def test_a_kernel_still_queued_holds_back_readers_and_reuse(device):
-    need_cuda(device)
+    if not has_driver_queues(device):
+        pytest.skip("needs a device with queues")
     address, other = filled(1, device), DeviceAddress((8,), "uint8", device=device)
     with held_stream(device, in_driver=True) as stream:
         with address.use(stream, "w") as pointer:
@@ -164,7 +166,7 @@ def test_a_kernel_still_queued_holds_back_readers_and_reuse(device):
         address.free()
         other.async_host_to_device(np.full(8, 3, np.uint8))
         assert still_running(read)
-    assert read.wait().tolist() == [2] * 8 and other.ptr != pointer
+    assert read.wait().tolist() == [2] * 8 and whereabouts(other) != pointer
     assert_holds(other, 3)
 
 
@@ -252,6 +254,7 @@ def test_a_kernel_finds_zeros_in_an_address_that_was_never_written(device):
 
 
 def test_ptr_waits_for_pending_work(device):
+    need_pointers(device)
     address = filled(1, device)
     before = address.ptr
     with held_stream(device) as stream:

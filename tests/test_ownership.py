@@ -12,6 +12,7 @@ from support import (
     eventually,
     held_stream,
     need_cuda,
+    need_pointers,
     places,
     ramp,
     run_script,
@@ -32,6 +33,7 @@ def owner(device):
 
 
 def test_a_wrapped_pointer_shares_memory_and_keeps_its_owner(device):
+    need_pointers(device)
     owner = DeviceAddress.from_host(np.int32([1, 2, 3, 4]), device=device)
     alive = weakref.ref(owner)
     wrapped = DeviceAddress.from_pointer(owner.ptr + 4, (2,), "int32", device=device, owner=owner)
@@ -44,6 +46,7 @@ def test_a_wrapped_pointer_shares_memory_and_keeps_its_owner(device):
 
 @pytest.mark.parametrize("freed", [False, True])
 def test_the_deleter_runs_once_after_the_last_view_and_the_last_copy(device, owner, freed):
+    need_pointers(device)
     deleted = []
     wrapped = DeviceAddress.from_pointer(owner.ptr, (4,), "int32", device=device, deleter=deleted.append)
     view = wrapped.view((2,), offset=8)
@@ -62,6 +65,8 @@ def test_the_deleter_runs_once_after_the_last_view_and_the_last_copy(device, own
 
 
 def test_a_deleter_may_call_devaddr_and_its_error_is_logged(device, owner, caplog):
+    need_pointers(device)
+
     def deleter(_):
         raise KeyError(owner.sync_device_to_host().tolist())
 
@@ -70,6 +75,7 @@ def test_a_deleter_may_call_devaddr_and_its_error_is_logged(device, owner, caplo
 
 
 def test_a_deleter_may_wait_for_the_stream_whose_copy_let_it_run(device, owner):
+    need_pointers(device)
     deleted = []
 
     def deleter(_):
@@ -84,6 +90,7 @@ def test_a_deleter_may_wait_for_the_stream_whose_copy_let_it_run(device, owner):
 
 
 def test_a_refused_pointer_stays_the_callers(device, owner):
+    need_pointers(device)
     deleted = []
     for error, pointer, options in [
         (devaddr.ArgumentError, 0, {}),

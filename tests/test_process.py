@@ -1,6 +1,6 @@
 """Exit and `fork`, with work pending."""
 
-from support import is_cuda, run_script
+from support import has_pointers, run_script
 
 FORK = """
         import os, sys, warnings
@@ -25,7 +25,7 @@ def test_exit_finishes_pending_copies_and_their_callbacks(device):
     script = """
         import threading
         address, stream = DeviceAddress((1 << 22,), "int32"), device.stream()
-        export, pinned = address.__dlpack__(), device.pinned_empty((1 << 22,), "int32")
+        export, pinned = EXPORT, device.pinned_empty((1 << 22,), "int32")
         gate = DeviceAddress.from_host([0], device="cpu")
         opened = threading.Event()
 
@@ -41,6 +41,7 @@ def test_exit_finishes_pending_copies_and_their_callbacks(device):
         address.async_device_to_host(pinned).add_done_callback(lambda task: print(task.wait().min()))
         print("leaving")
     """
+    script = script.replace("EXPORT", "address.__dlpack__()" if has_pointers(device) else "None")
     assert output(script, device) == ["leaving", "7"]
 
 
@@ -53,7 +54,7 @@ def test_a_failure_that_nobody_saw_is_logged_at_exit(device):
     assert result.returncode == 0 and result.stderr.count("nothing waited for it: 300 at index") == 1
 
 
-def test_a_forked_child_works_on_cpu_and_is_refused_on_cuda(device):
+def test_a_forked_child_works_on_cpu_and_is_refused_on_a_driver(device):
     script = """
         on_cpu, on_device = DeviceAddress((1 << 20,), "int32", device="cpu"), DeviceAddress.from_host([1, 2])
         on_cpu.async_host_to_device(np.full(1 << 20, 7, "int64"))
@@ -71,7 +72,7 @@ def test_a_forked_child_works_on_cpu_and_is_refused_on_cuda(device):
         in_child(child)
         print(np.asarray(on_cpu).min(), np.asarray(on_device))
     """
-    in_child = "True" if is_cuda(device) else "[1 2]"
+    in_child = "[1 2]" if device == "cpu" else "True"
     assert output(FORK + script, device) == ["7", in_child, in_child, "7 [1 2]"]
 
 

@@ -10,11 +10,13 @@ from support import (
     assert_holds,
     background,
     held_stream,
+    need_pointers,
     need_simulator,
     run_script,
     settled,
     still_running,
     used_elsewhere,
+    whereabouts,
 )
 
 from devaddr import DeviceAddress, OutOfMemoryError
@@ -86,6 +88,7 @@ def test_a_new_limit_waits_for_pending_work_in_either_tier(device, limit):
 
 
 def test_a_refused_limit_leaves_the_old_one(device, limit, tmp_path):
+    need_pointers(device)
     limit(2)
     anchored = filled(device, 0)
     assert anchored.ptr
@@ -124,6 +127,7 @@ def test_spare_host_copies_go_before_offloaded_data(device, limit):
 
 
 def test_what_cannot_move_stays_and_is_named_in_the_error(device, limit):
+    need_pointers(device)
     limit(7)
     in_use, exported, known, idle = (filled(device, byte, units) for byte, units in enumerate([1, 2, 3, 1]))
     capsule, pointer = exported.__dlpack__(), known.ptr
@@ -163,6 +167,7 @@ def test_without_spill_nothing_moves_unasked(device, limit):
 
 @pytest.mark.parametrize("access", ["ptr", "__cuda_array_interface__"])
 def test_a_refused_pointer_does_not_anchor_the_address(device, limit, access):
+    need_pointers(device)
     address = filled(device, 0)
     limit(0)
     with pytest.raises((OutOfMemoryError, AttributeError)):
@@ -226,9 +231,9 @@ def test_threads_that_want_the_same_address_share_its_room(device, limit):
     limit(1)
     wanted, other = filled(device, 0), filled(device, 1)
     with used_elsewhere(other, "r"):
-        pointers = [background(lambda: wanted.ptr) for _ in range(2)]
+        pointers = [background(whereabouts, wanted) for _ in range(2)]
         assert all(map(still_running, pointers))
-    assert [pointer.result(PATIENCE) for pointer in pointers] == [wanted.ptr] * 2
+    assert [pointer.result(PATIENCE) for pointer in pointers] == [whereabouts(wanted)] * 2
 
 
 def test_threads_under_a_tight_limit_keep_their_values(device, limit):

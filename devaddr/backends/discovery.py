@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 GROUP = "devaddr.backends"
-BUILT_IN = ("cpu", "cuda")
+BUILT_IN = ("cpu", "cuda", "opencl")
 
 _KIND = re.compile("[a-z][a-z0-9_]*")
 _registered: dict[str, type[Backend]] = {}
@@ -79,6 +79,16 @@ def load(kind: str) -> type[Backend]:
         with blamed_on(f"the plug-in {_describe(entry)}", always=True):
             register(kind, entry.load())
     return _registered[kind]
+
+
+def _load_plugins() -> None:
+    """For the formats that they bring. Those that fail are reported where devices are listed."""
+    for kind in (kind for kind in _installed() if kind not in BUILT_IN):
+        with contextlib.suppress(DeviceError):
+            load(kind)
+
+
+catalogue.providers.append(_load_plugins)
 
 
 def ignored() -> dict[str, str]:

@@ -107,7 +107,7 @@ class Backend(ABC):
     # Optional: faster copies.
 
     def allocate_pinned(self, nbytes: int) -> Array | None:
-        """Host memory that the device copies to and from fastest. Raises `MemoryError`."""
+        """Host memory that the device copies to and from fastest, aligned to a page. Raises `MemoryError`."""
         return None
 
     def free_pinned(self, memory: Array) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -40,10 +41,13 @@ def _shipped() -> dict[str, Definition]:
 
 
 _registered: dict[str, Definition] = {}
+providers: list[Callable[[], object]] = []  # each may register more; called only for a listing or an unknown name
 
 
 def formats() -> list[str]:
     """The names in the catalogue, then the registered ones. Any blocked oneDNN tag works too."""
+    for provide in providers:
+        provide()
     return [entry.name for entry in (*_shipped().values(), *_registered.values())]
 
 
@@ -85,6 +89,8 @@ def lookup(name: object) -> Definition:
     import difflib
 
     names = {known.lower(): known for known in formats()}
+    if found := find(name):  # a provider had it
+        return found
     close = difflib.get_close_matches(name.lower(), names, 1, cutoff=0.4)
     hint = f"did you mean {names[close[0]]!r}?" if close else "devaddr.formats() lists the names"
     raise FormatError(f"unknown format {name!r}; {hint}")

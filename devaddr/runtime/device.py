@@ -53,6 +53,7 @@ class Device:
         self._shares_host = False  # whether its memory is the host's
         self._staging.ceiling = STAGING_LIMIT
         self._pins = type(backend).allocate_pinned is not Backend.allocate_pinned
+        self._has_pointers = type(backend).pointer is not Backend.pointer
         # Apart, so that a blocking call never lands behind what a user left on a stream's handle.
         self._spare_queues: deque[Queue] = deque()
         self._spare_streams: deque[Queue] = deque()

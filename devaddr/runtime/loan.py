@@ -23,13 +23,13 @@ def pointer_now(region: Region, *, exported: bool = False) -> int:
 
     The data stays there until it is offloaded by name; if `exported`, for good.
     """
+    if not region.storage.device._has_pointers:
+        raise DeviceError(f"{region.storage.device} has no pointers; use() yields its buffer")
     with borrow(region, None, "r" if region.storage.read_only else "rw") as pointer:
-        if not isinstance(pointer, int):
-            raise DeviceError(f"{region.storage.device} has no pointers; use() yields its buffer")
         with LOCK:
             region.storage.pointer_is_known = True
             region.storage.exports += exported
-        return pointer
+        return int(pointer)
 
 
 @contextlib.contextmanager
