@@ -1,4 +1,4 @@
-"""Tensor storage for deep-learning frameworks. The names in `__all__` are public; modules are not."""
+"""Tensor storage for deep-learning frameworks. Public are the names in `__all__`, and `devaddr.testing`."""
 
 import pkgutil
 

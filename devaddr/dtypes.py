@@ -139,6 +139,13 @@ def resolve(spec: DTypeLike) -> DType:
     return dtype
 
 
+def every() -> list[DType]:
+    """The rows that the installed NumPy and ml_dtypes can hold."""
+    import ml_dtypes
+
+    return [row for name, row in _TABLE.items() if row is STRING or hasattr(np, name) or hasattr(ml_dtypes, name)]
+
+
 def _parse(spec: Any) -> DType:
     given = spec
     if isinstance(spec, str) or type(spec).__module__ == "torch":

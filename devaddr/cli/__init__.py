@@ -10,11 +10,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from devaddr import __version__
-from devaddr.cli import bench, convert, demo, formats, info
+from devaddr.cli import bench, conformance, convert, demo, formats, info
 from devaddr.cli.output import complain
 from devaddr.errors import ArgumentError, Error
 
-COMMANDS = {"info": info, "formats": formats, "convert": convert, "demo": demo, "bench": bench}
+COMMANDS = {
+    "info": info,
+    "formats": formats,
+    "convert": convert,
+    "demo": demo,
+    "bench": bench,
+    "conformance": conformance,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,33 @@
+# The steps for OpenCL and plug-ins. Sourced by `run`.
+
+opencl_driver() {
+  if [[ ! -e /etc/OpenCL/vendors/pocl.icd ]]; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends pocl-opencl-icd
+  fi
+}
+
+# on_top_of_tools NAME PACKAGE...: an environment with those packages too, which other steps do not see.
+on_top_of_tools() {
+  local env=$work/$1 packages='import site; print(site.getsitepackages()[0])'
+  shift
+  rm -rf "$env"
+  python3 -m venv --without-pip "$env"
+  "$python" -c "$packages" >"$("$env/bin/python" -c "$packages")/tools.pth"
+  "$env/bin/python" -m pip install -q "$@"
+}
+
+# The suite includes conformance, as it does on cpu and CUDA. The simulator is there for copies to CUDA.
+opencl() {
+  on_top_of_tools opencl "$(echo "$work"/dist/*.whl)[opencl]"
+  local python=$work/opencl/bin/python
+  "$python" -m pytest --device opencl:0 -k opencl
+  "$cudasim" "$python" -m pytest --device opencl:0 tests/test_opencl.py -k every_other_device
+}
+
+# The porting guide's backend, as a package of its own. -P keeps the checkout off the path.
+plugin() {
+  on_top_of_tools plugin ./docs/examples/toy-backend
+  "$work/plugin/bin/python" -P -m devaddr info | grep '^toy:1 '
+  "$work/plugin/bin/python" -P -m devaddr conformance toy:0
+}

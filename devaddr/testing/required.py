@@ -1,0 +1,196 @@
+"""The promises that every backend makes."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import mmap
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from devaddr.backends.protocol import Buffer, Position, Queue
+from devaddr.testing.rig import MARGIN, MIB, RANGES, Broken, NotOffered, Rig, require, same
+
+_TOO_LARGE_TO_CACHE = 33 * MIB  # for malloc, whose cache would look like a leak
+_GRACE = 0.5  # seconds in which work that outlives its event is expected to show
+
+
+def _keep_busy(rig: Rig, queue: Queue, buffer: Buffer) -> None:
+    """Queue enough work on a buffer of 2 MiB that whatever does not wait for it overtakes it."""
+    filler = rig.noise(2 * MIB)
+    for _ in range(16):
+        rig.backend.upload(queue, Position(buffer, 0), filler)
+
+
+def events(rig: Rig) -> None:
+    """An event fires only after the work that was queued before it."""
+    buffer = rig.allocate(2 * MIB)
+    for _ in range(8):
+        data, landing = rig.noise(4096), rig.noise(4096)
+        _keep_busy(rig, rig.queue, buffer)
+        rig.backend.upload(rig.queue, Position(buffer, 0), data)
+        rig.backend.download(rig.queue, landing, Position(buffer, 0))
+        rig.finish(rig.queue)
+        if (seen := landing.tobytes()) != data.tobytes():  # too early, or wrong for good?
+            time.sleep(_GRACE)
+            rig.finish(rig.queue)
+            require(landing.tobytes() == seen, "a download was still writing after the event behind it had fired")
+            return
+
+
+def download(rig: Rig) -> None:
+    """`download` fills its whole array, and writes nothing beside it."""
+    for offset, nbytes in RANGES:
+        data = rig.noise(offset + nbytes)
+        buffer, around = rig.holding(data), rig.noise(nbytes + 2 * MARGIN)
+        expected = around.copy()
+        expected[MARGIN:-MARGIN], around[MARGIN:-MARGIN] = data[offset:], ~data[offset:]
+        rig.backend.download(rig.queue, around[MARGIN:-MARGIN], Position(buffer, offset))
+        rig.finish(rig.queue)
+        what = f"download of {nbytes} bytes from offset {offset}, after an upload to offset 0"
+        same(around[MARGIN:-MARGIN], data[offset:], what)
+        same(around, expected, f"the host memory around a {what}")
+
+
+def upload(rig: Rig) -> None:
+    """`upload` writes exactly its range, from any host array."""
+    for offset, nbytes in RANGES:
+        data = rig.noise(nbytes + 1)[1:]  # not aligned
+        data.flags.writeable = False
+        rig.expect_write("upload", offset, data, partial(rig.backend.upload, rig.queue, src=data))
+
+
+def distinct_buffers(rig: Rig) -> None:
+    """Buffers that are alive together share no byte."""
+    sizes = (1, 4096, 100, 2 * MIB, 4096, 4097, 65536, 2 * MIB, 256)
+    buffers = [(rig.allocate(nbytes), rig.noise(nbytes)) for nbytes in sizes]
+    for buffer, data in buffers:
+        rig.backend.upload(rig.queue, Position(buffer, 0), data)
+    for number, (buffer, data) in enumerate(buffers):
+        rig.backend.download(rig.queue, landing := rig.noise(data.size), Position(buffer, 0))
+        rig.finish(rig.queue)
+        same(landing, data, f"buffer {number} of {len(sizes)}, of {data.size} bytes, after the later ones were written")
+
+
+def copy(rig: Rig) -> None:
+    """`copy` writes exactly its range, between two buffers or within one."""
+    for (offset, nbytes), (start, _) in zip(RANGES, reversed(RANGES)):
+        data = rig.noise(start + nbytes)
+        source = Position(rig.holding(data), start)
+        rig.expect_write("copy", offset, data[start:], partial(rig.backend.copy, rig.queue, src=source, nbytes=nbytes))
+    buffer = rig.holding(data := rig.noise(2002))
+    rig.backend.copy(rig.queue, Position(buffer, 1001), Position(buffer, 0), 1001)
+    same(rig.read(buffer, 2002), np.tile(data[:1001], 2), "copy of one half of a buffer to the other")
+
+
+def zero(rig: Rig) -> None:
+    """`zero` clears exactly its range."""
+    for offset, nbytes in RANGES:
+        clear = partial(rig.backend.zero, rig.queue, nbytes=nbytes)
+        rig.expect_write("zero", offset, np.zeros(nbytes, np.uint8), clear)
+
+
+def queue_order(rig: Rig) -> None:
+    """The work of one queue runs in order."""
+    backend, queue = rig.backend, rig.queue
+    first, second = (Position(rig.allocate(MIB), 0) for _ in range(2))
+    rounds = [(rig.noise(MIB), rig.noise(MIB)) for _ in range(4)]
+    for data, landing in rounds:
+        backend.upload(queue, first, data)
+        backend.copy(queue, second, first, MIB)
+        backend.zero(queue, first, MIB)
+        backend.download(queue, landing, second)
+    rig.finish(queue)
+    for data, landing in rounds:
+        same(landing, data, "upload, copy, zero and download with no wait between them")
+
+
+def wait(rig: Rig) -> None:
+    """`wait` holds a queue until an event of another has fired, which may be waited for many times."""
+    backend, writer, reader = rig.backend, rig.queue, rig.new_queue()
+    if writer is None:
+        raise NotOffered("the device has no queues")
+    require(len({writer, reader}) == 2, "create_queue gave the same queue twice")
+    buffer = rig.allocate(2 * MIB)
+    for _ in range(8):
+        data, landing = rig.noise(4096), rig.noise(4096)
+        _keep_busy(rig, writer, buffer)
+        backend.upload(writer, Position(buffer, 0), data)
+        require((event := backend.record(writer)) is not None, "record gave no event, though the device has queues")
+        backend.wait(reader, event)
+        backend.download(reader, landing, Position(buffer, 0))
+        rig.finish(reader)
+        same(landing, data, "download on a queue that waits for an upload on another")
+        backend.synchronize(event)
+        backend.wait(reader, event)
+        backend.synchronize(event)
+
+
+def threads(rig: Rig) -> None:
+    """Any thread may call any method, also while others work on other parts of the same buffer."""
+    backend, nbytes = rig.backend, 50_176
+    shared = rig.allocate(4 * nbytes)
+
+    def work(number: int) -> None:
+        with Rig(rig.device) as own:
+            part = Position(shared, number * nbytes)
+            for _ in range(16):
+                data, landing, buffer = own.noise(nbytes), own.noise(nbytes), backend.allocate(nbytes)
+                data[::2] = number
+                backend.upload(own.queue, Position(buffer, 0), data)
+                backend.copy(own.queue, part, Position(buffer, 0), nbytes)
+                backend.download(own.queue, landing, part)
+                own.finish(own.queue)
+                backend.free(buffer)
+                same(landing, data, "a round trip on one of four threads")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+def _resident() -> int:
+    """The host memory of this process, where the system tells."""
+    gc.collect()
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return 0
+
+
+def free(rig: Rig) -> None:
+    """`free` gives the memory back."""
+    backend, capacity = rig.backend, rig.backend.capacity
+    data = np.ones(min(_TOO_LARGE_TO_CACHE, (capacity or 1 << 60) // 8), np.uint8)
+
+    def cycle(nbytes: int, count: int, touch: bool) -> None:
+        for number in range(count):
+            try:
+                buffer = backend.allocate(nbytes)
+            except MemoryError:
+                raise Broken(f"no memory for {nbytes} bytes, after {number} such buffers were freed") from None
+            if touch:
+                backend.upload(rig.queue, Position(buffer, 0), data)
+                rig.finish(rig.queue)
+            backend.free(buffer)
+
+    cycle(data.size, 1, touch=True)  # whatever the driver keeps, it has now
+    before = _resident()
+    cycle(data.size, 6, touch=True)
+    grown = _resident() - before
+    require(
+        grown < 4 * _TOO_LARGE_TO_CACHE,
+        f"the process grew by {grown} bytes while 6 buffers of {data.size} came and went",
+    )
+    if capacity:  # several times over, since a device may have more memory than one buffer can
+        cycle(capacity // 16, 80, touch=False)
+
+
+def out_of_memory(rig: Rig) -> None:
+    """A request that cannot be met raises `MemoryError`, and does no harm."""
+    with contextlib.suppress(MemoryError):
+        rig.allocate(1 << 60)
+        raise Broken("allocate returned a buffer of 2**60 bytes")
+    same(rig.read(rig.holding(data := rig.noise(256)), 256), data, "a round trip after a refused allocation")

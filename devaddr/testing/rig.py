@@ -1,0 +1,115 @@
+"""`Rig`: a backend with the runtime taken off, and the means to see what it did to memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from devaddr.backends.protocol import Backend, Buffer, Position, Queue
+from devaddr.dtypes import Array
+from devaddr.runtime.device import Device
+
+MIB = 1 << 20
+MARGIN = 64  # bytes after those that matter, so that a copy that falls short fails only its own check
+# (offset, nbytes): single bytes, odd ends, both sides of a page, and more than one chunk of anything.
+RANGES = ((0, 1), (1, 1), (0, 256), (3, 61), (64, 4096), (255, 4097), (4093, 65539), (16, MIB + 48))
+
+_abandoned: list[Rig] = []  # a broken backend may still be working on their memory
+
+
+class Broken(Exception):
+    """The promise was not kept."""
+
+
+class NotOffered(Exception):
+    """The promise is about an optional part, which the backend lacks."""
+
+
+class Rig:
+    """Its buffers are freed when the `with` block ends well."""
+
+    def __init__(self, device: Device, thorough: bool = False) -> None:
+        self.device, self.backend, self.thorough = device, device._backend, thorough
+        self.random = np.random.default_rng(0)
+        self._buffers: list[Buffer] = []
+        self._queues: list[Queue] = []
+        self._arrays: list[Array] = []
+
+    def __enter__(self) -> Rig:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        if kind not in (None, NotOffered):
+            _abandoned.append(self)
+            return
+        for queue in self._queues:
+            self.finish(queue)
+        self.device._spare_queues.extend(self._queues)
+        while self._buffers:
+            self.backend.free(self._buffers.pop())
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self.backend), method) is not getattr(Backend, method)
+
+    def new_queue(self) -> Queue:
+        self._queues.append(queue := self.device._borrow_queue())
+        return queue
+
+    @cached_property
+    def queue(self) -> Queue:
+        return self.new_queue()
+
+    def finish(self, queue: Queue) -> None:
+        if (event := self.backend.record(queue)) is not None:
+            self.backend.synchronize(event)
+
+    def noise(self, nbytes: int) -> Array:
+        """Bytes that are never zero, and that live as long as the rig."""
+        words = self.random.bit_generator.random_raw(-(-nbytes // 8))
+        self._arrays.append(array := np.maximum(words.view(np.uint8)[:nbytes], 1))
+        return array
+
+    def allocate(self, nbytes: int) -> Buffer:
+        self._buffers.append(buffer := self.backend.allocate(nbytes))
+        return buffer
+
+    def holding(self, data: Array) -> Buffer:
+        """A new buffer that starts with `data`."""
+        padded = self.noise(data.size + 2 * MARGIN)
+        padded[: data.size] = data
+        buffer = self.allocate(padded.size)
+        self.backend.upload(self.queue, Position(buffer, 0), padded)
+        self.finish(self.queue)
+        return buffer
+
+    def read(self, buffer: Buffer, nbytes: int) -> Array:
+        """The start of a buffer from `holding`."""
+        landing = self.noise(nbytes + MARGIN)
+        self.backend.download(self.queue, landing, Position(buffer, 0))
+        self.finish(self.queue)
+        return landing[:nbytes]
+
+    def expect_write(self, what: str, offset: int, data: Array, write: Callable[[Position], object]) -> None:
+        """`write` must put `data` at the position that it is given, and change nothing else."""
+        expected = self.noise(offset + data.size + MARGIN)
+        inside = expected[offset : offset + data.size]
+        inside[:] = ~data  # so that every byte that is missed shows
+        buffer = self.holding(expected)
+        write(Position(buffer, offset))
+        inside[:] = data
+        same(self.read(buffer, expected.size), expected, f"{what} of {data.size} bytes at offset {offset}")
+
+
+def same(found: Array | bytes, expected: Array | bytes, what: str) -> None:
+    ours, theirs = (np.frombuffer(x if isinstance(x, bytes) else x.tobytes(), np.uint8) for x in (found, expected))
+    require(ours.size == theirs.size, f"{what}: {ours.size} bytes, not {theirs.size}")
+    if (wrong := np.flatnonzero(ours != theirs)).size:
+        at = wrong[0]
+        raise Broken(f"{what}: byte {at} is {ours[at]:#04x}, not {theirs[at]:#04x} ({wrong.size} wrong in all)")
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Broken(otherwise)

@@ -1,0 +1,189 @@
+"""The conformance suite passes sound backends, and blames the right promise of each broken one."""
+
+import json
+import runpy
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from devaddr import backends, cli, engine, testing
+from devaddr.backends import Position
+
+pytestmark = pytest.mark.usefixtures("own_backends")
+
+toy = runpy.run_path(str(Path(__file__).resolve().parents[1] / "docs/examples/toy-backend/devaddr_toy.py"))
+Toy = toy["ToyBackend"]
+
+
+class Slow(Toy):
+    """Uploads take a moment, as on a bus, so that what overtakes them always does."""
+
+    def upload(self, queue, dst, src):
+        queue.launch(time.sleep, 0.002 * (src.size == 2 << 20))
+        super().upload(queue, dst, src)
+
+
+class EarlyEvent(Slow):
+    def record(self, queue):
+        return toy["DriverStream"]().launch(lambda: None)
+
+
+class IgnoredWait(Slow):
+    def wait(self, queue, event):
+        pass
+
+
+class ShortUpload(Toy):
+    def upload(self, queue, dst, src):
+        super().upload(queue, dst, src[:-1])
+
+
+class ShortDownload(Toy):
+    def download(self, queue, dst, src):
+        super().download(queue, dst[:-1], src)
+
+
+class ShortCopy(Toy):
+    def copy(self, queue, dst, src, nbytes):
+        super().copy(queue, dst, src, nbytes - 1)
+
+
+class CopyWithoutOffset(Toy):
+    def copy(self, queue, dst, src, nbytes):
+        super().copy(queue, dst, Position(src.buffer, 0), nbytes)
+
+
+class LongZero(Toy):
+    def zero(self, queue, dst, nbytes):
+        super().zero(queue, dst, nbytes + -nbytes % 4)
+
+
+class Overlapping(Toy):
+    """Each block starts on the last byte of the one before."""
+
+    def __init__(self, index):
+        super().__init__(index)
+        self.arena, self.end = np.empty(64 << 20, np.uint8), 0
+
+    def allocate(self, nbytes):
+        self.driver.blocks[handle := next(self.driver.handles)] = self.arena[self.end : self.end + nbytes]
+        self.end += nbytes - 1
+        return handle
+
+
+class HostLeak(Toy):
+    capacity, kept = None, ()
+
+    def free(self, buffer):
+        self.kept += (self.driver.blocks[buffer],)
+        super().free(buffer)
+
+
+class DeviceLeak(Toy):
+    """Loses the device's memory, which the process does not show."""
+
+    def free(self, buffer):
+        with self.driver.lock:
+            self.driver.blocks[buffer] = np.broadcast_to(np.uint8(0), self.driver.blocks[buffer].shape)
+
+
+class WrongError(Toy):
+    def allocate(self, nbytes):
+        if nbytes > self.capacity:
+            raise RuntimeError("error 207001")
+        return super().allocate(nbytes)
+
+
+class Converting(Toy):
+    def converts(self):
+        return True
+
+    def convert(self, queue, plan, dst, src, saturate, flag):
+        def kernel():
+            to, source, word = (at and self.driver.window(*at, 1) for at in (dst, src, flag))
+            if engine.run(plan, to, source, saturate) and flag:
+                word[0] = 1
+
+        queue.launch(kernel)
+
+
+class NoFlag(Converting):
+    def convert(self, queue, plan, dst, src, saturate, flag):
+        super().convert(queue, plan, dst, src, saturate, None)
+
+
+class NoSaturation(Converting):
+    def convert(self, queue, plan, dst, src, saturate, flag):
+        super().convert(queue, plan, dst, src, False, flag)
+
+
+class NoPadding(Converting):
+    def convert(self, queue, plan, *rest):
+        super().convert(queue, backends.Plan(plan.src, plan.dst, plan.copies), *rest)
+
+
+class FalsePeer(Toy):
+    def reaches(self, other):
+        return isinstance(other, FalsePeer)
+
+
+def with_status(status, results):
+    return [result.name for result in results if result.status == status]
+
+
+def test_the_device_conforms(device):
+    assert [result for result in testing.check(device) if result.status in ("broken", "unchecked")] == []
+
+
+def test_the_command_passes_a_backend_that_converts(capsys):
+    backends.register("sound", Converting)
+    assert cli.main(["conformance", "sound:1", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    absent = [result["name"] for result in report["results"] if result["status"] != "kept"]
+    assert report["conforms"] and absent == ["pinned", "peers", "host_view", "pointers", "foreign_queues"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "promise", "evidence"),
+    [
+        (EarlyEvent, "events", "still writing"),
+        (IgnoredWait, "wait", "waits for an upload"),
+        (ShortUpload, "upload", "upload of 1 bytes at offset 0: byte 0"),
+        (ShortDownload, "download", "download of 1 bytes"),
+        (ShortCopy, "copy", "copy of 1 bytes"),
+        (CopyWithoutOffset, "copy", "copy of 1 bytes"),
+        (LongZero, "zero", "byte 1 is 0x00"),
+        (Overlapping, "distinct_buffers", "buffer 0 of"),
+        (HostLeak, "free", "the process grew"),
+        (DeviceLeak, "free", "buffers were freed"),
+        (WrongError, "out_of_memory", "RuntimeError: error 207001 (in allocate"),
+        (NoFlag, "casts", "clear despite overflow"),
+        (NoSaturation, "casts", "saturating"),
+        (NoPadding, "layouts", "to NC1HWC0"),
+        (FalsePeer, "peers", ""),
+    ],
+)
+def test_a_broken_backend_is_blamed_for_the_promise_it_breaks(backend, promise, evidence):
+    backends.register("broken", backend)
+    results = testing.check("broken")
+    assert with_status("broken", results) == [promise]
+    assert evidence in next(result.detail for result in results if result.name == promise)
+    assert "formats" in with_status("unchecked", results)
+
+
+def test_the_command_reports_a_hang_and_fails(capsys):
+    release = threading.Event()
+    backends.register("stuck", type("Stuck", (Toy,), {"allocate": lambda self, nbytes: release.wait() / 0}))
+    assert cli.main(["conformance", "stuck", "--timeout", "0.05"]) == 1
+    release.set()
+    text = capsys.readouterr().out
+    assert "did not end within 0.05 s" in text and text.endswith("stuck:0 breaks: events\n")
+
+
+@pytest.mark.parametrize("arguments", [["nonesuch"], ["cpu", "--timeout", "0"]])
+def test_the_command_refuses_bad_arguments(arguments, capsys):
+    assert cli.main(["conformance", *arguments]) == 2
+    assert capsys.readouterr().err.startswith("devaddr: error: ")
