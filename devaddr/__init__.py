@@ -1,6 +1,8 @@
 """Tensor storage for deep-learning frameworks. Public are the names in `__all__`, and `devaddr.testing`."""
 
+import importlib
 import pkgutil
+from typing import Any
 
 # After `pip install .`, a checkout would otherwise hide the installed package and its compiled core.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -8,6 +10,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from devaddr import backends
 from devaddr.address import DeviceAddress
 from devaddr.batch import batch_to_device, batch_to_host
+from devaddr.dumps import load_dump
 from devaddr.engine import set_num_threads
 from devaddr.errors import (
     ArgumentError,
@@ -56,9 +59,11 @@ __all__ = [
     "backends",
     "batch_to_device",
     "batch_to_host",
+    "debug",
     "device",
     "devices",
     "formats",
+    "load_dump",
     "load_weights",
     "pack",
     "register_format",
@@ -67,5 +72,12 @@ __all__ = [
     "trace",
     "unpack",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "debug":  # imported on first use
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _process.install()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from devaddr import dtypes
 from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
 from devaddr.errors import ArgumentError, DTypeError
+from devaddr.files.atomic import PathLike
 from devaddr.layout.format import Format, FormatLike, ShapeLike, as_format, as_shape
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.runtime import registry
@@ -19,7 +21,7 @@ from devaddr.runtime.loan import borrow, pointer_now
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.storage import Location, Storage
 from devaddr.runtime.task import Task
-from devaddr.transfer import exchange, host, pickling, strings
+from devaddr.transfer import dumping, exchange, host, pickling, strings
 from devaddr.transfer.contents import Contents, contents_for
 
 
@@ -258,6 +260,19 @@ class DeviceAddress:
     def prefetch(self) -> Task[None]:
         """Bring offloaded data back to the device. Room for it is made before this returns."""
         return self.device._residency.move(self._contents.live().storage, "device")
+
+    def dump(self, path: PathLike, *, raw: bool = False, dtype: DTypeLike = None) -> Path:
+        """Write a .npy file of the logical values, or with `raw` of the device bytes, and return its path.
+
+        In a directory, the file is named after the address. It appears whole or not at all, and
+        offloaded data stays where it is.
+        """
+        region, own = self._contents.live(), self._contents.layout
+        layout = _layout(own.shape, own.dtype if dtype is None else dtype, own.format)
+        dtypes.check_cast(own.dtype, layout.dtype)
+        target = dumping.dump_path(path, self._name)
+        dumping.write(target, region, layout, bool(raw), {} if self._name is None else {"name": self._name})
+        return target
 
     def free(self) -> None:
         """Let go of the memory, once pending copies and views are done with it. Later use raises."""

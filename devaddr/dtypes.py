@@ -165,6 +165,11 @@ def _parse(spec: Any) -> DType:
     raise DTypeError(f"unsupported dtype {given!r}; {hint}")
 
 
+def part(dtype: DType) -> DType:
+    """The type of each half of a complex number; any other type itself."""
+    return _TABLE[f"{dtype.name.partition('complex')[0]}float{dtype.bits}"] if dtype.kind == "complex" else dtype
+
+
 def check_cast(src: DType, dst: DType) -> None:
     if src.kind == "complex" and dst.kind != "complex":
         raise DTypeError(f"cannot cast {src} to {dst}: it would drop the imaginary part; pass .real")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from devaddr import __version__
-from devaddr.cli import bench, conformance, convert, demo, formats, info
+from devaddr.cli import bench, conformance, convert, demo, diff, formats, info, inspect
 from devaddr.cli.output import complain
 from devaddr.errors import ArgumentError, Error
 
@@ -18,10 +19,13 @@ COMMANDS = {
     "info": info,
     "formats": formats,
     "convert": convert,
+    "inspect": inspect,
+    "diff": diff,
     "demo": demo,
     "bench": bench,
     "conformance": conformance,
 }
+_TABULAR = (formats, convert, inspect, diff)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,13 +41,18 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in COMMANDS.items():
         command = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        style = command.add_mutually_exclusive_group()
+        style.add_argument("--json", action="store_true", help="print the result as JSON")
+        if module in _TABULAR:
+            style.add_argument("--csv", action="store_true", help="print the table as CSV")
         command.set_defaults(run=module.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return the exit status. A failure is one line on stderr, and status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a tensor's name may be beyond the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = _parser().parse_args(argv)
         status = args.run(args) or 0

@@ -1,9 +1,12 @@
-"""Convert the tensors of a safetensors or .npy file to other formats and dtypes."""
+"""Convert the tensors of a file or a run to other formats and dtypes."""
 
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
@@ -12,11 +15,14 @@ import numpy as np
 from devaddr import dtypes
 from devaddr.cli import sources
 from devaddr.cli.arguments import choose, parse_format, rule_of, selects
-from devaddr.cli.output import complain, print_json, printable, progress
+from devaddr.cli.output import complain, print_csv, print_json, printable, progress
 from devaddr.dtypes import STRING, Array, Overflow
-from devaddr.errors import ArgumentError
+from devaddr.errors import ArgumentError, FileFormatError
 from devaddr.files import npy, safetensors
 from devaddr.files.atomic import replacing
+from devaddr.files.detect import place_metadata
+from devaddr.files.found import Found
+from devaddr.files.names import file_stem
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, byte_layout, device_layout
 from devaddr.runtime.memory import FileMemory, PlainFile, Tensor
@@ -32,28 +38,60 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "match wins: --dtype fp16 --format 4d=FRACTAL_Z --format fc.weight=FRACTAL_NZ"
     )
     add = parser.add_argument
-    add("input", help="a safetensors or .npy file")
-    add("output", help="a name that ends in .safetensors or .npy; it may be the input")
+    add("input", help=sources.KINDS)
+    add("output", help="a name that ends in .safetensors or .npy, which may be the input, or in / for a directory")
     repeated: dict[str, Any] = {"action": "append", "default": []}
     add("--format", type=rule_of(parse_format), metavar="[WHICH=]FORMAT", help="default: logical order", **repeated)
     add("--dtype", type=rule_of(dtypes.resolve), metavar="[WHICH=]DTYPE", help="default: unchanged", **repeated)
     add("--only", metavar="WHICH", help="leave the other tensors out", **repeated)
     add("--overflow", choices=get_args(Overflow), default="warn", help="for values that do not fit (default: warn)")
-    sources.configure(parser)
+    sources.configure(parser, "--from-")
 
 
-def run(args: argparse.Namespace) -> None:
-    if not (framing := _FRAMINGS.get(Path(args.output).suffix.lower())):
-        raise ArgumentError(f"{args.output}: the output's name must end in {' or '.join(_FRAMINGS)}")
-    with sources.opened(args.input, args) as source:
-        tensors = _targets(source, args)
-        overflowed = _write(args.output, source, tensors, framing(tensors, source.metadata), args.overflow)
+def run(args: argparse.Namespace) -> int:
+    to_folder = args.output.endswith(os.sep) or os.path.isdir(args.output)
+    framing = _FRAMINGS.get(Path(args.output).suffix.lower())
+    if not to_folder and not framing:
+        raise ArgumentError(f"{args.output}: the output's name must end in {', '.join(_FRAMINGS)} or {os.sep}")
+    source = sources.opened(args.input, args)
+    found = {
+        name: replace(item.source, place=item.place)
+        for name, item in source.labelled().items()
+        if isinstance(item.source, Found)
+    }
+    if not found and (source.errors or source.items or os.path.isdir(args.input)):
+        raise FileFormatError(next(iter(source.errors), f"{args.input} holds the values of no tensor"))
+    tensors = _targets(found, source.lone, args)
+    with progress(sum(nbytes for _, nbytes in tensors.values())) as bar:
+        write = partial(_write, found, args.overflow, bar.update)
+        if framing and not to_folder:
+            metadata = {} if os.path.isdir(args.input) else next((each.metadata for each in found.values()), {})
+            overflowed = write(args.output, tensors, framing(tensors, metadata), durable=True)
+        else:
+            os.makedirs(args.output, exist_ok=True)
+            overflowed = []
+            for order, (name, tensor) in enumerate(tensors.items()):
+                path, one = os.path.join(args.output, f"{file_stem(name)}.npy"), {name: tensor}
+                metadata = found[name].metadata | place_metadata(found[name].place, order)
+                overflowed += write(path, one, _as_npy(one, metadata), durable=os.path.exists(path))
+    _report(args, tensors, overflowed)
+    for name in tensors:
+        if found[name].note:
+            complain("warning", f"tensor {name!r} {found[name].note}")
+    for error in source.errors:
+        complain("error", error)
+    return 2 if source.errors else 0
+
+
+def _report(args: argparse.Namespace, tensors: Sized, overflowed: list[str]) -> None:
     if overflowed:
         others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
         complain("warning", f"overflow in the cast of tensor {overflowed[0]!r}{others}; see --overflow")
     described = {name: _describe(*tensor) for name, tensor in tensors.items()}
     if args.json:
         print_json({"output": args.output, "tensors": described, "overflowed": overflowed})
+    elif args.csv:
+        print_csv([{"name": name, **fields} for name, fields in described.items()])
     else:
         what = f"{len(tensors)} tensors"
         if len(tensors) == 1:
@@ -61,22 +99,25 @@ def run(args: argparse.Namespace) -> None:
         print(printable(f"{args.output}: {what}, {sum(nbytes for _, nbytes in tensors.values())} bytes"))
 
 
-def _targets(source: sources.Source, args: argparse.Namespace) -> Sized:
+def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -> Sized:
     """What each tensor is to become. Every choice is checked before any data is read."""
+    layouts = {name: each.layout for name, each in found.items()}
     for selector in (*args.only, *(rule.selector for rule in (*args.format, *args.dtype))):
-        if selector is not None and not any(selects(selector, name, of.shape) for name, of in source.layouts.items()):
-            raise ArgumentError(f"{selector!r} selects none of the {len(source.layouts)} tensors of {args.input}")
+        if selector is not None and not any(selects(selector, name, of.shape) for name, of in layouts.items()):
+            raise ArgumentError(f"{selector!r} selects none of the {len(layouts)} tensors of {args.input}")
     tensors = {}
-    for name, old in source.layouts.items():
+    for name, old in layouts.items():
         if args.only and not any(selects(selector, name, old.shape) for selector in args.only):
             continue
         with naming(name):
             # A checkpoint's counters and indices are cast only when they are selected.
-            dtype = choose(args.dtype, name, old.shape, old.dtype, old.dtype.kind == "float" or not source.checkpoint)
+            dtype = choose(args.dtype, name, old.shape, old.dtype, old.dtype.kind == "float" or lone)
             dtypes.check_cast(old.dtype, dtype)
             format = old.format if dtype is STRING else choose(args.format, name, old.shape, PLAIN)
+            if found[name].blocked and format != PLAIN:
+                raise ArgumentError(f"it cannot become {format}: it {found[name].note}")
             new = device_layout(old.shape, dtype, format)
-        tensors[name] = new, stored_size(source.entries[name], new)
+        tensors[name] = new, stored_size(found[name].entry, new)
     return tensors
 
 
@@ -107,20 +148,27 @@ class _WatchedFile(PlainFile):
         self._report(data.size)
 
 
-def _write(path: str, source: sources.Source, tensors: Sized, framing: Framing, overflow: Overflow) -> list[str]:
+def _write(
+    found: Mapping[str, Found],
+    overflow: Overflow,
+    report: Callable[[int], object],
+    path: str,
+    tensors: Sized,
+    framing: Framing,
+    durable: bool,
+) -> list[str]:
     """Stream the tensors from file to file, and return the names of those that overflowed."""
     header, offsets, trailer = framing
-    end = len(header) + sum(nbytes for _, nbytes in tensors.values())
     overflowed = []
-    with replacing(path) as descriptor, progress(end + len(trailer)) as bar:
-        file = _WatchedFile(descriptor, path, bar.update)
-        file.write(0, np.frombuffer(header, np.uint8))
+    with replacing(path, durable=durable) as descriptor:
+        plain, watched = PlainFile(descriptor, path), _WatchedFile(descriptor, path, report)
+        plain.write(0, np.frombuffer(header, np.uint8))
         for name, (layout, nbytes) in tensors.items():
-            dst = Tensor(FileMemory(file, offsets[name]), byte_layout(nbytes) if layout.dtype is STRING else layout)
-            with naming(name):
-                if copy_entry(dst, source.file, source.entries[name], overflow):
+            dst = Tensor(FileMemory(watched, offsets[name]), byte_layout(nbytes) if layout.dtype is STRING else layout)
+            with naming(name), open(found[name].path, "rb", buffering=0) as stream:
+                if copy_entry(dst, PlainFile(stream.fileno(), stream.name), found[name].entry, overflow):
                     overflowed.append(name)
-        file.write(end, np.frombuffer(trailer, np.uint8))
+        plain.write(len(header) + sum(nbytes for _, nbytes in tensors.values()), np.frombuffer(trailer, np.uint8))
     return overflowed
 
 

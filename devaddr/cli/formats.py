@@ -1,4 +1,4 @@
-"""List formats with their patterns, and what they make of a shape."""
+"""List formats with their patterns, and draw what they make of a shape."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 
 import devaddr
 from devaddr import dtypes
+from devaddr.cli import drawing
 from devaddr.cli.arguments import parse_format, parse_shape, typed
-from devaddr.cli.output import print_json, print_table
+from devaddr.cli.output import print_csv, print_json, print_table
 from devaddr.layout.format import Format, to_record
 from devaddr.layout.layout import device_layout
 
@@ -33,11 +34,15 @@ def run(args: argparse.Namespace) -> None:
         rows.append({"name": str(format), "pattern": to_record(format)["pattern"], **sizes})
     if args.json:
         print_json(rows)
+    elif args.csv:
+        print_csv(rows)
     elif args.shape is None:
         print_table([("FORMAT", "PATTERN"), *((row["name"], row["pattern"]) for row in rows)])
     else:
         cells = ((row["name"], row["device_shape"], row["nbytes"], f"{row['padding']:.0%}") for row in rows)
         print_table([("FORMAT", "DEVICE SHAPE", "BYTES", "PADDING"), *cells])
+        for format in args.formats:
+            print("", *drawing.draw(format, args.shape, args.dtype), sep="\n")
 
 
 def _sizes(format: Format, shape: tuple[int, ...], dtype: dtypes.DType) -> dict[str, Any]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import csv
 import json
+import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
 def printable(value: object) -> str:
     """On one line, and with no escape sequence that a name in a file could send to the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+    text = str(value)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def complain(level: str, message: str) -> None:
@@ -18,7 +21,36 @@ def complain(level: str, message: str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(_strict(value), indent=2))
+
+
+def _strict(value: object) -> object:
+    """JSON has no infinity and no NaN, so they become "inf", "-inf" and "nan"."""
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_strict, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_csv(rows: Sequence[Mapping[str, object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a quote in front."""
+
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+    writer = csv.DictWriter(sys.stdout, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
+
+
+def figure(value: object) -> str:
+    """A cell of a table for people."""
+    if isinstance(value, tuple):
+        return "x".join(map(str, value)) or "()"
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

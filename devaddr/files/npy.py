@@ -18,7 +18,7 @@ from devaddr import dtypes
 from devaddr.dtypes import STRING, DType
 from devaddr.errors import Error, FileFormatError
 from devaddr.files.safetensors import Entry
-from devaddr.layout.format import PLAIN, Format, as_shape
+from devaddr.layout.format import PLAIN, as_shape
 from devaddr.layout.layout import Element, Layout, c_strides, device_layout, host_layout
 from devaddr.layout.record import holds, layout_from_record, layout_to_record
 
@@ -27,8 +27,8 @@ MAGIC, _TRAILER_MAGIC = b"\x93NUMPY", b"\x93DEVADDR"
 _LONGEST_HEADER, _LONGEST_TRAILER = 10_000, 100_000_000  # the first is NumPy's own limit
 
 _WIDE = {"float": "float32", "complex": "complex64"}
-# What np.save writes for two types of ml_dtypes, and np.load then refuses.
-_MISNAMED = {"<f1": "float8_e5m2", "<c4": "complex32"}
+# What np.save writes for two types of ml_dtypes and MindSpore for a third, and np.load then refuses.
+_MISNAMED = {"<f1": "float8_e5m2", "<c4": "complex32", "<E2": "bfloat16"}
 
 
 class UntypedError(FileFormatError):
@@ -39,6 +39,7 @@ class Header(NamedTuple):
     layout: Layout  # of the tensor that the file stands for
     entry: Entry  # how its values lie in the file
     metadata: dict[str, str]
+    ours: bool  # it has our trailer
 
 
 class Frame(NamedTuple):
@@ -59,7 +60,7 @@ class _Array(NamedTuple):
 
 def frame(layout: Layout, nbytes: int, metadata: Mapping[str, str], *, raw: bool) -> Frame:
     """The file for a tensor: its device bytes if `raw`, else its logical values in a dtype that NumPy has."""
-    stored = _stored(layout, raw)
+    stored = stored_as(layout, raw)
     nbytes = nbytes if stored is layout else stored.nbytes
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, _describe(stored, nbytes)._asdict())
@@ -68,7 +69,7 @@ def frame(layout: Layout, nbytes: int, metadata: Mapping[str, str], *, raw: bool
     return Frame(header.getvalue(), Entry(stored, header.tell(), nbytes), trailer)
 
 
-def _stored(layout: Layout, raw: bool) -> Layout:
+def stored_as(layout: Layout, raw: bool) -> Layout:
     dtype = layout.dtype
     if raw or dtype is STRING:
         return layout
@@ -90,17 +91,10 @@ def _describe(stored: Layout, nbytes: int) -> _Array:
     return _Array(descr, False, stored.stored_shape)
 
 
-def read_header(
-    descriptor: int,
-    name: str,
-    *,
-    shape: tuple[int, ...] | None = None,
-    dtype: DType | None = None,
-    format: Format | None = None,
-) -> Header:
+def read_header(descriptor: int, name: str, dtype: DType | None = None) -> Header:
     """Check the header and the trailer against the file's size, before any data is touched.
 
-    The keywords describe a file without a trailer: its logical shape, and what its items and their order are.
+    `dtype` says what the items of a file without a trailer really are.
     """
     try:
         size = os.fstat(descriptor).st_size
@@ -110,15 +104,14 @@ def read_header(
         if start + nbytes > size:
             raise FileFormatError(f"truncated: shape {array.shape} ends at byte {start + nbytes}, the file at {size}")
         if start + nbytes < size:
-            if (shape, dtype, format) != (None, None, None):
-                raise FileFormatError("it has metadata after the array, so it takes no shape, dtype or format")
             return _described(array, start, nbytes, _read_trailer(descriptor, start + nbytes, size))
         if not (dtype := dtype or own):
             raise UntypedError(f"its items are {items.itemsize}-byte values of no type, as np.save writes bfloat16")
         if dtype.itemsize != items.itemsize or dtype is STRING:
             raise FileFormatError(f"its {items.itemsize}-byte items cannot be {dtype}")
-        stored = _foreign(array, Element(dtype, swapped=not items.isnative), shape, format or PLAIN)
-        return Header(device_layout(stored.shape, dtype, stored.format), Entry(stored, start, nbytes), {})
+        strides = c_strides(array.shape[::-1], dtype.itemsize)[::-1] if array.fortran_order else None
+        stored = host_layout(array.shape, Element(dtype, swapped=not items.isnative), PLAIN, strides)
+        return Header(device_layout(array.shape, dtype, PLAIN), Entry(stored, start, nbytes), {}, ours=False)
     except Error as error:
         raise (UntypedError if isinstance(error, UntypedError) else FileFormatError)(f"{name}: {error}") from None
 
@@ -166,15 +159,6 @@ def _items(descr: object) -> tuple[np.dtype[Any], DType | None]:
     raise FileFormatError(f"its dtype {descr!r:.80} is not a number")
 
 
-def _foreign(array: _Array, element: Element, shape: tuple[int, ...] | None, format: Format) -> Layout:
-    strides = c_strides(array.shape[::-1], element.step)[::-1] if array.fortran_order else None
-    layout = host_layout(array.shape if shape is None else shape, element, format, strides)
-    if layout.stored_shape != array.shape:
-        described = f"{element.dtype} {layout.shape} in {format}"
-        raise FileFormatError(f"its array has shape {array.shape}, but {described} has {layout.stored_shape}")
-    return layout
-
-
 def _read_trailer(descriptor: int, start: int, size: int) -> object:
     if size - start > _LONGEST_TRAILER or os.pread(descriptor, len(_TRAILER_MAGIC), start) != _TRAILER_MAGIC:
         raise FileFormatError(f"{size - start} bytes follow the array, and they are not devaddr's metadata")
@@ -192,9 +176,9 @@ def _described(array: _Array, start: int, nbytes: int, trailer: object) -> Heade
             isinstance(value, str) for value in metadata.values()
         ):
             layout = layout_from_record(record)
-            stored = _stored(layout, raw)
+            stored = stored_as(layout, raw)
             if _describe(stored, nbytes) != array or not holds(stored, nbytes):
                 described = f"{layout.dtype} {layout.shape} in {layout.format}"
                 raise FileFormatError(f"the metadata says {described}, but the array is {array.descr} {array.shape}")
-            return Header(layout, Entry(stored, start, nbytes), metadata)
+            return Header(layout, Entry(stored, start, nbytes), metadata, ours=True)
     raise FileFormatError("the metadata after the array lacks a valid version, tensor, raw or metadata")

@@ -18,7 +18,7 @@ from devaddr.errors import ArgumentError, Error
 
 # A suite is a module of this package with `CASES: dict[str, Case]`. It is imported only to be run.
 # It may have `cases(options)` in their place, and `why_not(options)`, which gives a reason to skip it.
-SUITES = {"engine": "engine", "async": "async_copies", "offload": "offload"}
+SUITES = {"engine": "engine", "async": "async_copies", "offload": "offload", "dumps": "dumps"}
 SUITES |= {"overhead": "overhead", "weights": "weights", "scaling": "scaling", "cuda": "cuda"}
 
 

@@ -1,0 +1,64 @@
+"""Show the shape, dtype, format and statistics of each tensor of a file or a run."""
+
+from __future__ import annotations
+
+import argparse
+
+from devaddr.cli import report, sources
+from devaddr.cli.output import complain, figure, print_csv, print_json, print_table, printable, progress
+from devaddr.debug.runs import describe
+from devaddr.errors import Error, FileFormatError
+from devaddr.files.found import Place
+
+_COLUMNS = ("dtype", "shape", "format", "device_shape", "min", "max", "mean", "norm", "nan", "inf", "zeros")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help=sources.KINDS)
+    parser.add_argument("--html", metavar="FILE", help="also write a report with plots")
+    sources.configure(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    report.check_path(args.html)
+    source = sources.opened(args.path, args)
+    items, errors, results = source.labelled(), source.errors, {}
+    if not items and not errors:
+        raise FileFormatError(f"{args.path} holds no tensors")
+    with progress(sum(item.nbytes for item in items.values())) as bar:
+        for name, item in items.items():
+            try:
+                results[name] = item.stats(bar.update)
+            except (Error, OSError) as error:
+                errors.append(f"{name}: {describe(error)}")
+    notes = [f"{name} {items[name].note}" for name in results if items[name].note]
+    notes += [
+        f"{name} has {count} nonzero elements of padding"
+        for name, stats in results.items()
+        if (count := stats.nonzero_padding)
+    ]
+    first_nan = next((name for name, stats in results.items() if stats.nan), None)
+    notes += [] if first_nan is None else [f"first NaN: {first_nan}"]
+    rows = [
+        {
+            "name": name,
+            **dict(zip(("op", *Place._fields[1:]), items[name].place)),
+            **vars(stats),
+            "note": items[name].note,
+        }
+        for name, stats in results.items()
+    ]
+    if args.json:
+        print_json({"tensors": rows, "first_nan": first_nan, "errors": errors})
+    elif args.csv:
+        print_csv(rows)
+    elif rows:
+        heading = ["NAME", *(column.upper().replace("_", " ") for column in _COLUMNS)]
+        print_table([heading, *([figure(row[column]) for column in ("name", *_COLUMNS)] for row in rows)])
+        for note in notes:
+            print(printable(note))
+    for message in errors:
+        complain("error", message)
+    if args.html:
+        report.write(args.html, report.of_run(args.path, items, results, [*notes, *errors]))
+    return 2 if errors else 0

@@ -1,0 +1,104 @@
+"""The plots of a report, as inline SVG and PNG."""
+
+from __future__ import annotations
+
+import base64
+import html
+import math
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from devaddr.cli.output import figure, printable
+from devaddr.debug.pictures import HeatMap, Histogram
+from devaddr.dtypes import Array
+from devaddr.layout.pattern import Index
+
+_RAMP = np.array([(247, 249, 252), (158, 202, 225), (49, 130, 189), (8, 48, 107)])
+_NOT_FINITE = (214, 39, 40)
+
+
+class Point(NamedTuple):
+    name: str
+    value: float | None
+    bad: bool
+
+
+def text(value: object) -> str:
+    return html.escape(printable(value))
+
+
+def by_layer(points: Sequence[Point]) -> str:
+    """On a logarithmic axis, with zero below it, and what has no finite value above it."""
+    left, right, top, bottom = 56, 980, 44, 220
+    powers = [math.log10(point.value) for point in points if point.value and math.isfinite(point.value)]
+    low = math.floor(min(powers, default=0))
+    high = max(math.ceil(max(powers, default=0)), low + 1)
+
+    def y(power: float) -> float:
+        return round(bottom - (power - low) / (high - low) * (bottom - top), 1)
+
+    def height(value: float | None) -> float:
+        return bottom + 22 if value == 0 else y(math.log10(value)) if value and value < math.inf else top - 22
+
+    rules = [(y(power), f"1e{power}") for power in range(low, high + 1, (high - low) // 8 + 1)] + [(bottom + 22, "0")]
+    parts = [
+        f'<path class="rule" d="M{left} {at}H{right}"/><text x="{left - 8}" y="{at + 4}" class="end">{label}</text>'
+        for at, label in rules
+    ]
+    places = [
+        (round(left + (number + 0.5) / len(points) * (right - left), 1), height(point.value))
+        for number, point in enumerate(points)
+    ]
+    parts.append(f'<polyline class="trend" points="{" ".join(f"{x},{at}" for x, at in places)}"/>')
+    for point, (x, at) in zip(points, places):
+        title = f"<title>{text(point.name)}: {figure(point.value)}</title>"
+        parts.append(f'<circle class="{"bad" if point.bad else "fine"}" cx="{x}" cy="{at}" r="3.5">{title}</circle>')
+    for point, (x, _) in [pair for pair in zip(points, places) if pair[0].bad][:1]:
+        side, shift = ("end", -6) if x > (left + right) / 2 else ("", 6)
+        parts.append(f'<path class="mark" d="M{x} 2V{bottom + 22}"/>')
+        parts.append(f'<text x="{x + shift}" y="12" class="bad {side}">{text(point.name[:70])}</text>')
+    parts.append(f'<text x="{right}" y="{bottom + 44}" class="end">{len(points)} in execution order</text>')
+    return f'<svg viewBox="0 0 1000 272" role="img">{"".join(parts)}</svg>'
+
+
+def histogram(caption: str, bars: Histogram, line: Histogram | None = None) -> str:
+    """Counts are on a logarithmic scale, so that a single outlier shows."""
+    most = math.log1p(max(1, *(each.counts.max() for each in (bars, line or bars))))
+
+    def outline(counts: Array) -> str:
+        steps = (f"V{130 - 125 * math.log1p(count) / most:.1f}h{320 / len(counts):.2f}" for count in counts)
+        return f"M0 130{''.join(steps)}V130"
+
+    return (
+        f'<figure><figcaption>{caption}, log count</figcaption><svg viewBox="0 0 320 150" role="img">'
+        f'<path class="bars" d="{outline(bars.counts)}"/>'
+        + (f'<path class="outline" d="{outline(line.counts)}"/>' if line else "")
+        + f'<text y="146">{bars.low:.3g}</text><text x="320" y="146" class="end">{bars.high:.3g}</text></svg></figure>'
+    )
+
+
+def heat_map(caption: str, where: HeatMap, shape: Index) -> str:
+    finite = np.isfinite(where.cells)
+    most = where.cells[finite].max(initial=0)
+    level = np.where(finite, where.cells, 0) / (most or 1) * (len(_RAMP) - 1)
+    pixels = np.stack([np.interp(level, range(len(_RAMP)), channel) for channel in _RAMP.T], axis=-1)
+    pixels[~finite] = _NOT_FINITE
+    down, across = figure(shape[: where.split] or (1,)), figure(shape[where.split :] or (1,))
+    key = f"{down} down, {across} across; darkest is {most:.3g}" + ("" if finite.all() else "; red is NaN or inf")
+    source = base64.b64encode(_png(pixels.astype(np.uint8))).decode()
+    return (
+        f'<figure><figcaption>{caption}</figcaption><img alt="{caption}" src="data:image/png;base64,{source}">'
+        f"<small>{key}</small></figure>"
+    )
+
+
+def _png(pixels: Array) -> bytes:
+    height, width, _ = pixels.shape
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels)), b"IEND")
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

@@ -1,0 +1,194 @@
+"""`Diff`: how two tensors differ."""
+
+from __future__ import annotations
+
+import decimal
+import math
+import numbers
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from devaddr.debug import diagnosis
+from devaddr.debug.metrics import Metrics, default_rtol, locate, narrower, scale, underflow
+from devaddr.debug.statistics import Stats, measure
+from devaddr.debug.values import Values
+from devaddr.dtypes import STRING, DType
+from devaddr.errors import ArgumentError
+from devaddr.files.mindspore import dtype_named
+from devaddr.layout.pattern import Index
+from devaddr.transfer.host import both_scalars
+
+
+@dataclass(frozen=True)
+class Diff:
+    """True if `|a - b| <= atol + rtol * |b|` everywhere, and NaNs and infinities are in the same places.
+
+    The metrics are over the places where both are finite. Pairs have an entry for `a` and for `b`.
+    `passing_atol` passes with this `rtol`, and `passing_rtol` with this `atol`; infinity says that none does.
+    """
+
+    passed: bool
+    shapes: tuple[Index, Index]
+    dtypes: tuple[str, str]
+    rtol: float = 0.0
+    atol: float = 0.0
+    count: int = 0
+    mismatches: int | None = None
+    first_index: Index | None = None
+    worst_index: Index | None = None
+    worst_values: tuple[str, str] | None = None
+    max_abs: float | None = None
+    mean_abs: float | None = None
+    max_rel: float | None = None
+    mean_rel: float | None = None
+    rmse: float | None = None
+    relative_l2: float | None = None
+    cosine: float | None = None
+    max_ulps: int | None = None
+    nan: tuple[int, int] = (0, 0)
+    inf: tuple[int, int] = (0, 0)
+    passing_atol: float = math.inf
+    passing_rtol: float = math.inf
+    diagnosis: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self) -> list[str]:
+        lines = []
+        if self.mismatches is not None:
+            verdict = f"{self.mismatches} of {self.count} values differ" if self.mismatches else "all values agree"
+            lines.append(f"{verdict}, at rtol {self.rtol:.3g} and atol {self.atol:.3g}")
+        if self.mismatches and self.worst_values:
+            a, b = self.worst_values
+            lines.append(f"the first is at {self.first_index}; the worst is at {self.worst_index}: A {a}, B {b}")
+        if self.max_abs is not None:
+            lines.append(
+                f"max abs {self.max_abs:.3g}, max rel {self.max_rel:.3g}, relative L2 {self.relative_l2:.3g}, "
+                f"cosine {self.cosine:.6f}, {self.max_ulps} ULPs"
+            )
+        if not self.passed and math.isfinite(self.passing_atol):
+            lines.append(f"it would pass with --rtol {self.rtol!r} --atol {self.passing_atol!r}")
+        elif self.mismatches and self.max_abs is not None:
+            lines.append("no tolerance would pass: NaNs or infinities differ")
+        return [*lines, *(f"diagnosis: {finding}" for finding in self.diagnosis)]
+
+
+def check_tolerances(**given: object) -> None:
+    for name, value in given.items():
+        if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+            raise ArgumentError(f"{name}={value!r} is not a finite number from 0 up")
+
+
+def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Diff:
+    result = Diff(False, (a.shape, b.shape), (a.dtype.name, b.dtype.name))
+    same_shape = a.shape == b.shape or both_scalars(a.shape, b.shape)
+    if STRING in (a.dtype, b.dtype):
+        comparable = same_shape and a.dtype is b.dtype
+        return _strings(a, b, result) if comparable else replace(result, diagnosis=(_unlike(result),))
+    relative = default_rtol(narrower(a.dtype, b.dtype)) if rtol is None else float(rtol)
+    if not same_shape:
+        first, second = measure(a), measure(b)
+        absolute = _atol(a.dtype, b.dtype, rtol, atol, relative * (second.rms or 0))
+        moved = diagnosis.rearrangement(a, b, (first.norm or 0, second.norm or 0), (), relative, absolute)
+        return _with_specials(replace(result, diagnosis=(_unlike(result), *filter(None, [moved]))), first, second)
+    metrics = Metrics(a, b, relative)
+    absolute = _atol(a.dtype, b.dtype, rtol, atol, relative * metrics.scale)
+    found = locate(a, b, metrics, relative, absolute)
+    worst = found.worst if found.count else metrics.worst
+    findings: list[str] = []
+    if found.count:
+        moved = diagnosis.rearrangement(a, b, metrics.norms, found.examples, relative, absolute)
+        findings = [moved] if moved else list(diagnosis.explain(a, b, found))
+    figures = ("max_abs", "mean_abs", "max_rel", "mean_rel", "rmse", "relative_l2", "cosine", "max_ulps")
+    return replace(
+        result,
+        passed=not found.count,
+        rtol=relative,
+        atol=absolute,
+        count=a.size,
+        mismatches=found.count,
+        first_index=_index(found.first, a.shape) if found.count else None,
+        worst_index=_index(worst, a.shape) if found.count or metrics.max_abs else None,
+        worst_values=(_shown(a, worst), _shown(b, worst)) if found.count else None,
+        nan=(metrics.nan[0], metrics.nan[1]),
+        inf=(metrics.inf[0], metrics.inf[1]),
+        passing_atol=_rounded_up(max([0.0, *metrics.excess])),
+        passing_rtol=_rounded_up(found.passing_rtol * (1 + 1e-9)) if found.count else relative,
+        diagnosis=tuple(findings),
+        **{name: getattr(metrics, name) for name in figures},
+    )
+
+
+def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) -> Diff:
+    """For tensors of which a run kept only statistics."""
+    result = _with_specials(Diff(False, (a.shape, b.shape), (a.dtype, b.dtype), count=a.count), a, b)
+    if a.shape != b.shape and not both_scalars(a.shape, b.shape):
+        return replace(result, diagnosis=(_unlike(result),))
+    first, second = (dtype_named(side.dtype) or STRING for side in (a, b))
+    relative = default_rtol(narrower(first, second)) if rtol is None else float(rtol)
+    pairs = {name: (getattr(a, name), getattr(b, name)) for name in ("min", "max", "mean", "rms", "nan", "inf")}
+    known = {name: pair for name, pair in pairs.items() if None not in pair}
+    sizes = np.abs([pair[1] for name, pair in known.items() if name not in ("nan", "inf")], dtype=np.float64)
+    absolute = _atol(first, second, rtol, atol, relative * (b.rms or scale(sizes[np.isfinite(sizes)])))
+
+    def excess(name: str, x: float, y: float) -> float:
+        if x == y or (math.isnan(x) and math.isnan(y)):
+            return 0.0
+        if name in ("nan", "inf") or not math.isfinite(x - y):
+            return math.inf
+        printed = 1e-5 if name in ("mean", "rms") and rtol is None else 0.0  # other tools print six digits
+        return abs(x - y) - max(relative, printed) * abs(y)
+
+    excesses = {name: excess(name, *pair) for name, pair in known.items()}
+    findings = [
+        f"{name} is {x:.6g} in A and {y:.6g} in B" for name, (x, y) in known.items() if excesses[name] > absolute
+    ]
+    return replace(
+        result,
+        passed=bool(known) and not findings,
+        rtol=relative,
+        atol=absolute,
+        passing_atol=_rounded_up(max(0.0, max(excesses.values(), default=math.inf))),
+        diagnosis=("only statistics were compared" if known else "they have no statistic in common", *findings),
+    )
+
+
+def _atol(a: DType, b: DType, rtol: float | None, atol: float | None, scaled: float) -> float:
+    if atol is not None:
+        return float(atol)
+    return max(scaled, underflow(a, b)) if rtol is None else scaled
+
+
+def _with_specials(result: Diff, a: Stats, b: Stats) -> Diff:
+    return replace(result, nan=(a.nan or 0, b.nan or 0), inf=(a.inf or 0, b.inf or 0))
+
+
+def _unlike(result: Diff) -> str:
+    return "A is {} {}, but B is {} {}".format(*(part for side in zip(result.dtypes, result.shapes) for part in side))
+
+
+def _strings(a: Values, b: Values, result: Diff) -> Diff:
+    first, second = a.array().ravel(), b.array().ravel()
+    if not (at := np.flatnonzero(first != second)).size:
+        return replace(result, passed=True, count=a.size, mismatches=0, passing_atol=0.0, passing_rtol=0.0)
+    index, shown = _index(at[0], a.shape), (f"{first[at[0]]!r:.80}", f"{second[at[0]]!r:.80}")
+    return replace(result, count=a.size, mismatches=at.size, first_index=index, worst_index=index, worst_values=shown)
+
+
+def _index(position: int, shape: Index) -> Index:
+    return tuple(map(int, np.unravel_index(position, shape)))
+
+
+def _shown(values: Values, position: int) -> str:
+    offset = position % values.starts.step
+    return str(values.native(position - offset)[offset])
+
+
+def _rounded_up(value: float) -> float:
+    """To three digits, so that the figure that is printed passes too."""
+    return float(decimal.Context(3, decimal.ROUND_CEILING).create_decimal(repr(float(value))))

@@ -1,0 +1,229 @@
+"""The arithmetic of a comparison: one pass for the metrics, and one over the blocks that fail."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from devaddr import dtypes
+from devaddr.debug.values import Values, dot
+from devaddr.dtypes import Array, DType
+from devaddr.engine.casts import cast
+from devaddr.layout.layout import c_strides
+
+_SAMPLE = 4096  # values from which the scale is taken
+_EXAMPLES = 256
+_FLOAT64 = dtypes.resolve("float64")
+_LARGEST_HALF = dtypes.resolve("float16").bounds[1]
+
+
+class Block(NamedTuple):
+    """A stretch of both tensors. Where either is NaN or infinite, `a`, `b` and `error` hold 0."""
+
+    a: Array
+    b: Array
+    error: Array
+    squares: tuple[Any, Any]
+    whole: tuple[Array, Array]  # with the NaNs and infinities
+    clashes: Array | None  # where those differ, if there are any of them
+
+
+def read_block(a: Values, b: Values, start: int) -> Block:
+    whole = x, y = a.wide(start), b.wide(start)
+    squares, clashes = (dot(x, x), dot(y, y)), None
+    if not np.isfinite(squares[0] + squares[1]):
+        finite = np.isfinite(x) & np.isfinite(y)
+        clashes = ~finite & (x != y) & ~(np.isnan(x) & np.isnan(y))
+        x, y = np.where(finite, x, 0), np.where(finite, y, 0)
+        squares = dot(x, x), dot(y, y)
+    if any(side.dtype.kind == "int" and side.dtype.bits == 64 for side in (a, b)):
+        (high_a, low_a), (high_b, low_b) = _split(a, start, x), _split(b, start, y)
+        error = (high_a - high_b) + (low_a - low_b)
+        error = error if clashes is None else np.where(clashes, 0, error)
+    else:
+        error = x - y
+    return Block(x, y, np.abs(error, out=None if error.dtype.kind == "c" else error), squares, whole, clashes)
+
+
+def _split(values: Values, start: int, wide: Array) -> tuple[Array, Array | float]:
+    """Two float64 whose sum is exact, which one alone is not for a 64-bit integer."""
+    if (values.dtype.kind, values.dtype.bits) != ("int", 64):
+        return wide, 0.0
+    native = values.native(start)
+    low = native & 2047
+    return (native - low).astype(np.float64), low.astype(np.float64)
+
+
+def narrower(a: DType, b: DType) -> DType | None:
+    """The float type with less precision, if either is one."""
+    floats = [dtypes.part(dtype) for dtype in (a, b) if dtype.is_float]
+    return min(floats, key=lambda dtype: dtype.mantissa, default=None)
+
+
+def default_rtol(narrow: DType | None) -> float:
+    """The last third of the digits may differ; for 8 bits and fewer, the last bit."""
+    if narrow is None:
+        return 0.0
+    epsilon = 2.0**-narrow.mantissa
+    return float(f"{epsilon ** (2 / 3):.0e}") if narrow.bits > 8 else min(epsilon, 0.25)
+
+
+def underflow(a: DType, b: DType) -> float:
+    """The most that rounding to either type changes a value near zero."""
+    return max((2.0 ** (-dtype.bias - dtype.mantissa) for dtype in (a, b) if dtype.is_float), default=0.0)
+
+
+def scale(sample: Array) -> float:
+    """The size of the large values: a sum's error follows its terms, however small the result is.
+
+    Outliers count little, and those that dwarf the rest, as a mask's do, not at all.
+    """
+    sizes = np.sort(sample[sample > 0])
+    if not sizes.size:
+        return 0.0
+    quartile = sizes[(sizes.size - 1) // 4]
+    kept = sizes[sizes / 1000 <= quartile] / quartile
+    return float(quartile * min(kept[-1], 8 * math.sqrt(np.square(kept).mean())))
+
+
+class Metrics:
+    """Everything that needs no `atol`, which by default is not known until the end."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, a: Values, b: Values, rtol: float) -> None:
+        narrow = narrower(a.dtype, b.dtype)
+        self.excess: list[float] = []  # for each block, the least atol that passes
+        self.nan, self.inf = [0, 0], [0, 0]
+        self.max_abs = self.max_rel = 0.0
+        self.max_ulps, self.worst, count = 0, 0, 0
+        sums, sample = np.zeros(6, np.longdouble), [np.zeros(0)]
+        for start in a.starts:
+            x, y, error, squares, whole, clashes = read_block(a, b, start)
+            count += error.size if clashes is None else self._count_specials(whole)
+            size = np.abs(y)
+            sample.append(size[:: a.size // _SAMPLE | 1].copy())
+            if (largest := float(error.max())) == 0:
+                sums[:3] += (*squares, squares[0])
+                self.excess.append(math.inf if clashes is not None and clashes.any() else 0.0)
+                continue
+            if largest > self.max_abs:
+                self.max_abs, self.worst = largest, start + int(error.argmax())
+            relative = error / size
+            if math.isnan(total := relative.sum()):
+                total = np.fmax(relative, 0, out=relative).sum()
+            sums += (*squares, dot(x, y), dot(error, error), error.sum(), total)
+            self.max_rel = max(self.max_rel, float(relative.max()))
+            self.max_ulps = max(self.max_ulps, _ulps(x, y, narrow) if narrow else int(largest))
+            self.excess.append(math.inf if clashes is not None and clashes.any() else _over(error, size, rtol).max())
+        aa, bb, ab, errors, absolute, relatives = sums
+        self.norms = float(np.sqrt(aa)), float(np.sqrt(bb))
+        self.cosine = float(np.clip(ab / np.sqrt(aa) / np.sqrt(bb), -1, 1)) if aa and bb else float(aa == bb)
+        self.relative_l2 = float(np.sqrt(errors / bb)) if errors else 0.0
+        self.mean_abs, self.mean_rel = float(absolute / (count or 1)), float(relatives / (count or 1))
+        self.rmse = float(np.sqrt(errors / (count or 1)))
+        self.scale = scale(np.concatenate(sample))
+
+    def _count_specials(self, whole: tuple[Array, Array]) -> int:
+        """Return at how many places both are finite."""
+        for side, block in enumerate(whole):
+            nan = np.isnan(block)
+            self.nan[side] += int(np.count_nonzero(nan))
+            self.inf[side] += int(np.count_nonzero(np.isinf(block) & ~nan))
+        return int(np.count_nonzero(np.isfinite(whole[0]) & np.isfinite(whole[1])))
+
+
+def _over(error: Array, size: Array, rtol: float) -> Array:
+    """By how much each error passes what `rtol` allows. This overwrites `size`."""
+    size *= -rtol
+    size += error
+    return size
+
+
+def _ulps(x: Array, y: Array, narrow: DType) -> int:
+    """The most steps from one value to the other, when both are rounded to `narrow`."""
+    if x.dtype != y.dtype:
+        x, y = x.astype(np.complex128), y.astype(np.complex128)
+    first, second = (_ordinals(side.view(np.float64), narrow) for side in (x, y))
+    steps = np.maximum(first, second)
+    steps -= np.minimum(first, second, out=first)
+    return int(steps.view(f"u{steps.itemsize}").max())
+
+
+def _ordinals(values: Array, narrow: DType) -> Array:
+    """Consecutive integers for consecutive floats."""
+    codes = cast(values, _FLOAT64, narrow, saturate=True).view(f"i{narrow.itemsize}")
+    if not narrow.signed:
+        return codes.view(np.uint8).astype(np.int16)
+    spare = 8 * narrow.itemsize - narrow.bits
+    sign = (codes << spare if spare else codes) >> (8 * narrow.itemsize - 1)
+    codes &= (1 << (narrow.bits - 1)) - 1
+    codes ^= sign
+    codes -= sign
+    return codes
+
+
+@dataclass
+class Mismatches:
+    """Where the tensors differ by more than the tolerance. Pairs have an entry for each side."""
+
+    count: int = 0
+    first: int = 0
+    worst: int = 0
+    passing_rtol: float = 0.0
+    examples: list[int] = field(default_factory=list)
+    extents: dict[int, tuple[int, int]] = field(default_factory=dict)  # for the axes that they keep to a part of
+    too_large: list[int] = field(default_factory=lambda: [0, 0])  # the other side's value does not fit this dtype
+    past_half: list[int] = field(default_factory=lambda: [0, 0])  # infinite where the other is beyond float16
+
+
+@np.errstate(all="ignore")
+def locate(a: Values, b: Values, metrics: Metrics, rtol: float, atol: float) -> Mismatches:
+    found, worst = Mismatches(), -math.inf
+    failing = [start for start, excess in zip(a.starts, metrics.excess) if excess > atol]
+    if not failing:
+        return found
+    found.extents = {axis: (size, -1) for axis, size in enumerate(a.shape) if size > 1}
+    for number, start in enumerate(failing):
+        block = read_block(a, b, start)
+        over = _over(block.error, np.abs(block.b), rtol)
+        if block.clashes is not None:
+            over[block.clashes] = math.inf
+        at = np.flatnonzero(over > atol)
+        if (most := over.max()) > worst:
+            worst, found.worst = most, start + int(over.argmax())
+        found.first = found.first if found.count else start + int(at[0])
+        found.count += at.size
+        needed = math.inf if most == math.inf else np.fmax.reduce((block.error - atol) / np.abs(block.b))
+        found.passing_rtol = max(found.passing_rtol, float(needed))
+        if not number % (len(failing) // _EXAMPLES + 1):
+            found.examples += (start + at[:: at.size * len(failing) // _EXAMPLES + 1]).tolist()
+        found.extents = dict(_extents(found.extents, start + at, a.shape)) if found.extents else {}
+        _count_overflows(found, block, at, (a.dtype, b.dtype))
+    return found
+
+
+def _extents(
+    known: dict[int, tuple[int, int]], positions: Array, shape: tuple[int, ...]
+) -> Iterator[tuple[int, tuple[int, int]]]:
+    """An axis is dropped once the mismatches are neither at one index of it nor near its end."""
+    strides = c_strides(shape, 1)
+    for axis, (low, high) in known.items():
+        indices = positions // strides[axis] % shape[axis]
+        low, high = min(low, int(indices.min())), max(high, int(indices.max()))
+        if low == high or low >= max(shape[axis] - 64, 1):
+            yield axis, (low, high)
+
+
+def _count_overflows(found: Mismatches, block: Block, at: Array, types: tuple[DType, DType]) -> None:
+    for side, dtype in enumerate(types):
+        if block.clashes is None and not dtypes.can_overflow(types[1 - side], dtype):
+            continue
+        own, other = block.whole[side][at].real, block.whole[1 - side][at].real
+        low, high = dtype.bounds
+        finite = np.isfinite(other)
+        found.too_large[side] += int(np.count_nonzero(finite & ((other < low) | (other > high))))
+        found.past_half[side] += int(np.count_nonzero(finite & np.isinf(own) & (np.abs(other) > _LARGEST_HALF)))

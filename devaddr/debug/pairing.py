@@ -1,0 +1,140 @@
+"""`RunDiff`: two runs, matched by name and compared in execution order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from devaddr.debug.comparison import Diff, compare, compare_stats
+from devaddr.debug.runs import Item, Run, describe, labels
+from devaddr.debug.values import Report
+from devaddr.errors import Error
+from devaddr.files.found import Found, Place
+
+
+@dataclass(frozen=True)
+class RunDiff:
+    """True if something was compared, and every tensor could be read, has a partner and agrees with it."""
+
+    tensors: dict[str, Diff]  # in the execution order of `a`
+    only_a: tuple[str, ...] = ()
+    only_b: tuple[str, ...] = ()
+    errors: tuple[str, ...] = ()
+    first_faulty_operator: str | None = None  # its inputs agree, and an output does not
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.tensors) and not (self.only_a or self.only_b or self.errors) and all(self.tensors.values())
+
+    @property
+    def first_divergence(self) -> str | None:
+        return next((name for name, diff in self.tensors.items() if not diff), None)
+
+    @property
+    def first_nan(self) -> str | None:
+        return next((name for name, diff in self.tensors.items() if any(diff.nan)), None)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self) -> list[str]:
+        lines = [f"unreadable: {error}" for error in self.errors]
+        lines += [f"only in {side}: {name}" for side, names in zip("AB", (self.only_a, self.only_b)) for name in names]
+        failed = sum(not diff for diff in self.tensors.values())
+        if not self.tensors:
+            lines.append("nothing was compared")
+        else:
+            lines.append(
+                f"{failed} of {len(self.tensors)} tensors differ"
+                if failed
+                else f"all {len(self.tensors)} tensors agree"
+            )
+        if (name := self.first_divergence) is not None:
+            lines += [f"first to diverge: {name}", *(f"  {line}" for line in self.tensors[name].lines())]
+        if self.first_faulty_operator is not None:
+            lines.append(f"first operator whose inputs agree and whose output does not: {self.first_faulty_operator}")
+        if (name := self.first_nan) is not None:
+            lines.append("first NaN: {} ({} in A, {} in B)".format(name, *self.tensors[name].nan))
+        return lines
+
+
+class Pairing(NamedTuple):
+    pairs: dict[str, tuple[Item, Item]]
+    only_a: tuple[str, ...]
+    only_b: tuple[str, ...]
+    errors: tuple[str, ...]
+
+
+def pair(a: Run, b: Run, renames: Mapping[str, str]) -> Pairing:
+    """By place and occurrence. `renames` leads from names in `a` to names in `b`."""
+    errors = (*a.errors, *b.errors)
+    if (a.lone or b.lone) and len(a.items) == len(b.items) == 1:
+        return Pairing({a.items[0].place.name: _aligned(a.items[0], b.items[0])}, (), (), errors)
+    # One step of one run goes with one step of the other, whatever their numbers; and so for ranks.
+    same = {key: 0 for key in ("rank", "step") if all(_has_one(run, key) for run in (a, b))}
+    ours, theirs = _keyed(a, same, renames), _keyed(b, same, {})
+    named = dict(zip(ours, labels(item.place for item in a.items)))
+    named_b = dict(zip(theirs, labels(item.place for item in b.items)))
+    return Pairing(
+        {named[key]: _aligned(item, theirs[key]) for key, item in ours.items() if key in theirs},
+        tuple(named[key] for key in ours if key not in theirs),
+        tuple(named_b[key] for key in theirs if key not in ours),
+        errors,
+    )
+
+
+def _has_one(run: Run, key: str) -> bool:
+    return len({getattr(item.place, key) for item in run.items}) <= 1
+
+
+def _keyed(run: Run, same: Mapping[str, int], renames: Mapping[str, str]) -> dict[tuple[Place, int], Item]:
+    seen: Counter[Place] = Counter()
+    keyed = {}
+    for item in run.items:
+        place = item.place._replace(name=renames.get(item.place.name, item.place.name), **same)  # type: ignore[arg-type]
+        seen[place] += 1
+        keyed[place, seen[place]] = item
+    return keyed
+
+
+def _aligned(a: Item, b: Item) -> tuple[Item, Item]:
+    """A dump that lacks its logical shape takes its partner's, if that fits."""
+
+    def shaped(item: Item, partner: Item) -> Item:
+        own, other = item.source, partner.source
+        if isinstance(own, Found) and own.blocked and isinstance(other, Found) and not other.blocked:
+            return replace(item, source=own.labelled(own.blocked, other.layout.shape))
+        return item
+
+    return shaped(a, b), shaped(b, a)
+
+
+def compare_items(a: Item, b: Item, rtol: float | None, atol: float | None, report: Report = None) -> Diff:
+    first, second = a.values(report), b.values()
+    if not first or not second:
+        return compare_stats(a.stats(), b.stats(), rtol, atol)
+    result = compare(first, second, rtol, atol)
+    notes = [f"{side} {item.note}" for side, item in zip("AB", (a, b)) if item.note and not result]
+    return replace(result, diagnosis=(*result.diagnosis, *notes)) if notes else result
+
+
+def compare_runs(pairing: Pairing, rtol: float | None, atol: float | None, report: Report = None) -> RunDiff:
+    tensors, errors, faulty = {}, list(pairing.errors), None
+    inputs_agree: dict[Place, bool] = {}
+    for name, (a, b) in pairing.pairs.items():
+        try:
+            tensors[name] = result = compare_items(a, b, rtol, atol, report)
+        except (Error, OSError) as error:
+            errors.append(f"{name}: {describe(error)}")
+            continue
+        operator = a.place._replace(io="", slot=0)
+        if a.place.io == "input":
+            inputs_agree[operator] = inputs_agree.get(operator, True) and result.passed
+        elif faulty is None and not result and inputs_agree.get(operator):
+            faulty = operator.name
+    return RunDiff(tensors, pairing.only_a, pairing.only_b, tuple(errors), faulty)

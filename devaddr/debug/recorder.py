@@ -1,0 +1,241 @@
+"""`Recorder`: the tensors of a run, captured as it goes."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import logging
+import os
+import re
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Container, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from devaddr.address import DeviceAddress
+from devaddr.debug.runs import JOURNAL, VERSION, Item, Run, in_order, journal_line, open_run
+from devaddr.debug.statistics import Stats, measure
+from devaddr.debug.values import IN_MEMORY, Values, as_source, new_memory
+from devaddr.dtypes import STRING, Array
+from devaddr.errors import ArgumentError, Error, StateError
+from devaddr.files.atomic import PathLike
+from devaddr.files.detect import place_metadata, read_file
+from devaddr.files.found import Hints, Place
+from devaddr.files.names import file_stem
+from devaddr.layout.layout import Layout, byte_layout
+from devaddr.runtime.memory import Tensor
+from devaddr.runtime.storage import Region
+from devaddr.transfer import dumping
+from devaddr.transfer.exchange import integer
+from devaddr.transfer.jobs import End, Transfer, transfer_now
+
+_MOST_PENDING = 256  # tensors; their bytes are bounded by IN_MEMORY
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "RANK_ID", "SLURM_PROCID")
+
+
+class NotRecordedError(Error, KeyError):
+    __str__ = Exception.__str__  # KeyError would quote the message
+
+
+class Recorder:
+    """Keeps each tensor as it is when `record` is called: in `directory`, or else its latest value in memory.
+
+    `names` are globs or compiled regular expressions, and `steps` is a collection of step numbers or a
+    function of one. Files are written in the background, and a failure is raised by a later call.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike | None = None,
+        *,
+        names: str | re.Pattern[str] | Iterable[str | re.Pattern[str]] | None = None,
+        steps: int | Iterable[int] | Callable[[int], bool] | None = None,
+        stats_only: bool = False,
+        raw: bool = False,
+        keep_previous: bool = False,
+    ) -> None:
+        self._wants_name, self._wants_step = _name_filter(names), _step_filter(steps)
+        self._stats_only, self._raw, self._keep_previous = stats_only, bool(raw), keep_previous
+        self._rank, self._step, self._order, self._closed = _rank(), 0, 0, False
+        self._folder = None if directory is None else _claim(Path(directory).absolute() / f"rank_{self._rank}")
+        self._kept: dict[tuple[str, int, int], dict[int, Future[Item]]] = {}  # by step, the latest last
+        self._pending: deque[tuple[Future[Item], int]] = deque()
+        self._backlog = 0
+        self._lock = threading.RLock()
+        self._writer = ThreadPoolExecutor(1, "devaddr-recorder")
+        weakref.finalize(self, _log_failures, self._pending)
+
+    def record(self, x: Any, name: str | None = None, *, slot: int = 0, graph: int = 0, force: bool = False) -> bool:
+        """Capture an address, an array or a tensor of PyTorch, and return whether it was.
+
+        It is not if a filter leaves it out, or if this step has it already and `force` is not set.
+        """
+        name = x.name if name is None and isinstance(x, DeviceAddress) else name
+        if not isinstance(name, str):
+            raise ArgumentError(f"a tensor needs a name, its address's or one given here, not {name!r}")
+        key = name, integer("slot", slot), integer("graph", graph)
+        with self._lock:
+            self._check_open()
+            history = self._kept.get(key, {})
+            if not (self._wants_step(self._step) and self._wants_name(name)) or (self._step in history and not force):
+                return False
+            source, layout = as_source(x)
+            place, nbytes = Place(name, key[1], "", key[2], self._step, self._rank), source.layout.nbytes
+            self._settle(room=nbytes)
+            if nbytes > IN_MEMORY and (self._folder or self._stats_only):  # too large to copy: done while we wait
+                future: Future[Item] = Future()
+                future.set_result(self._keep(place, self._order, source, layout, partial(Values.of, x)))
+            else:
+                future = self._writer.submit(self._keep_snapshot, place, self._order, _snapshot(source, layout))
+                self._pending.append((future, nbytes))
+                self._backlog += nbytes
+            earlier = [(step, kept) for step, kept in history.items() if step < self._step and self._keep_previous]
+            self._kept[key] = dict([*earlier[-1:], (self._step, future)])
+            self._order += 1
+            return True
+
+    def step(self) -> int:
+        """Go on to the next step, and return its number. The first is 0."""
+        with self._lock:
+            self._check_open()
+            self._step += 1
+            return self._step
+
+    def get(self, name: str, *, slot: int = 0, graph: int = 0, previous: bool = False) -> Array | Stats:
+        """The latest value or statistics of a tensor; with `previous`, the latest from before this step."""
+        if previous and not self._keep_previous:
+            raise StateError("previous=True needs Recorder(keep_previous=True)")
+        with self._lock:
+            history = self._kept.get((name, slot, graph), {})
+            kept = [future for step, future in history.items() if not previous or step < self._step]
+        if not kept:
+            when = " before this step" if previous else ""
+            raise NotRecordedError(f"{name!r} (slot {slot}, graph {graph}) was not recorded{when}")
+        item = kept[-1].result()
+        values = item.values()
+        return values.array() if values else item.stats()
+
+    def close(self) -> None:
+        """Wait until everything is written. `get` still works afterwards."""
+        with self._lock:
+            self._closed = True
+            self._writer.shutdown()
+            self._settle()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _run(self) -> Run:
+        with self._lock:
+            self._settle()
+            if self._folder:
+                return open_run(str(self._folder), Hints())
+            return Run(in_order(future.result() for history in self._kept.values() for future in history.values()))
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StateError("the recorder was closed")
+
+    def _settle(self, room: int = IN_MEMORY + 1) -> None:
+        """Wait until `room` more bytes fit, by default for everything, and raise what failed."""
+        pending = self._pending
+        while pending and (pending[0][0].done() or self._backlog + room > IN_MEMORY or len(pending) >= _MOST_PENDING):
+            pending[0][0].exception()
+            future, nbytes = pending.popleft()
+            self._backlog -= nbytes
+            future.result()
+
+    def _keep_snapshot(self, place: Place, order: int, snapshot: Callable[[], Values]) -> Item:
+        values = snapshot()
+        layout, stored, memory = values.layout, values.stored, values.memory
+        return self._keep(place, order, Tensor(memory, stored), layout, partial(Values, layout, stored, memory))
+
+    def _keep(self, place: Place, order: int, source: End, layout: Layout, values: Callable[[], Values]) -> Item:
+        item = Item(place, order, measure(values()) if self._stats_only else values)
+        if self._folder and self._stats_only:
+            with open(self._folder / JOURNAL, "a") as journal:
+                journal.write(journal_line(item))
+        elif self._folder:
+            port = f"#{place.slot}.{place.graph}" if place.slot or place.graph else ""
+            path = self._folder / f"step_{place.step}" / f"{file_stem(place.name)}{port}.npy"
+            path.parent.mkdir(exist_ok=True)
+            dumping.write(path, source, layout, self._raw, place_metadata(place, order))
+            item = Item(place, order, partial(_reopened, str(path)))
+        return item
+
+
+def _snapshot(source: End, layout: Layout) -> Callable[[], Values]:
+    """Start a copy, and return what waits for it. An address orders its later writes after the copy."""
+    stored = source.layout if layout.dtype is STRING else layout
+    memory = new_memory(stored.nbytes)
+    if not isinstance(source, Region):
+        transfer_now(Tensor(memory, stored), source, "ignore", fresh=True)
+        return partial(Values, layout, stored, memory)
+    raw = byte_layout(stored.nbytes)
+    job = Transfer(Tensor(memory, raw), source._replace(layout=raw), "ignore", fresh=True)
+    task = job.submit(source.storage.device.default_stream)
+
+    def finished() -> Values:
+        task.wait()
+        return Values(layout, stored, memory)
+
+    return finished
+
+
+def _reopened(path: str) -> Values:
+    (found,), _ = read_file(path)
+    return Values.in_file(found)
+
+
+def _claim(folder: Path) -> Path:
+    """Two runs in one directory would pass for one, so only the first gets it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(folder / JOURNAL, "x") as journal:
+            journal.write(json.dumps({"version": VERSION}) + "\n")
+    except FileExistsError:
+        raise ArgumentError(
+            f"{folder} holds a run already; remove it, choose another directory, or give each process its own RANK"
+        ) from None
+    return folder
+
+
+def _rank() -> int:
+    group = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized():
+        return int(group.get_rank())
+    return next((int(text) for name in _RANK_VARIABLES if (text := os.environ.get(name, "")).isdecimal()), 0)
+
+
+def _name_filter(names: Any) -> Callable[[str], bool]:
+    if names is None:
+        return lambda name: True
+    patterns = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(pattern, str | re.Pattern) for pattern in patterns):
+        raise ArgumentError(f"names={names!r} is not a glob, a compiled regular expression or a list of those")
+    return lambda name: any(
+        name == pattern or fnmatch.fnmatchcase(name, pattern) if isinstance(pattern, str) else pattern.search(name)
+        for pattern in patterns
+    )
+
+
+def _step_filter(steps: Any) -> Callable[[int], bool]:
+    if steps is None or callable(steps):
+        return steps or (lambda step: True)
+    listed = steps if isinstance(steps, Iterable) else [steps]
+    chosen: Container[int] = steps if isinstance(steps, range) else {integer("a step", step) for step in listed}
+    return chosen.__contains__
+
+
+def _log_failures(pending: Iterable[tuple[Future[Item], int]]) -> None:
+    for future, _ in pending:
+        if future.done() and (error := future.exception()):
+            logging.getLogger("devaddr").error("a tensor was not recorded: %s", error)

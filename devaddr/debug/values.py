@@ -1,0 +1,186 @@
+"""`Values`: a tensor in host memory or in a mapped file, read in logical order, a block at a time."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from devaddr import dtypes, engine
+from devaddr.address import DeviceAddress
+from devaddr.dtypes import BYTE, STRING, Array, DType
+from devaddr.engine.casts import cast
+from devaddr.engine.memory import bytes_at
+from devaddr.errors import FileFormatError, StateError
+from devaddr.files.found import Found
+from devaddr.layout.format import PLAIN
+from devaddr.layout.layout import Element, Layout, byte_layout, device_layout, host_layout
+from devaddr.layout.plan import plan, window
+from devaddr.runtime.memory import FileMemory, HostMemory, PlainFile, Tensor
+from devaddr.transfer import host, strings
+from devaddr.transfer.jobs import End, transfer_now
+
+Report: TypeAlias = Callable[[int], object] | None
+
+BLOCK = 1 << 15  # values: a few float64 vectors of this length stay in the cache
+IN_MEMORY = 32 << 20  # bytes of a snapshot
+_CHUNK = 64 * BLOCK  # values that are put in order at once
+_FLOAT64, _COMPLEX128 = dtypes.resolve("float64"), dtypes.resolve("complex128")
+
+
+class Values:
+    """`layout` is what the tensor is. It lies at `memory` as `stored`, which may be wider or in another format."""
+
+    def __init__(self, layout: Layout, stored: Layout, memory: HostMemory, mapping: mmap.mmap | None = None) -> None:
+        self.layout, self.stored, self.memory, self._mapping = layout, stored, memory, mapping
+        self.shape, self.dtype, self.size = layout.shape, layout.dtype, math.prod(layout.shape)
+        self.report: Report = None  # is told of the bytes that are read for the first time
+        self._reported = 0
+        self._chunk: tuple[int, Array] | None = None
+
+    @staticmethod
+    def of(x: Any) -> Values:
+        """An address as it is now, or a view of an array."""
+        source, layout = as_source(x)
+        if isinstance(source, Tensor) and isinstance(source.memory, HostMemory):
+            return Values(layout, source.layout, source.memory)
+        raw = byte_layout(source.layout.nbytes)
+        if raw.nbytes <= IN_MEMORY:
+            memory = new_memory(raw.nbytes)
+            transfer_now(Tensor(memory, raw), source._replace(layout=raw), "ignore", fresh=True)
+            return Values(layout, source.layout, memory)
+        with tempfile.TemporaryFile() as file:
+            target = Tensor(FileMemory(PlainFile(file.fileno(), "a temporary file"), 0), raw)
+            transfer_now(target, source._replace(layout=raw), "ignore")
+            return Values._mapped(layout, source.layout, file.fileno(), 0)
+
+    @staticmethod
+    def in_file(found: Found) -> Values:
+        stored, offset, nbytes = found.entry
+        with open(found.path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size < offset + nbytes:
+                raise FileFormatError(f"{found.path} is truncated: it ends before byte {offset + nbytes}")
+            stored = byte_layout(nbytes) if stored.dtype is STRING else stored
+            if nbytes > BLOCK:
+                return Values._mapped(found.layout, stored, file.fileno(), offset)
+            memory = new_memory(nbytes)
+            PlainFile(file.fileno(), found.path).read(offset, memory.bytes(nbytes))
+            return Values(found.layout, stored, memory)
+
+    @staticmethod
+    def _mapped(layout: Layout, stored: Layout, descriptor: int, offset: int) -> Values:
+        mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        data = np.frombuffer(mapping, np.uint8)
+        return Values(layout, stored, HostMemory(engine.pointer(data) + offset, data), mapping)
+
+    @property
+    def starts(self) -> range:
+        return range(0, self.size, BLOCK)
+
+    def native(self, start: int) -> Array:
+        """The block at `start`, in the stored dtype."""
+        first = start - start % _CHUNK
+        if self._chunk is None or self._chunk[0] != first:
+            if self._mapping:  # pages that were read would count as our memory
+                self._mapping.madvise(mmap.MADV_DONTNEED)
+            self._chunk = first, self._read(first, min(_CHUNK, self.size - first))
+            done = min(first + _CHUNK, self.size) * self.stored.nbytes // self.size
+            if self.report and done > self._reported:
+                self.report(done - self._reported)
+                self._reported = done
+        return self._chunk[1][start - first : start - first + BLOCK]
+
+    def wide(self, start: int) -> Array:
+        """The block at `start`, in a new vector of float64 or complex128."""
+        return cast(self.native(start), self.stored.dtype, _wide(self.dtype))
+
+    def _read(self, first: int, count: int) -> Array:
+        dtype = self.stored.dtype
+        ordered = host_layout(self.shape, Element(dtype), PLAIN)
+        start, stop = first * dtype.itemsize, (first + count) * dtype.itemsize
+        if self.stored.same(ordered):
+            return bytes_at(self.memory.pointer + start, stop - start, self.memory.owner).view(dtype.numpy)
+        result, whole = np.empty(count, dtype.numpy), plan(self.stored, ordered)
+        engine.run(whole if count == self.size else window(whole, "dst", start, stop), result, self.memory.pointer)
+        return result
+
+    def take(self, positions: Array) -> Array:
+        """The values at these positions of the logical order, widened."""
+        element = self.stored.element
+        low, high = self.stored.reach
+        data = bytes_at(self.memory.pointer + low, high - low, self.memory.owner)
+        at = offsets(self.stored, positions) - low
+        if element.packed:
+            items = (data[at // 2] >> at % 2 * 4 & 15).astype(np.uint8)
+        else:
+            items = data[at[:, None] + np.arange(element.step)]
+        if element.swapped:
+            items = items.view(f"u{dtypes.part(element.dtype).itemsize}").byteswap()
+        return cast(items.reshape(-1).view(element.dtype.numpy), element.dtype, _wide(self.dtype))
+
+    def image(self) -> Values:
+        """What lies in memory, padding and all, as a tensor of the stored shape."""
+        stored = self.stored
+        layout = host_layout(stored.stored_shape, stored.element, PLAIN, stored.strides)
+        return Values(layout, layout, self.memory, self._mapping)
+
+    def array(self) -> Array:
+        """All the values, in a new array."""
+        if self.dtype is STRING:
+            try:
+                return strings.decode(self.memory.bytes(self.stored.nbytes), self.shape)
+            except StateError as error:
+                raise FileFormatError(str(error)) from None
+        result = host.empty(self.shape, self.dtype)
+        target = host.tensor(result, self.shape, None, self.dtype, "the result")
+        transfer_now(target, Tensor(self.memory, self.stored), "ignore", fresh=True)
+        return result
+
+
+def as_source(x: Any) -> tuple[End, Layout]:
+    """An address, an array or a tensor of PyTorch as the source of a transfer, and what tensor that is."""
+    if isinstance(x, DeviceAddress):
+        return x._contents.live(), x._contents.layout
+    array = host.as_array(x.detach().cpu() if hasattr(x, "detach") else x)
+    if strings.holds_strings(array):
+        image = strings.encode(array)
+        return host.tensor(image, image.shape, None, BYTE, "the array"), device_layout(array.shape, STRING, PLAIN)
+    dtype = dtypes.resolve(array.dtype)
+    return host.tensor(array, array.shape, None, dtype, "the array"), device_layout(array.shape, dtype, PLAIN)
+
+
+def new_memory(nbytes: int) -> HostMemory:
+    data = host.empty((nbytes,), BYTE)
+    return HostMemory(engine.pointer(data), data)
+
+
+def offsets(layout: Layout, positions: Array) -> Array:
+    """Where these positions of the logical order lie, in the unit of the layout's strides."""
+    index: list[Any] = list(np.unravel_index(positions, layout.shape)) if layout.shape else []
+    for step in layout.rounds:
+        result = [np.zeros_like(positions)] * len(step.result)
+        for rest, digits in zip(index, step.digits):
+            for size, weights in digits:
+                rest, digit = divmod(rest, size)
+                result = [at + digit * weight if weight else at for at, weight in zip(result, weights)]
+        index = result
+    return sum((at * stride for at, stride in zip(index, layout.strides)), np.zeros_like(positions))
+
+
+def dot(a: Array, b: Array) -> Any:
+    """The real part of the inner product. It has a wider range than float64 where that is needed, and there is one."""
+    # In rows, because BLAS starts threads for a long vector.
+    rows = (-1, 4096) if a.size and not a.size % 4096 else (1, a.size)
+    result = np.vecdot(a.reshape(rows), b.reshape(rows)).sum().real
+    if not 1e-200 < abs(result) < 1e200 and not np.isnan(result) and a.any() and b.any():
+        return np.vecdot(a.astype(np.result_type(a, np.longdouble)), b).real
+    return result
+
+
+def _wide(dtype: DType) -> DType:
+    return _COMPLEX128 if dtype.kind == "complex" else _FLOAT64

@@ -1,0 +1,40 @@
+"""`load_dump`: the inverse of `DeviceAddress.dump`."""
+
+from __future__ import annotations
+
+import os
+
+from devaddr.address import DeviceAddress
+from devaddr.errors import FileFormatError
+from devaddr.files import npy
+from devaddr.files.atomic import PathLike
+from devaddr.runtime import registry
+from devaddr.runtime.memory import PlainFile
+from devaddr.runtime.registry import DeviceLike
+from devaddr.runtime.storage import Storage
+from devaddr.transfer import dumping
+from devaddr.transfer.contents import contents_for
+from devaddr.transfer.jobs import transfer_now
+from devaddr.weights import stored_size
+
+
+def load_dump(path: PathLike, *, device: DeviceLike = None) -> DeviceAddress:
+    """An address with the shape, dtype, format, name and bytes of a dump, or with the array of any .npy file.
+
+    As for `dump`, the suffix may be left out.
+    """
+    target, name = registry.device(device), os.fspath(path)
+    if not os.path.isfile(name) and os.path.isfile(f"{name}.npy"):
+        name += ".npy"
+    if os.path.exists(name) and not os.path.isfile(name):
+        raise FileFormatError(f"{name}: not a regular file")
+    with open(name, "rb", buffering=0) as stream:
+        try:
+            layout, entry, metadata, _ = npy.read_header(stream.fileno(), name)
+        except npy.UntypedError as error:
+            raise FileFormatError(f"{error}; `devaddr convert --from-dtype` can name the type") from None
+        storage = Storage(target, stored_size(entry, layout), metadata.get("name"))
+        contents = contents_for(storage, 0, layout)
+        transfer_now(contents.live(), dumping.in_file(PlainFile(stream.fileno(), name), entry, layout), "ignore")
+    storage.exposed = entry.layout is layout  # a raw dump brings its padding as it was
+    return DeviceAddress._of(contents, storage.name)

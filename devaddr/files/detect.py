@@ -1,0 +1,112 @@
+"""The tensors of one file, whichever kind it is. Content decides before the name does."""
+
+from __future__ import annotations
+
+import os
+import stat
+from dataclasses import replace
+from pathlib import Path
+
+from devaddr.dtypes import DType
+from devaddr.errors import Error, FileFormatError
+from devaddr.files import cann, mindspore, npy, safetensors
+from devaddr.files.found import Found, Hints, Place, dense
+from devaddr.layout.format import PLAIN
+from devaddr.layout.layout import device_layout
+
+_NO_HINTS = Hints()
+
+
+class UndescribedError(FileFormatError):
+    """The file can be read only if the user says what it holds."""
+
+
+def read_file(path: str, hints: Hints = _NO_HINTS, name: str | None = None) -> tuple[list[Found], bool]:
+    """Its tensors, and whether it is a kind of file that holds just one. `name` is what it was meant to be called."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise FileFormatError(f"{path}: not a regular file")
+    with open(path, "rb", buffering=0) as stream:
+        try:
+            found = _read(stream.fileno(), path, name or os.path.basename(path), hints)
+        except Error as error:
+            kind = UndescribedError if isinstance(error, npy.UntypedError | UndescribedError) else FileFormatError
+            raise kind(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+    return ([found], True) if isinstance(found, Found) else (found, False)
+
+
+def _read(descriptor: int, path: str, name: str, hints: Hints) -> Found | list[Found]:
+    size, start = os.fstat(descriptor).st_size, os.pread(descriptor, 16, 0)
+    named, suffix = mindspore.parse_name(name), Path(name).suffix.lower()
+    place = named.place if named else Place(Path(name).stem)
+    length = int.from_bytes(start[:8], "little")
+    if start.startswith(npy.MAGIC) or suffix == ".npy":
+        return _array(descriptor, path, place, named, hints)
+    if start.startswith(cann.ATB_MAGIC):
+        return cann.read_atb(descriptor, path, place).hinted(hints)
+    if suffix == ".safetensors" or (start[8:10] == b'{"' and length < size):
+        return _checkpoint(descriptor, path, hints)
+    if named and named.dims is not None and (dtype := hints.dtype or named.dtype):
+        found = dense(path, place, named.dims, dtype, 0, size).labelled(named.format)
+        return replace(found, order=named.time).hinted(hints)
+    if cann.NAME.fullmatch(name):
+        return _operator(descriptor, path, hints)
+    if hints.shape is not None and (dtype := hints.dtype or (named.dtype if named else None)):
+        format = hints.format or PLAIN
+        return dense(path, place, format.device_shape(hints.shape, dtype), dtype, 0, size).laid_out(format, hints.shape)
+    try:
+        return _operator(descriptor, path, hints)
+    except Error:
+        raise UndescribedError(
+            f"its {size} bytes are not .npy, safetensors or an operator dump; if they are raw, give --shape"
+        ) from None
+
+
+def _array(descriptor: int, path: str, place: Place, named: mindspore.Named | None, hints: Hints) -> Found:
+    try:
+        layout, entry, metadata, ours = npy.read_header(descriptor, path, None if hints.loose else hints.dtype)
+    except npy.UntypedError:
+        layout, entry, metadata, ours = npy.read_header(descriptor, path, hints.dtype or (named and named.dtype))
+    if ours:
+        _refuse(hints, "it has metadata after the array")
+        return _recorded(Found(path, place, layout, entry, metadata=metadata))
+    if not named:
+        return Found(path, place, layout, entry).hinted(hints)
+    if named.dtype and not hints.dtype and _widens_to(named.dtype, layout.dtype):
+        layout = device_layout(layout.shape, named.dtype, PLAIN)
+    return Found(path, place, layout, entry, named.time).labelled(named.format).hinted(hints)
+
+
+def _widens_to(narrow: DType, wide: DType) -> bool:
+    return npy.stored_as(device_layout((), narrow, PLAIN), raw=False).dtype is wide
+
+
+def _recorded(found: Found) -> Found:
+    """With the place and the order that its metadata gives."""
+    texts = found.metadata
+    numbers = {key: int(text) for key, text in texts.items() if text.isdecimal() and len(text) <= 20}
+    slot, graph, step, rank, order = (numbers.get(key, 0) for key in ("slot", "graph", "step", "rank", "order"))
+    # A dump that was given a file name goes by it: many addresses can have one name.
+    name = texts.get("name", found.place.name) if "order" in numbers or "~" in found.place.name else found.place.name
+    return replace(found, place=Place(name, slot, texts.get("io", ""), graph, step, rank), order=order)
+
+
+def place_metadata(place: Place, order: int) -> dict[str, str]:
+    """What makes a .npy file part of a run."""
+    return {key: str(value) for key, value in place._asdict().items()} | {"order": str(order)}
+
+
+def _checkpoint(descriptor: int, path: str, hints: Hints) -> list[Found]:
+    entries, metadata = safetensors.read_header(descriptor, path)
+    _refuse(hints, "it describes its tensors")
+    return [Found(path, Place(name), entry.layout, entry, metadata=metadata) for name, entry in entries.items()]
+
+
+def _operator(descriptor: int, path: str, hints: Hints) -> list[Found]:
+    """A shape is for the tensors that lack one and that it fits."""
+    tensors = cann.read_operator(descriptor, path)
+    return [found.labelled(found.blocked, hints.shape) if found.blocked else found for found in tensors]
+
+
+def _refuse(hints: Hints, reason: str) -> None:
+    if hints.given and not hints.loose:
+        raise FileFormatError(f"{reason}, so it takes no shape, dtype or format; those are for .npy and raw files")

@@ -1,0 +1,60 @@
+"""One tensor to a .npy file and back, streamed from wherever it lies."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from devaddr.dtypes import STRING
+from devaddr.errors import ArgumentError
+from devaddr.files import npy
+from devaddr.files.atomic import PathLike, replacing
+from devaddr.files.names import file_stem
+from devaddr.files.safetensors import Entry
+from devaddr.files.widened import WidenedFile
+from devaddr.layout.format import PLAIN
+from devaddr.layout.layout import Element, Layout, byte_layout, host_layout
+from devaddr.runtime.job import run_now
+from devaddr.runtime.memory import File, FileMemory, PlainFile, Tensor
+from devaddr.transfer.jobs import End, Transfer
+
+
+def dump_path(path: PathLike, name: str | None) -> Path:
+    """`path` with its suffix, or a file named after the tensor if `path` is a directory."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"expected a path, not {type(path).__name__}")
+    text = os.fspath(path)
+    if not os.path.isdir(text) and os.path.basename(text):
+        return Path(text if text.lower().endswith(".npy") else f"{text}.npy")
+    if name is None:
+        raise ArgumentError(f"{text!r} is a directory, and the address has no name to give the file")
+    return Path(text, f"{file_stem(name)}.npy")
+
+
+def write(path: Path, source: End, layout: Layout, raw: bool, metadata: Mapping[str, str]) -> None:
+    """Store `source` as a tensor of `layout`. The source of a string tensor is its bytes."""
+    header, entry, trailer = npy.frame(
+        layout, (source.layout if layout.dtype is STRING else layout).nbytes, metadata, raw=raw
+    )
+    with replacing(path, durable=False) as descriptor:
+        file = PlainFile(descriptor, str(path))
+        file.write(0, np.frombuffer(header, np.uint8))
+        target = in_file(file, entry, layout)
+        if raw and source.layout.same(target.layout):  # as bytes, so that padding is not cleaned
+            as_bytes = byte_layout(entry.nbytes)
+            source, target = source._replace(layout=as_bytes), target._replace(layout=as_bytes)
+        run_now(Transfer(target, source, "warn")).deliver()
+        file.write(entry.offset + entry.nbytes, np.frombuffer(trailer, np.uint8))
+
+
+def in_file(file: File, entry: Entry, layout: Layout) -> Tensor:
+    """The end of a transfer for a tensor of `layout` that is stored as `entry`."""
+    if layout.dtype is STRING:
+        return Tensor(FileMemory(file, entry.offset), byte_layout(entry.nbytes), clean=True)
+    if entry.layout.dtype is not layout.dtype and entry.layout.same(npy.stored_as(layout, raw=False)):
+        narrow = host_layout(layout.shape, Element(layout.dtype), PLAIN)
+        return Tensor(FileMemory(WidenedFile(file, entry.offset, layout.dtype, entry.layout.dtype), 0), narrow)
+    return Tensor(FileMemory(file, entry.offset), entry.layout, clean=True)
