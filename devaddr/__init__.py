@@ -62,6 +62,7 @@ __all__ = [
     "debug",
     "device",
     "devices",
+    "distributed",
     "formats",
     "load_dump",
     "load_weights",
@@ -75,7 +76,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "debug":  # imported on first use
+    if name in ("debug", "distributed"):  # imported on first use
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

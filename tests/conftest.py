@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="test this device; by default, the first of each kind")
     parser.addoption("--large", action="store_true", help="also run the tests that need several GiB")
+    parser.addoption("--ranks", action="store_true", help="also launch jobs of several ranks, which need MPI")
 
 
 def pytest_generate_tests(metafunc):

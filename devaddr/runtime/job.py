@@ -28,6 +28,9 @@ class Job:
     def prepare(self) -> None:
         """Take the device memory that `run` will need. Here, before the job's entry, that may wait."""
 
+    def on_entry(self) -> None:
+        """Called under the lock, just before a stream enters the job. It may add to `accesses` in place."""
+
     def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
         """Whether `run` just queues work on `device`, and so may be called before the job's turn.
 

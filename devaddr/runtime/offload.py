@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _WINDOW = 8 << 20
 
+_stranded: list[object] = []
+
 
 class Move(Job):
     """The storage changes only in `conclude`, so a move that fails leaves the data where it was."""
@@ -98,6 +100,51 @@ class Move(Job):
                 storage.moves -= self._counted
             if self._holds:
                 storage.unhold()
+
+
+class Resident(Job):
+    """A job for a stream, whose storages are on their devices once this `run` has returned."""
+
+    def __init__(self, accesses: list[Access]) -> None:
+        self.accesses: list[Access] = accesses
+        self._held: list[Storage] = []
+        self._moves: list[Move] = []
+
+    def prepare(self) -> None:
+        for storage in dict.fromkeys([access.storage for access in self.accesses]):
+            self._held.append(storage)
+            storage.hold()
+
+    def on_entry(self) -> None:
+        """Only now is it certain that no other thread's offload comes first."""
+        for storage in self._held:
+            if storage.tier != "device" or storage.moves:
+                self._moves.append(move := Move(storage, "device"))
+                move.prepare()
+                self.accesses += move.accesses
+
+    def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
+        return False
+
+    def run(self, work: Work) -> None:
+        for move in self._moves:
+            move.run(work)
+            work.drain()
+            move.conclude(work, Outcome())
+
+    def strand(self, work: Work) -> None:
+        """Never reuse this job's memory: a library that cannot be stopped may still touch it."""
+        with LOCK:
+            for storage in self._held:
+                storage.holds, storage.users, storage.closed = storage.holds + 1, storage.users + 1, False
+            _stranded.append((list(self._held), work.take_scratch()))
+
+    def close(self) -> None:
+        self.accesses = []
+        while self._moves:
+            self._moves.pop().close()
+        while self._held:
+            self._held.pop().unhold()
 
 
 def _copy(work: Work, dst: Memory, src: Memory, nbytes: int) -> None:

@@ -106,6 +106,7 @@ class Stream:
                 with LOCK:
                     self._forget_finished()
                     op.after += [*after, self._unfinished[-1][0]] if self._unfinished else after
+                    job.on_entry()
                     own = op.enter()
                     self._worker.put(run.complete)
                     self._unfinished.append((op, cost := max(job.backlog, _LEAST_BACKLOG)))

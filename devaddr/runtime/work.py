@@ -52,6 +52,11 @@ class Work:
         self._blocks.discard(block)
         block.release()
 
+    def take_scratch(self) -> set[Block]:
+        """Hand over the temporary memory, which the end of the operation then leaves alone."""
+        blocks, self._blocks = self._blocks, set()
+        return blocks
+
     def start(self, routine: Routine, in_flight: int | None = None) -> None:
         """Begin `routine`, once fewer than `in_flight` others are unfinished."""
         while in_flight and not self._given and len(self._parked) - self._spans >= in_flight:

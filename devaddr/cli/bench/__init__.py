@@ -20,6 +20,7 @@ from devaddr.errors import ArgumentError, Error
 # It may have `cases(options)` in their place, and `why_not(options)`, which gives a reason to skip it.
 SUITES = {"engine": "engine", "async": "async_copies", "offload": "offload", "dumps": "dumps"}
 SUITES |= {"overhead": "overhead", "weights": "weights", "scaling": "scaling", "cuda": "cuda"}
+SUITES |= {"distributed": "collectives"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

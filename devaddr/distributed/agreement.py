@@ -1,0 +1,118 @@
+"""Ranks compare their calls before data moves, since the engines would mix up bytes in silence."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from xxhash import xxh3_128_digest as digest
+
+from devaddr.distributed.calls import Call, is_plain
+from devaddr.distributed.engine import Message, ranks
+from devaddr.distributed.errors import MismatchError
+from devaddr.distributed.wire import Wire, host_copy
+from devaddr.layout.format import PLAIN, to_record
+from devaddr.layout.layout import Layout
+
+Terms: TypeAlias = Mapping[str, Any]
+
+_SUMMARY = struct.Struct("<16sQ")  # the digest of a rank's terms, and the length of its whole statement
+_NOTE = 1024  # bytes for the terms of one message
+_FROM_SENDER, _FROM_RECEIVER = 2, 3  # tags
+
+
+def check_collectives(wire: Wire, calls: Sequence[Call]) -> None:
+    """Raises the same error on every rank. Unless they differ, only digests of the terms travel."""
+    terms = ",".join([_terms(call.operation, call.layout, call.peer, call.op, call.detail) for call in calls])
+    routes = [
+        [[_tensor(piece.layout) for piece in side] for side in (call.inputs, call.outputs)]
+        for call in calls
+        if call.operation == "all_to_all"
+    ]
+    statement = f"[[{terms}],{json.dumps(routes) if routes else []}]".encode()
+    summary = _SUMMARY.pack(digest(terms.encode()), len(statement))
+    digests, lengths = zip(*map(_SUMMARY.unpack, wire.share(summary)))
+    if len(set(digests)) == 1 and not routes:
+        return
+    all_terms, all_routes = zip(*map(json.loads, wire.share(statement.ljust(max(lengths)))))
+    _compare_calls(all_terms)
+    for everyone in zip(*all_routes):
+        for src, (sent, _) in enumerate(everyone):
+            for dst, (_, expected) in enumerate(everyone):
+                if sent[dst] != expected[src]:
+                    raise _misfit("all_to_all", src, dst, sent[dst], expected[src])
+
+
+def check_messages(wire: Wire, calls: Sequence[Call]) -> list[MismatchError | None]:
+    """Swap terms with the other end of each `send` and `recv`. Returns what is wrong with each."""
+    me, ends, notes, answers = wire.engine.rank, [], [], []
+    for call in calls:
+        assert call.layout and call.peer is not None
+        sending = call.operation == "send"
+        ends.append((me, call.peer) if sending else (call.peer, me))
+        own, other = (_FROM_SENDER, _FROM_RECEIVER) if sending else (_FROM_RECEIVER, _FROM_SENDER)
+        notes.append(Message(call.peer, host_copy(_note(call.layout)), _NOTE, own))
+        answers.append(Message(call.peer, host_copy(bytes(_NOTE)), _NOTE, other))
+
+    def in_order(messages: list[Message]) -> list[Message]:
+        """The same at both ends, for an engine that has no tags."""
+        return [message for _, message in sorted(zip(ends, messages), key=lambda pair: (pair[0], pair[1].tag))]
+
+    wire.exchange(in_order(notes), in_order(answers))
+    verdicts = []
+    for call, (src, dst), *pair in zip(calls, ends, notes, answers):
+        sent, expected = (message.memory.bytes(_NOTE).tobytes() for message in sorted(pair, key=lambda m: m.tag))  # type: ignore[union-attr]
+        agreed = sent == expected
+        verdicts.append(None if agreed else _misfit(call.operation, src, dst, json.loads(sent), json.loads(expected)))
+    return verdicts
+
+
+@lru_cache(maxsize=4096)
+def _tensor(layout: Layout) -> Terms:
+    """A registered name can mean another pattern on another rank."""
+    format = PLAIN if is_plain(layout) else layout.format
+    pattern = "" if format is PLAIN else f" ({to_record(format)['pattern']})"
+    return {"shape": str(layout.shape), "dtype": layout.dtype.name, "format": f"{format}{pattern}"}
+
+
+@lru_cache(maxsize=4096)
+def _terms(operation: str, layout: Layout | None, root: int | None, op: str, detail: object) -> str:
+    setting = {"check": detail} if operation == "init" else {}
+    return json.dumps(
+        {"operation": operation, "op": op, "root": root, **setting, **(_tensor(layout) if layout else {})}
+    )
+
+
+@lru_cache(maxsize=4096)
+def _note(layout: Layout) -> bytes:
+    most = _NOTE // 4
+    texts = {field: json.dumps(text)[1:-1].replace("\\", "") for field, text in _tensor(layout).items()}
+    brief = {f: t if len(t) <= most else f"{t[:most]}... {digest(t.encode()).hex()}" for f, t in texts.items()}
+    return json.dumps(brief).encode().ljust(_NOTE)
+
+
+def _compare_calls(everyone: Sequence[Sequence[Terms]]) -> None:
+    if counts := _difference("number of grouped operations", [len(calls) for calls in everyone]):
+        raise MismatchError(f"the ranks disagree: {counts}")
+    for place, calls in enumerate(zip(*everyone)):
+        where = f" (call {place} of the grouped() block)" if len(everyone[0]) > 1 else ""
+        if operations := _difference("operation", [call["operation"] for call in calls]):
+            raise MismatchError(f"the ranks disagree{where}: {operations}")
+        if found := [text for field in calls[0] if (text := _difference(field, [call[field] for call in calls]))]:
+            raise MismatchError(f"the ranks disagree in {calls[0]['operation']}{where}: {'; '.join(found)}")
+
+
+def _difference(field: str, values: Sequence[object]) -> str | None:
+    holders: dict[object, list[int]] = {}
+    for rank, value in enumerate(values):
+        holders.setdefault(value, []).append(rank)
+    sides = [f"{value} on {ranks(numbers)}" for value, numbers in holders.items()]
+    return f"{field} is {' but '.join(sides)}" if len(sides) > 1 else None
+
+
+def _misfit(operation: str, src: int, dst: int, sent: Terms, expected: Terms) -> MismatchError:
+    gives, wants = (", ".join(f"{f} {side[f]}" for f in sent if sent[f] != expected[f]) for side in (sent, expected))
+    return MismatchError(f"the ranks disagree in {operation}: rank {src} sends {gives} but rank {dst} expects {wants}")

@@ -1,0 +1,115 @@
+"""`Engine`: what a communication library must supply. Formats, staging and checks are above it."""
+
+from __future__ import annotations
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
+
+from devaddr import dtypes
+from devaddr.distributed.errors import CommunicationError
+from devaddr.dtypes import DType
+from devaddr.runtime.device import Device
+from devaddr.runtime.memory import Memory
+
+ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "avg"]
+
+COMMON_DTYPES = frozenset(
+    {"int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64", "complex64", "complex128"}
+)
+_SPIN = 0.02  # seconds of polling without a pause
+_LONGEST_PAUSE = 0.001
+
+
+class Message(NamedTuple):
+    peer: int
+    memory: Memory
+    nbytes: int
+    tag: int = 0  # keeps apart what a concurrent engine has in flight between two ranks
+
+
+class Engine(ABC):
+    """One communicator. A call blocks until its work is done, or for `timeout` seconds at most.
+
+    Buffers lie on `device`, and none is empty. A reduction's two are the same or do not overlap.
+    """
+
+    name: ClassVar[str]
+    #: What it reduces as it is.
+    reducible: ClassVar[frozenset[str]]
+    #: The most bytes that one call should be given.
+    window: ClassVar[int] = 1 << 62
+    #: Whether threads may `exchange` beside each other, and beside a collective.
+    concurrent: ClassVar[bool] = False
+    #: Whether it has let go of the buffers of a failed call after `abort`.
+    cancels: ClassVar[bool] = True
+
+    def __init__(self, rank: int, size: int, device: Device, timeout: float) -> None:
+        self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
+        self.broken: str | None = None  # why; setting it ends the call that is waiting
+
+    def carrier(self, dtype: DType, op: ReduceOp) -> DType:
+        """The dtype in which values of `dtype` travel and accumulate."""
+        if dtype.name in self.reducible:
+            return dtype
+        wider = {"float": "float32", "complex": "complex64", "int": "int32" if dtype.signed else "uint32"}
+        return dtypes.resolve(wider[dtype.kind])
+
+    @abstractmethod
+    def reduce(self, memory: Memory, count: int, dtype: DType, op: ReduceOp, root: int | None) -> None:
+        """In place, on `root` or else on every rank."""
+
+    @abstractmethod
+    def reduce_scatter(self, dst: Memory, src: Memory, count: int, dtype: DType, op: ReduceOp) -> None:
+        """`count` is that of `dst`."""
+
+    @abstractmethod
+    def broadcast(self, memory: Memory, nbytes: int, root: int) -> None: ...
+
+    @abstractmethod
+    def all_gather(self, dst: Memory, src: Memory, nbytes: int) -> None:
+        """`nbytes` is that of `src`."""
+
+    @abstractmethod
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        """All at once. Between two ranks, messages pair up in order."""
+
+    @abstractmethod
+    def split(self, color: int | None, key: int) -> Engine | None:
+        """Every rank is known to have come this far."""
+
+    def close(self) -> None:
+        """Free a communicator that is sound and idle."""
+        return None
+
+    def abort(self, reason: str) -> None:
+        """Give up on the communicator, from the thread that is using it."""
+        self.broken = self.broken or reason
+
+    def check_sound(self) -> None:
+        if self.broken:
+            raise CommunicationError(f"the group is broken: {self.broken}")
+
+    def _poll(self, done: Callable[[], bool], awaited: Callable[[], str] = lambda: "the other ranks") -> None:
+        """Neither library has a wait with a deadline, and MPI makes progress only while it is asked."""
+        start = time.monotonic()
+        while not done():
+            self.check_sound()
+            waited = time.monotonic() - start
+            if waited > self.timeout:
+                raise CommunicationError(
+                    f"rank {self.rank} of {self.size} timed out after {self.timeout:g} s waiting for {awaited()}; "
+                    "a rank is dead, late, or in another operation"
+                )
+            if waited < _SPIN:
+                os.sched_yield()
+            else:
+                time.sleep(min(waited / 200, _LONGEST_PAUSE))
+
+
+def ranks(numbers: Sequence[int]) -> str:
+    """As in "rank 2" and "ranks 0, 1, 3"."""
+    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:8]))}{more}"

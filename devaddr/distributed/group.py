@@ -1,0 +1,302 @@
+"""`ProcessGroup`: checks the arguments of each operation, and gives it its place in the order."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import operator
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+from devaddr.address import DeviceAddress
+from devaddr.distributed import calls
+from devaddr.distributed.calls import Call, Parts
+from devaddr.distributed.engine import Engine, ReduceOp
+from devaddr.distributed.job import Communication, Line
+from devaddr.errors import ArgumentError, StateError
+from devaddr.runtime.device import Device
+from devaddr.runtime.order import Failure, Op
+from devaddr.runtime.task import Outcome, Task
+from devaddr.runtime.threads import LOCK, Lane
+
+_INT_MAX = 2**31 - 1
+
+_open: set[ProcessGroup] = set()
+_callbacks = Lane("grouped callbacks")
+
+
+class ProcessGroup:
+    """Ranks that exchange tensors. Made by `init` and `split`.
+
+    Every rank calls the same collectives in the same order. Each runs in the background, after the
+    group's earlier ones and after earlier work on its addresses, and later work on them waits for it.
+    Where an argument has a part for each rank, it is one address, cut along its logical first axis,
+    or a list of addresses.
+    """
+
+    def __init__(self, engine: Engine, device: Device, check: bool) -> None:
+        self._engine, self._device, self._check = engine, device, check
+        self._lines: dict[object, Line] = {}
+        self._issuing = threading.Lock()
+        self._blocks: dict[int, _Block] = {}  # by thread
+        _open.add(self)
+
+    @property
+    def rank(self) -> int:
+        return self._engine.rank
+
+    @property
+    def size(self) -> int:
+        return self._engine.size
+
+    @property
+    def device(self) -> Device:
+        """This rank's own. Addresses on other devices work too, through staging."""
+        return self._device
+
+    @property
+    def backend(self) -> str:
+        """One of "mpi" and "nccl", or "local" for a process alone."""
+        return self._engine.name
+
+    def all_reduce(self, address: DeviceAddress, op: ReduceOp = "sum", *, stream: object = None) -> Task[None]:
+        """Replace the values on every rank by their "sum", "prod", "min", "max" or "avg" over the ranks."""
+        own = (calls.region(address),)
+        calls.check_reduction(self._engine, own[0].layout.dtype, op)
+        return self._call(Call("all_reduce", own[0].layout, own, own, None, op), stream)
+
+    def reduce(self, address: DeviceAddress, dst: int, op: ReduceOp = "sum", *, stream: object = None) -> Task[None]:
+        """As `all_reduce`, but only the address of rank `dst` changes."""
+        own, root = (calls.region(address),), calls.rank("dst", dst, self.size)
+        calls.check_reduction(self._engine, own[0].layout.dtype, op)
+        return self._call(Call("reduce", own[0].layout, own, own if root == self.rank else (), root, op), stream)
+
+    def reduce_scatter(
+        self, output: DeviceAddress, input: Parts, op: ReduceOp = "sum", *, stream: object = None
+    ) -> Task[None]:
+        """Give rank i the reduction of every rank's part i."""
+        own = calls.region(output, "output")
+        calls.check_reduction(self._engine, own.layout.dtype, op)
+        parts = calls.parts(input, "input", own, self.size)
+        return self._call(Call("reduce_scatter", own.layout, parts, [own], None, op), stream)
+
+    def broadcast(self, address: DeviceAddress, src: int, *, stream: object = None) -> Task[None]:
+        """Give every rank the values of rank `src`."""
+        own, root = calls.region(address), calls.rank("src", src, self.size)
+        inputs, outputs = ([own], []) if root == self.rank else ([], [own])
+        return self._call(Call("broadcast", own.layout, inputs, outputs, root), stream)
+
+    def all_gather(self, output: Parts, input: DeviceAddress, *, stream: object = None) -> Task[None]:
+        """Put the `input` of rank i into part i of every rank's `output`."""
+        own = calls.region(input, "input")
+        return self._call(Call("all_gather", own.layout, [own], calls.parts(output, "output", own, self.size)), stream)
+
+    def gather(
+        self, input: DeviceAddress, output: Parts | None = None, dst: int = 0, *, stream: object = None
+    ) -> Task[None]:
+        """As `all_gather`, on rank `dst` alone. On the others, `output` is ignored."""
+        own, root = calls.region(input, "input"), calls.rank("dst", dst, self.size)
+        parts = calls.parts(output, "output", own, self.size) if root == self.rank else []
+        return self._call(Call("gather", own.layout, [own], parts, root), stream)
+
+    def scatter(
+        self, output: DeviceAddress, input: Parts | None = None, src: int = 0, *, stream: object = None
+    ) -> Task[None]:
+        """Give rank i part i of the `input` of rank `src`. On the others, `input` is ignored."""
+        own, root = calls.region(output, "output"), calls.rank("src", src, self.size)
+        parts = calls.parts(input, "input", own, self.size) if root == self.rank else []
+        return self._call(Call("scatter", own.layout, parts, [own], root), stream)
+
+    def all_to_all(
+        self,
+        output: Parts,
+        input: Parts,
+        output_split_sizes: Iterable[int] | None = None,
+        input_split_sizes: Iterable[int] | None = None,
+        *,
+        stream: object = None,
+    ) -> Task[None]:
+        """Put part j of rank i's `input` into part i of rank j's `output`. Split sizes count rows."""
+        outputs = calls.uneven_parts(output, "output", output_split_sizes, self.size)
+        inputs = calls.uneven_parts(input, "input", input_split_sizes, self.size)
+        return self._call(Call("all_to_all", None, inputs, outputs), stream)
+
+    def send(
+        self, address: DeviceAddress, dst: int, *, offset: int = 0, count: int | None = None, stream: object = None
+    ) -> Task[None]:
+        """Send the address, or `count` elements from `offset` on as a flat tensor, to the `recv` of rank `dst`."""
+        part = calls.part(calls.region(address), offset, count)
+        return self._call(Call("send", part.layout, [part], [], self._other_end("dst", dst)), stream)
+
+    def recv(
+        self, address: DeviceAddress, src: int, *, offset: int = 0, count: int | None = None, stream: object = None
+    ) -> Task[None]:
+        """Receive the next `send` of rank `src` into the address, or into `count` elements from `offset` on."""
+        part = calls.part(calls.region(address), offset, count)
+        return self._call(Call("recv", part.layout, [], [part], self._other_end("src", src)), stream)
+
+    def barrier(self, *, stream: object = None) -> Task[None]:
+        """A task that ends once every rank has come to its barrier."""
+        return self._call(Call("barrier"), stream)
+
+    @contextlib.contextmanager
+    def grouped(self, *, stream: object = None) -> Iterator[Task[None]]:
+        """Issue this thread's calls within the block as one operation, when the block ends.
+
+        Small reductions are fused, and sends and receives run together. The block and each of its calls
+        give the same task. If the block raises, nothing is issued. An inner block joins the outer one.
+        """
+        me = threading.get_ident()
+        if me in self._blocks:
+            yield self._joined(self._blocks[me], stream)
+            return
+        self._blocks[me] = block = _Block(stream)
+        try:
+            try:
+                yield block
+            finally:
+                del self._blocks[me]
+            block.follow(self._issue(block.calls, stream)._op if block.calls else None)
+        except BaseException:
+            block.cancel()
+            raise
+
+    def split(self, color: int | None, key: int = 0) -> ProcessGroup | None:
+        """A group of the ranks that gave the same `color`, ordered by `key` and then by rank. Blocks.
+
+        Every rank must call this; those that give None get None.
+        """
+        self._refuse_in_block("split")
+        detail = None if color is None else _int32("color", color, 0), _int32("key", key, -_INT_MAX)
+        engine = self._issue([Call("split", detail=detail)], None).wait()
+        return engine and ProcessGroup(engine, self._device, self._check)
+
+    def close(self) -> None:
+        """Wait for the pending operations, and free the communicator. Subgroups stay open."""
+        self._refuse_in_block("close")
+        with self._issuing:
+            if self not in _open:
+                return
+            _open.remove(self)
+        self._wait()
+        try:
+            if not self._engine.broken:
+                self._engine.close()
+        except BaseException as error:
+            self._engine.abort(f"close failed: {error}")
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and any(line.last and not line.last.done for line in self._lines.values()):
+            self._engine.broken = self._engine.broken or f"this rank left it with {error!r}"
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "" if self in _open else ", closed"
+        return f"<ProcessGroup rank {self.rank} of {self.size}, {self.backend} on {self._device}{state}>"
+
+    def _meet(self) -> None:
+        try:
+            self._issue([Call("init", detail=self._check)], None).wait()
+        except Exception:
+            self.close()
+            raise
+
+    def _other_end(self, role: str, value: object) -> int:
+        peer = calls.rank(role, value, self.size)
+        if peer == self.rank and threading.get_ident() not in self._blocks:
+            raise ArgumentError(f"{role}={peer} is this rank; it can pair a send and a recv only within grouped()")
+        return peer
+
+    def _refuse_in_block(self, action: str) -> None:
+        if threading.get_ident() in self._blocks:
+            raise StateError(f"{action}() blocks, so it cannot be part of a grouped() block")
+
+    def _call(self, call: Call, stream: object) -> Task[None]:
+        if (block := self._blocks.get(threading.get_ident())) is None:
+            return self._issue([call], stream)
+        self._joined(block, stream).calls.append(call)
+        return block
+
+    def _joined(self, block: _Block, stream: object) -> _Block:
+        if stream is not None and stream is not block.stream:
+            raise ArgumentError("the calls of a block run on one stream; pass it as grouped(stream=...)")
+        return block
+
+    def _issue(self, batch: Sequence[Call], stream: object) -> Task[Any]:
+        with self._issuing:
+            if self not in _open:
+                raise StateError("the group was closed")
+            self._engine.check_sound()
+            # Where the engine allows, messages do not queue behind each other, so a ring cannot deadlock.
+            apart = self._engine.concurrent
+            keys = dict.fromkeys([(c.operation, c.peer) if apart and c.is_pairwise else None for c in batch])
+            lines = [self._lines.get(k) or self._lines.setdefault(k, Line(self._device.stream())) for k in keys]
+            job = Communication(self._engine, batch, lines, self._check)
+            on = lines[0].stream
+            if stream is not None:
+                on = self._device._stream(stream, *{access.storage.device for access in job.accesses})
+            on._make_room(0)
+            task = on._submit(job, *(line.last for line in lines if line.last))
+            for line in lines:
+                line.last, line.issued = task._op, line.issued + 1
+            return task
+
+    def _wait(self) -> None:
+        for line in list(self._lines.values()):
+            if line.last:
+                line.last.wait()
+
+
+class _Block(Task[None]):
+    """The task of a `grouped()` block, which exists before the operation that it stands for."""
+
+    __slots__ = ("_thread", "calls", "stream")
+
+    def __init__(self, stream: object) -> None:
+        super().__init__(Op(), Outcome(), _callbacks)
+        self._op.enter()
+        self._thread: int | None = threading.get_ident()
+        self.calls: list[Call] = []
+        self.stream = stream
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self._thread == threading.get_ident():
+            raise StateError("the calls of a grouped() block start when it ends; wait after the block")
+        super().wait(timeout)
+
+    def follow(self, issued: Op | None) -> None:
+        self._thread, self.calls, own = None, [], self._op
+        with LOCK:
+            if issued and not issued.done:
+                own.after.append(issued)
+                issued.hooks.append(lambda: own.finish(issued.failure))
+                return
+        own.finish(issued.failure if issued else None)
+
+    def cancel(self) -> None:
+        self._thread, self.calls = None, []
+        failure = Failure(StateError("the grouped() block raised, so none of its calls was issued"))
+        failure.report()
+        self._op.finish(failure)
+
+
+def _int32(name: str, value: Any, lowest: int) -> int:
+    with contextlib.suppress(TypeError):
+        if lowest <= (number := int(operator.index(value))) <= _INT_MAX:
+            return number
+    raise ArgumentError(f"{name}={value!r} is not an integer from {lowest} to {_INT_MAX}")
+
+
+@atexit.register
+def _at_exit() -> None:
+    """Other ranks count on the operations that nobody here waited for; but a crash should end the job now."""
+    for group in list(_open):
+        if hasattr(sys, "last_value"):
+            group._engine.broken = group._engine.broken or "this rank is exiting with an exception"
+        group._wait()

@@ -1,0 +1,185 @@
+"""`Wire`: an engine's calls on memory of any place, size and dtype.
+
+Data crosses a window at a time. Where the engine cannot use a window as it lies, because it is on
+another device, in too narrow a dtype or in several pieces, it is staged. Windows depend only on what
+the ranks agree on, never on where one of them keeps its data.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeAlias
+
+import numpy as np
+
+from devaddr.distributed.engine import Engine, Message, ReduceOp
+from devaddr.dtypes import BYTE, DType
+from devaddr.engine import pointer
+from devaddr.layout.format import PLAIN
+from devaddr.layout.layout import device_layout
+from devaddr.runtime.allocator import Block
+from devaddr.runtime.memory import DeviceMemory, HostMemory, Memory, Tensor
+from devaddr.runtime.order import Mode
+from devaddr.runtime.registry import device as get_device
+from devaddr.runtime.work import Work
+from devaddr.transfer.route import Route
+
+Span: TypeAlias = tuple[Memory, int]  # and its count of elements
+
+_BUCKET = 2 << 20  # bytes of small tensors that are reduced as one
+_FUSED = 256 << 10  # the largest that is worth two copies to save a call
+_LEAST_SHARE = 64 << 10  # of a window that all ranks have a part in
+_AS_LOGIC: dict[ReduceOp, ReduceOp] = {"sum": "max", "prod": "min"}
+
+
+def host_copy(data: bytes) -> HostMemory:
+    array = np.frombuffer(data, np.uint8).copy()
+    return HostMemory(pointer(array), array)
+
+
+class Wire:
+    def __init__(self, engine: Engine, work: Work) -> None:
+        self.engine, self._work = engine, work
+        self._on_host = engine.device is get_device("cpu")
+
+    def reduce(self, tensors: Iterable[Span], dtype: DType, op: ReduceOp, root: int | None) -> None:
+        dtype, carrier, op = self._arithmetic(dtype, op)
+        mode: Mode = "rw" if root in (None, self.engine.rank) else "r"
+        for spans in self._buckets(tensors, dtype, carrier):
+            with self._buffer(spans, mode, dtype, carrier) as memory:
+                self.engine.reduce(memory, sum(count for _, count in spans), carrier, op, root)
+
+    def reduce_scatter(self, dst: Memory, pieces: Sequence[Memory], total: int, dtype: DType, op: ReduceOp) -> None:
+        dtype, carrier, op = self._arithmetic(dtype, op)
+        for offset, count in _windows(total, self._share // carrier.itemsize, dtype):
+            with (
+                self._buffer([(piece.at(offset), count) for piece in pieces], "r", dtype, carrier) as sent,
+                self._buffer([(dst.at(offset), count)], "w", dtype, carrier) as received,
+            ):
+                self.engine.reduce_scatter(received, sent, count, carrier, op)
+
+    def broadcast(self, memory: Memory, total: int, root: int) -> None:
+        for offset, nbytes in _windows(total, self.engine.window):
+            with self._buffer([(memory.at(offset), nbytes)], "r" if root == self.engine.rank else "w") as buffer:
+                self.engine.broadcast(buffer, nbytes, root)
+
+    def all_gather(self, pieces: Sequence[Memory], src: Memory, total: int) -> None:
+        for offset, nbytes in _windows(total, self._share):
+            with (
+                self._buffer([(src.at(offset), nbytes)], "r") as sent,
+                self._buffer([(piece.at(offset), nbytes) for piece in pieces], "w") as received,
+            ):
+                self.engine.all_gather(received, sent, nbytes)
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], pairwise: bool = False) -> None:
+        most = self.engine.window if pairwise else self._share
+        longest = max((message.nbytes for message in (*sends, *receives)), default=0)
+        for offset in range(0, longest, most):
+            with ExitStack() as stack:
+                outgoing = self._next(stack, sends, offset, most, "r")
+                self.engine.exchange(outgoing, self._next(stack, receives, offset, most, "w"))
+
+    def share(self, data: bytes) -> list[bytes]:
+        """What each rank gave. All give the same length."""
+        size, nbytes = self.engine.size, len(data)
+        everyone = host_copy(bytes(size * nbytes))
+        self.all_gather([everyone.at(rank * nbytes) for rank in range(size)], host_copy(data), nbytes)
+        return [row.tobytes() for row in everyone.bytes(size * nbytes).reshape(size, nbytes)]
+
+    def aside(self, tensor: Tensor, like: Tensor) -> Memory:
+        """A copy of `tensor` with the layout of `like` and zero padding, where the engine can use it."""
+        memory = self._scratch(like.layout.nbytes, like.memory).memory
+        Route(Tensor(memory, like.layout), tensor).run(self._work, saturate=False)
+        self._work.drain()
+        return memory
+
+    @property
+    def _share(self) -> int:
+        return max(self.engine.window // self.engine.size, _LEAST_SHARE) & -256
+
+    def _arithmetic(self, dtype: DType, op: ReduceOp) -> tuple[DType, DType, ReduceOp]:
+        if dtype.kind == "bool":
+            return BYTE, BYTE, _AS_LOGIC.get(op, op)
+        return dtype, self.engine.carrier(dtype, op), op
+
+    def _buckets(self, tensors: Iterable[Span], dtype: DType, carrier: DType) -> Iterator[list[Span]]:
+        """Large tensors in windows, and small ones together."""
+        bucket: list[Span] = []
+        filled = 0
+        for memory, total in tensors:
+            if (nbytes := total * carrier.itemsize) > _FUSED:
+                for offset, count in _windows(total, self.engine.window // carrier.itemsize, dtype):
+                    yield [(memory.at(offset), count)]
+            elif nbytes:
+                if filled + nbytes > _BUCKET:
+                    yield bucket
+                    bucket, filled = [], 0
+                bucket.append((memory, total))
+                filled += nbytes
+        if bucket:
+            yield bucket
+
+    def _next(self, stack: ExitStack, messages: Sequence[Message], offset: int, most: int, mode: Mode) -> list[Message]:
+        """The window at `offset` of each message that is so long."""
+        return [
+            Message(peer, stack.enter_context(self._buffer([(memory.at(offset), nbytes)], mode)), nbytes, tag)
+            for peer, memory, total, tag in messages
+            if (nbytes := min(total - offset, most)) > 0
+        ]
+
+    @contextmanager
+    def _buffer(self, spans: list[Span], mode: Mode, dtype: DType = BYTE, carrier: DType = BYTE) -> Iterator[Memory]:
+        """The spans, end to end, as `carrier`, and where the engine can use them."""
+        first = spans[0][0]
+        reachable = first.device is self.engine.device if isinstance(first, DeviceMemory) else self._on_host
+        if reachable and dtype is carrier and _end_to_end(spans, dtype):
+            yield first
+            return
+        block = self._scratch(sum(count for _, count in spans) * carrier.itemsize, first)
+        if mode != "w":
+            self._move(block.memory, carrier, spans, dtype, inward=True)
+        yield block.memory
+        if mode != "r":
+            self._move(block.memory, carrier, spans, dtype, inward=False)
+        self._work.release(block)
+
+    def _scratch(self, nbytes: int, beside: Memory) -> Block:
+        pinned_for = beside.device if self._on_host and isinstance(beside, DeviceMemory) else self.engine.device
+        return self._work.scratch(nbytes, pinned_for, on_host=self._on_host)
+
+    def _move(self, staging: Memory, carrier: DType, spans: list[Span], dtype: DType, inward: bool) -> None:
+        offset = 0
+        for memory, count in spans:
+            nbytes = count * carrier.itemsize
+            if dtype is carrier and type(memory) is HostMemory and type(staging) is HostMemory:
+                here, there = staging.pointer + offset, memory.pointer
+                ctypes.memmove(here if inward else there, there if inward else here, nbytes)
+            else:
+                staged, own = _flat(staging.at(offset), count, carrier), _flat(memory, count, dtype)
+                (Route(staged, own) if inward else Route(own, staged)).run(self._work, saturate=False)
+            offset += nbytes
+        self._work.drain()
+
+
+def _flat(memory: Memory, count: int, dtype: DType) -> Tensor:
+    return Tensor(memory, device_layout((count,), dtype, PLAIN), clean=True)
+
+
+def _windows(total: int, most: int, dtype: DType = BYTE) -> Iterator[tuple[int, int]]:
+    """The offset in bytes and the count of elements of each. `most` is even."""
+    for start in range(0, total, most):
+        yield start // 2 if dtype.bits == 4 else start * dtype.itemsize, min(most, total - start)
+
+
+def _end_to_end(spans: list[Span], dtype: DType) -> bool:
+    for (before, count), (after, _) in itertools.pairwise(spans):
+        match before.at(count * dtype.itemsize), after:
+            case HostMemory(end), HostMemory(start) if end == start:
+                continue
+            case DeviceMemory(_, (buffer, end)), DeviceMemory(_, (other, start)) if buffer is other and end == start:
+                continue
+        return False
+    return True
