@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import whereabouts
 
 import devaddr
 from devaddr import (
@@ -187,7 +188,7 @@ def test_a_refused_call_names_the_cause_and_changes_nothing(device, call, error,
 def test_a_size_that_no_machine_has_is_out_of_memory(device):
     huge = DeviceAddress((1 << 58,), "uint8", device=device)
     for call in (
-        lambda: huge.ptr,
+        lambda: whereabouts(huge),
         lambda: huge.write_bytes(b"a"),
         huge.read_bytes,
         huge.sync_device_to_host,
