@@ -17,12 +17,13 @@ on_top_of_tools() {
   "$env/bin/python" -m pip install -q "$@"
 }
 
-# The suite includes conformance, as it does on cpu and CUDA. The simulator is there for copies to CUDA.
+# The suite includes conformance, as it does on cpu and CUDA. Copies to CUDA run in `tools` itself,
+# the only place where cuda-python finds NVRTC.
 opencl() {
   on_top_of_tools opencl "$(echo "$work"/dist/*.whl)[opencl]"
-  local python=$work/opencl/bin/python
-  "$python" -m pytest --device opencl:0 -k opencl
-  "$cudasim" "$python" -m pytest --device opencl:0 tests/test_opencl.py -k every_other_device
+  "$work/opencl/bin/python" -m pytest --device opencl:0 -k opencl
+  PYTHONPATH=$(echo "$work"/opencl/lib/*/site-packages) \
+    "$cudasim" "$python" -m pytest --device opencl:0 tests/test_opencl.py -k every_other_device
 }
 
 # The porting guide's backend, as a package of its own. -P keeps the checkout off the path.
