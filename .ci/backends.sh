@@ -17,13 +17,15 @@ on_top_of_tools() {
   "$env/bin/python" -m pip install -q "$@"
 }
 
-# The suite includes conformance, as it does on cpu and CUDA. Copies to CUDA run in `tools` itself,
-# the only place where cuda-python finds NVRTC.
+# The suite includes conformance, as it does on cpu and CUDA. Ranks and copies to CUDA run in `tools`
+# itself, the only place where MPI's launcher and NVRTC are found.
 opencl() {
   on_top_of_tools opencl "$(echo "$work"/dist/*.whl)[opencl]"
   "$work/opencl/bin/python" -m pytest --device opencl:0 -k opencl
-  PYTHONPATH=$(echo "$work"/opencl/lib/*/site-packages) \
-    "$cudasim" "$python" -m pytest --device opencl:0 tests/test_opencl.py -k every_other_device
+  PYTHONPATH=$(echo "$work"/opencl/lib/*/site-packages)
+  export PYTHONPATH
+  "$python" -m pytest --device opencl:0 --ranks "tests/test_distributed.py::test_every_operation_over_mpi[opencl:0-2]"
+  "$cudasim" "$python" -m pytest --device opencl:0 tests/test_opencl.py -k every_other_device
 }
 
 # The porting guide's backend, as a package of its own. -P keeps the checkout off the path.

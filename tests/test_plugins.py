@@ -60,6 +60,7 @@ def test_info_reports_each_broken_plugin_and_lists_the_rest(site):
     assert {"cpu", "toy:0", "toy:1", "half:1"} <= facts["devices"].keys()
     reasons = {kind: reason for kind, (_, reason) in BROKEN.items()}
     reasons |= {"half:0": "ZeroDivisionError", "twice": "several plug-ins", "usurper:Plugin of usurper": "built in"}
+    reasons["garbled"] = "malformed"
     for kind, reason in reasons.items():
         assert reason in facts["unusable"][kind] and kind not in facts["devices"]
     assert "plugin_future" in facts["unusable"]["future"]

@@ -21,6 +21,7 @@ BUILT_IN = ("cpu", "cuda", "opencl")
 
 _KIND = re.compile("[a-z][a-z0-9_]*")
 _registered: dict[str, type[Backend]] = {}
+_malformed: set[str] = set()  # the names of packages
 
 
 def register(kind: str, backend: type[Backend]) -> None:
@@ -92,9 +93,10 @@ catalogue.providers.append(_load_plugins)
 
 
 def ignored() -> dict[str, str]:
-    """The installed plug-ins that ask for the name of a built-in kind, each with that reason."""
+    """The installed plug-ins that have no kind of their own, each with the reason."""
     entries = (entry for kind in BUILT_IN for entry in _installed().get(kind, ()))
-    return {_describe(entry): f"the kind {entry.name!r} is built in" for entry in entries}
+    usurpers = {_describe(entry): f"the kind {entry.name!r} is built in" for entry in entries}
+    return usurpers | dict.fromkeys(sorted(_malformed), "its entry_points.txt is malformed")
 
 
 @contextlib.contextmanager
@@ -118,9 +120,13 @@ def _installed() -> dict[str, list[EntryPoint]]:
 
     found: dict[str, dict[str, EntryPoint]] = {}
     for distribution in distributions():
-        with contextlib.suppress(Exception):  # one package's bad metadata must not hide the others
+        try:
             for entry in distribution.entry_points.select(group=GROUP):
                 found.setdefault(entry.name, {}).setdefault(entry.value, entry)
+        except Exception:  # one package's bad metadata must not hide the others
+            with contextlib.suppress(Exception):
+                if GROUP in (distribution.read_text("entry_points.txt") or ""):
+                    _malformed.add(distribution.name)
     return {kind: list(found[kind].values()) for kind in sorted(found)}
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import gc
+import os
+import tempfile
 
 import numpy as np
 
 from devaddr.address import DeviceAddress
 from devaddr.dtypes import Array
+from devaddr.dumps import load_dump
 from devaddr.errors import FormatError, ShapeError
 from devaddr.layout import catalogue
 from devaddr.testing.rig import MIB, Rig, require, same
@@ -65,6 +68,16 @@ def offload(rig: Rig) -> None:
         require(address.location == tier, f"the address is at {address.location!r} after offload({tier!r})")
         address.prefetch().wait()
         same(address.sync_device_to_host(), data, f"back from the {tier}")
+
+
+def dumps(rig: Rig) -> None:
+    """A dump holds the logical values, and loads to the same device bytes."""
+    values = _values(rig, 2, 19, 3, 5)
+    address = DeviceAddress.from_host(values, "float16", "NC1HWC0", device=rig.device)
+    with tempfile.TemporaryDirectory() as folder:
+        path = address.dump(os.path.join(folder, "tensor"))
+        same(np.load(path), values.astype(np.float16), "the dump, as NumPy reads it")
+        same(load_dump(path, device=rig.device).read_bytes(), address.read_bytes(), "the dump, loaded")
 
 
 def pools(rig: Rig) -> None:

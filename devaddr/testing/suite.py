@@ -30,7 +30,7 @@ _STAGES: tuple[tuple[Promise, ...], ...] = (
     (required.queue_order, required.wait, required.threads, required.free),
     (required.out_of_memory, optional.pinned, optional.peers, optional.host_view, optional.pointers),
     (optional.foreign_queues, optional.layouts, optional.casts),
-    (addresses.formats, addresses.ordering, addresses.offload, addresses.pools),
+    (addresses.formats, addresses.ordering, addresses.offload, addresses.dumps, addresses.pools),
 )
 
 
