@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from devaddr import dtypes
+from devaddr import dtypes, engine
 from devaddr.address import DeviceAddress
 from devaddr.dtypes import STRING, DTypeLike, Overflow
 from devaddr.errors import ArgumentError, CastOverflowWarning, Error, FileFormatError, warn
@@ -21,13 +21,15 @@ from devaddr.layout.layout import Layout, byte_layout, device_layout
 from devaddr.runtime import registry
 from devaddr.runtime.disk import Checkpoint, Extent
 from devaddr.runtime.job import run_now
-from devaddr.runtime.memory import File, FileMemory, PlainFile, Tensor
+from devaddr.runtime.memory import File, FileMemory, HostMemory, Memory, PlainFile, Tensor
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.storage import Region, storages
 from devaddr.transfer.contents import contents_for
-from devaddr.transfer.jobs import Transfer
+from devaddr.transfer.jobs import Transfer, transfer_silently
 
 Choice: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
+
+_READ_WHOLE = 64 << 10  # bytes: less is read sooner than a transfer from a file is set up
 
 
 def load_weights(
@@ -117,10 +119,12 @@ def stored_size(entry: Entry, layout: Layout) -> int:
 def copy_entry(dst: Region | Tensor, file: File, entry: Entry, overflow: Overflow = "warn") -> bool:
     """Read one tensor of a file into `dst`, and return whether to warn of overflow."""
     layout = byte_layout(entry.nbytes) if entry.layout.dtype is STRING else entry.layout
-    source = Tensor(FileMemory(file, entry.offset), layout, clean=True)
-    outcome = run_now(Transfer(dst, source, overflow))
-    warning, outcome.warning = outcome.warning, None
-    return warning is not None
+    source: Memory = FileMemory(file, entry.offset)
+    if 0 < entry.nbytes <= _READ_WHOLE:
+        data = np.empty(entry.nbytes, np.uint8)
+        file.read(entry.offset, data)
+        source = HostMemory(engine.pointer(data), data)
+    return transfer_silently(dst, Tensor(source, layout, clean=True), overflow) is not None
 
 
 def warn_of(overflowed: list[str]) -> None:

@@ -308,6 +308,14 @@ def test_onednn_is_timed_only_where_it_is_right(run, monkeypatch):
     assert "onednn left out: onednn gave a wrong result" in run.stderr
 
 
+def test_the_sweep_names_its_worst_ten(run):
+    suites = run("bench sweep shapes --quick --json")["suites"]
+    assert len(suites["shapes"]["cases"]) == 22
+    for case in suites["sweep"]["cases"].values():
+        leads = [float(note.partition("x")[0]) for note in case["notes"]]
+        assert len(leads) == 10 and leads == sorted(leads) and case["figures"]["cases"] > 150
+
+
 def test_the_overhead_suite_shows_the_difference_at_start(run):
     cases = run("bench overhead --quick --case elements --case cpu --json")["suites"]["overhead"]["cases"]
     seconds, more = cases["start on cpu"]["seconds"], cases["start on cpu"]["figures"]["ms more"]

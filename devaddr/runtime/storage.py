@@ -153,7 +153,7 @@ class Storage:
             trace.instant(f"{self.device} tensors", "allocate", self.nbytes, self.name)
         with LOCK:
             self.block = self.block or block
-            self._set_tier(self.tier)
+            self.device._residency.lists["device"][id(self)] = weakref.ref(self)
 
     def release_device_memory(self) -> None:
         """Unless a later call counts on it."""
@@ -259,7 +259,9 @@ class Region(NamedTuple):
         """Under the lock: the host's pointer to the values, if they can be used with no more ado; else 0."""
         storage = self.storage
         block = storage.block
-        if not block or storage.pending or storage.faults or storage.blank or storage.host or storage.file:
+        if not block or storage.pending or storage.faults or storage.host or storage.file:
+            return 0
+        if storage.blank and not (writes and self.is_whole):
             return 0
         if type(block.memory) is not HostMemory or (writes and storage.read_only):
             return 0

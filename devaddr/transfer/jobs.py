@@ -27,7 +27,7 @@ from devaddr.transfer.route import Route, choose_wire
 End: TypeAlias = Region | Tensor
 
 _UNCHECKED = ("warn", "ignore", "saturate")
-_QUICK = 48 << 10  # bytes that are converted sooner than an operation is entered
+_QUICK = 128 << 10  # bytes that are converted sooner than an operation is entered
 
 
 class _Releasable(Protocol):
@@ -150,21 +150,38 @@ class Transfer(Job):
 
 def transfer_now(dst: End, src: End, overflow: Overflow, fresh: bool = False) -> None:
     """Write `src` into `dst` on this thread."""
+    if warning := transfer_silently(dst, src, overflow, fresh):
+        warn(warning)
+
+
+def transfer_silently(dst: End, src: End, overflow: Overflow, fresh: bool = False) -> Warning | None:
+    """The same, but the warning is returned."""
     if overflow in _UNCHECKED and not trace.recording and (overflowed := _at_once(dst, src, overflow)) is not None:
-        if overflowed and overflow == "warn":
-            warn(overflows.warning(src.layout.dtype, dst.layout.dtype))
-    else:
-        run_now(Transfer(dst, src, overflow, fresh=fresh)).deliver()
+        return overflows.warning(src.layout.dtype, dst.layout.dtype) if overflowed and overflow == "warn" else None
+    outcome = run_now(Transfer(dst, src, overflow, fresh=fresh))
+    warning, outcome.warning = outcome.warning, None
+    return warning
 
 
 def _at_once(dst: End, src: End, overflow: Overflow) -> bool | None:
     """Convert with no entry in the order, where none is needed. Returns whether it overflowed, if it ran."""
     if type(dst) is type(src) is Tensor:
         return _convert(dst, src, overflow)
-    if dst.layout.nbytes + src.layout.nbytes <= _QUICK:
+    if dst.layout.nbytes + src.layout.nbytes > _QUICK:
+        return None
+    first = dst.storage if type(dst) is Region and dst.storage.blank and dst.is_whole else None
+    try:
+        if first:
+            dtypes.check_cast(src.layout.dtype, dst.layout.dtype)
+            first.hold()
         with LOCK:  # with nothing to wait for, a moment under the lock orders it as well as an entry would
-            return _convert(dst, src, overflow)
-    return None
+            overflowed = _convert(dst, src, overflow)
+            if first and overflowed is not None:
+                first.blank = False
+            return overflowed
+    finally:
+        if first:
+            first.unhold()
 
 
 def _convert(dst: End, src: End, overflow: Overflow) -> bool | None:

@@ -18,9 +18,19 @@ from devaddr.errors import ArgumentError, Error
 
 # A suite is a module of this package with `CASES: dict[str, Case]`. It is imported only to be run.
 # It may have `cases(options)` in their place, and `why_not(options)`, which gives a reason to skip it.
-SUITES = {"engine": "engine", "async": "async_copies", "offload": "offload", "dumps": "dumps"}
-SUITES |= {"overhead": "overhead", "weights": "weights", "scaling": "scaling", "cuda": "cuda"}
-SUITES |= {"distributed": "collectives"}
+SUITES = {
+    "engine": "engine",
+    "shapes": "shapes",
+    "sweep": "sweep",
+    "overhead": "overhead",
+    "weights": "weights",
+    "scaling": "scaling",
+    "async": "async_copies",
+    "offload": "offload",
+    "dumps": "dumps",
+    "cuda": "cuda",
+    "distributed": "collectives",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -35,6 +35,7 @@ class Result(NamedTuple):
     references: dict[str, float]  # other yardsticks, such as memcpy
     figures: Mapping[str, float] = {}  # whatever else was measured, with the unit in the name
     absent: Mapping[str, str] = {}  # why a peer that is installed has no time
+    notes: Sequence[str] = ()  # lines to show below
 
 
 Case: TypeAlias = Callable[[Options], Result]

@@ -20,6 +20,7 @@ def record(results: Mapping[str, Result]) -> dict[str, Any]:
             "ratios": ratios(result),
             "figures": dict(result.figures),
             "absent": dict(result.absent),
+            "notes": list(result.notes),
         }
         for name, result in results.items()
     }
@@ -57,10 +58,10 @@ def heading(machine: Mapping[str, Any], options: Options) -> str:
 
 def row(name: str, result: Result) -> str:
     others = "".join(f"   {other} {ratio:6.2f}x" for other, ratio in ratios(result).items())
-    figures = "".join(f"   {label}: {value:.1f}" for label, value in result.figures.items())
+    figures = "".join(f"   {label}: {round(value, 1):g}" for label, value in result.figures.items())
     absent = "".join(f"   {peer} left out: {reason}" for peer, reason in result.absent.items())
     time = f"{result.ours * 1e3:9.3f} ms" if result.ours >= 1e-4 else f"{result.ours * 1e6:9.3f} us"
-    return f"  {name} {time}{others}{figures}{absent}"
+    return f"  {name} {time}{others}{figures}{absent}" + "".join(f"\n      {note}" for note in result.notes)
 
 
 def footing(summary: Mapping[str, Any]) -> str:

@@ -1,0 +1,51 @@
+"""The engine suite's race on awkward shapes: odd sizes, few channels, small kernels, power-of-two strides."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from devaddr import pack
+from devaddr.cli.bench import peers
+from devaddr.cli.bench.engine import CONVERSIONS, race
+from devaddr.cli.bench.measure import Call, Case, Options, Result, best_times, check
+
+_LIKE = {
+    "c17_5hd_f16": ("act_5hd_f16", (16, 17, 111, 111)),
+    "c17_nhwc_f32": ("act_nhwc_f32", (16, 17, 111, 111)),
+    "c3_nhwc_f32": ("act_nhwc_f32", (32, 3, 224, 224)),
+    "pow2_nhwc_f32": ("act_nhwc_f32", (8, 64, 128, 128)),
+    "pow2_5hd_f16": ("act_5hd_f16", (8, 64, 128, 128)),
+    "7x7_5hd_f16": ("act_5hd_f16", (256, 512, 7, 7)),
+    "1x1_fz_f16": ("conv_fz_f16", (2048, 2048, 1, 1)),
+    "7x7_fz_f16": ("conv_fz_f16", (256, 256, 7, 7)),
+    "odd_fz_f16": ("conv_fz_f16", (500, 500, 3, 3)),
+    "odd_nz_f16": ("mat_nz_f16", (3001, 2999)),
+}
+_SLICES = {"stepped": np.s_[..., ::2], "cropped": np.s_[..., 3:-9, 5:-7]}
+
+
+def sliced(index: tuple[object, ...], options: Options) -> Result:
+    case = CONVERSIONS["act_5hd_f16"]
+    shape = (2, 16, 16, 16) if options.quick else (16, 64, 112, 112)
+    source = np.random.default_rng(0).standard_normal(shape, np.float32)[index]  # type: ignore[index]
+    expected = case.blocking.packed(source.astype(np.float16))
+    out = np.zeros_like(expected)
+    ways: dict[str, Call] = {"devaddr": partial(pack, source, case.format, out=out)}
+    for name, library in peers.libraries(options.threads).items():
+        ((piece, place, _),) = case.blocking.pieces(source, out)
+        ways[name] = partial(library.copy, library.share(place), library.share(piece))
+    for name, way in ways.items():
+        out.fill(1)
+        way()
+        check(name, out, expected)
+    times = best_times(ways, options)
+    return Result(times.pop("devaddr"), times, {})
+
+
+CASES: dict[str, Case] = {
+    f"{name}/{direction}": partial(race, CONVERSIONS[like]._replace(shape=shape), direction == "pack")
+    for name, (like, shape) in _LIKE.items()
+    for direction in ("pack", "unpack")
+} | {f"{name}_5hd_f16/pack": partial(sliced, index) for name, index in _SLICES.items()}
