@@ -255,7 +255,7 @@ class DeviceAddress:
         """
         if to not in ("host", "file"):
             raise ArgumentError(f"to={to!r} is not 'host' or 'file'; prefetch() brings data back")
-        return self.device._residency.offload(self._contents.live().storage, to)
+        return self.device._residency.offload(self._contents.live(), to)
 
     def prefetch(self) -> Task[None]:
         """Bring offloaded data back to the device. Room for it is made before this returns."""

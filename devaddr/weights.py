@@ -46,14 +46,14 @@ def load_weights(
     the file open, and falls back on it when it is offloaded unchanged.
     """
     target = registry.device(device)
-    files, entries = _open(os.fspath(path))
+    files, entries = _open(os.fsdecode(path))
     layouts = choose_layouts(entries, dtype, format)
     sizes = {name: stored_size(entries[name], layout) for name, layout in layouts.items()}
     addresses, overflowed = {}, []
     for (name, entry), storage in zip(entries.items(), storages(target, sizes)):
         contents = contents_for(storage, 0, layouts[name])
         with naming(name):
-            if entry.nbytes and entry.layout.same(layouts[name]):
+            if entry.nbytes and entry.layout.same(layouts[name]) and files[name].may_stay_open:
                 extent = Extent.within(files[name], entry.offset, entry.nbytes, target._residency.disk)
                 copy_entry(contents.live(), extent, entry._replace(offset=0))
                 storage.fall_back_on(extent)

@@ -136,3 +136,26 @@ def test_lazy_pytorch_tensors_give_their_values(device):
     conjugate = torch.tensor([1 + 2j, 3 - 4j]).conj()
     for tensor in (conjugate, conjugate.imag, torch.nn.Parameter(torch.ones(2)), torch.ones(0, 3), torch.tensor(2)):
         assert np.asarray(DeviceAddress.from_host(tensor, device=device)).tolist() == tensor.tolist()
+
+
+def test_a_list_of_large_integers_keeps_every_bit(device):
+    values = [14695981039346656037, 5, 2**64 - 1]
+    assert np.asarray(DeviceAddress.from_host(values, "uint64", device=device, overflow="raise")).tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [([2**63, -1], "both -1"), ([2**64], str(2**64)), ([1, None], "None"), (None, "None"), ([1, "a"], "strings and")],
+)
+def test_python_values_that_no_dtype_holds_are_named(values, cause):
+    with pytest.raises(devaddr.DTypeError, match=cause):
+        DeviceAddress.from_host(values, device="cpu")
+
+
+def test_a_tensor_with_no_values_in_memory_is_refused():
+    torch = pytest.importorskip("torch")
+    released = torch.ones(100)[10:]
+    released.untyped_storage().resize_(0)
+    for tensor in (released, torch.ones(2, device="meta"), torch.ones(2).to_sparse()):
+        with pytest.raises(devaddr.ArgumentError):
+            devaddr.pack(tensor, "ND")

@@ -603,3 +603,27 @@ def test_a_forked_child_leaves_the_parents_file_alone(device):
         print(address.sync_device_to_host())
     """
     assert run_script(script, device).stdout == "[2 4 6]\n[1 2 3]\n"
+
+
+def test_offloaded_strings_survive_a_write_that_fails(device, spill, monkeypatch):
+    address = DeviceAddress.from_host(["keep", "me"], device=device)
+    address.offload("file").wait()
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "pwrite", full)
+    with pytest.raises(OSError, match="No space"):
+        address.async_host_to_device(["new", "text"]).wait()
+    assert address.sync_device_to_host().tolist() == ["keep", "me"]
+
+
+def test_an_offload_does_not_invalidate_the_pointer_of_a_neighbour(device):
+    need_pointers(device)
+    first, second = devaddr.batch_to_device([np.ones(3), np.ones(3)], device).wait()
+    assert first.ptr
+    with pytest.raises(StateError, match="ptr was taken"):
+        second.offload()
+    first.free()
+    second.offload().wait()
+    assert second.location == "host"

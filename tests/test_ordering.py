@@ -267,3 +267,14 @@ def test_ptr_waits_for_pending_work(device):
 def test_use_refuses_an_unknown_mode(device):
     with pytest.raises(devaddr.ArgumentError, match="mode='x'"), filled(1, device).use(mode="x"):
         pass
+
+
+def test_a_queued_write_outlives_the_refusal_of_the_one_before(device):
+    address = DeviceAddress((1,), "int8", device=device)
+    with held_stream(device) as stream:
+        refused = address.async_host_to_device([300], overflow="raise", stream=stream)
+        good = address.async_host_to_device([3], stream=stream)
+    good.wait()
+    with pytest.raises(OverflowError):
+        refused.wait()
+    assert address.sync_device_to_host().tolist() == [3]

@@ -105,3 +105,36 @@ def test_work_that_a_fork_cuts_short_fails_in_the_child_and_ends_in_the_parent()
         print(np.asarray(address))
     """
     assert output(FORK + script, "cpu") == ["True", "True", "[5 6]", "[3 4]"]
+
+
+def test_a_forked_child_keeps_offloaded_data_that_its_parent_frees():
+    script = """
+        kept, moving = (DeviceAddress.from_host(np.full(5000, value)) for value in (1, 2))
+        kept.offload("file").wait()
+        readable, writable = os.pipe()
+        with moving.use():
+            moving.offload()  # still pending at the fork
+            pid = os.fork()
+        if not pid:
+            os.read(readable, 1)
+            moving.sync_host_to_device(np.full(5000, 4))
+            print(np.asarray(kept).sum(), np.from_dlpack(moving).sum())
+            sys.exit()
+        kept.free()
+        other = DeviceAddress.from_host(np.full(5000, 3))
+        other.offload("file").wait()
+        os.write(writable, b"!")
+        assert os.waitpid(pid, 0)[1] == 0
+    """
+    assert output(FORK + script, "cpu") == ["5000 20000"]
+
+
+def test_many_checkpoints_do_not_use_up_the_descriptors(tmp_path):
+    script = f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        path = {str(tmp_path / "one.safetensors")!r}
+        devaddr.save_weights(path, dict(w=DeviceAddress.from_host([1])))
+        print(sum(np.asarray(weights["w"])[0] for weights in [devaddr.load_weights(path) for _ in range(100)]))
+    """
+    assert output(script, "cpu") == ["100"]

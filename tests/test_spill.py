@@ -19,7 +19,7 @@ from support import (
     whereabouts,
 )
 
-from devaddr import DeviceAddress, OutOfMemoryError
+from devaddr import DeviceAddress, OutOfMemoryError, batch_to_device
 
 UNIT = 4096
 
@@ -277,3 +277,9 @@ def test_a_device_that_runs_out_spills_with_no_limit_set(device):
     """
     done = run_script(script, device, CUDASIM_MEMORY=str(64 << 20))
     assert (done.stdout, done.stderr) == ("host host device device device\nTrue\nTrue\n", "")
+
+
+def test_a_batch_fits_a_limit_that_each_item_fits(device, limit):
+    limit(8)
+    addresses = batch_to_device([np.full(UNIT, byte, np.uint8) for byte in range(40)], device).wait()
+    assert [address.read_bytes() for address in addresses] == [bytes([byte]) * UNIT for byte in range(40)]

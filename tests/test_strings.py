@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import held_stream, places, settled
+from support import background, held_stream, places, settled
 
 import devaddr
 from devaddr import DeviceAddress
@@ -100,3 +100,13 @@ def test_corrupt_bytes_raise(device, offset, data):
     address.write_bytes(data, offset)
     with pytest.raises(devaddr.StateError, match="corrupt"):
         address.sync_device_to_host()
+
+
+def test_a_reader_and_a_writer_share_strings(device):
+    address = DeviceAddress.from_host(["0"], device=device)
+    writing = background(lambda: [address.sync_host_to_device([str(n) * n]) for n in range(1, 300)])
+    seen = []
+    while not writing.done():
+        seen += read(address)
+    writing.result()
+    assert set(seen) <= {"0", *(str(n) * n for n in range(1, 300))} and read(address) == ["299" * 299]

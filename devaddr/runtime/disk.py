@@ -60,6 +60,8 @@ class Checkpoint(OwnedFile):
         with open(path, "rb", buffering=0) as opened:
             super().__init__(os.dup(opened.fileno()), path)
         self._stamp = self._current_stamp()
+        # Descriptors are given out lowest first, so this leaves half of them to the rest of the program.
+        self.may_stay_open = self.descriptor < os.sysconf("SC_OPEN_MAX") // 2
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
@@ -72,12 +74,14 @@ class Checkpoint(OwnedFile):
 class SpillFile(OwnedFile):
     """One nameless file for any number of tensors, so that nothing outlives the process."""
 
+    generation = 0  # rises at each fork: both sides then read the files there are, and neither writes them
+
     def __init__(self, directory: str) -> None:
         import tempfile
 
         with tempfile.TemporaryFile(dir=directory, prefix="devaddr-") as opened:
             super().__init__(os.dup(opened.fileno()), f"the spill file in {directory}")
-        self.process = os.getpid()
+        self.generation = SpillFile.generation
         self._resizing = threading.Lock()
         self._slots, self._spare = 0, set[int]()
         self._lowest: list[int] = []  # a heap of the spare slots, and of some that no longer are
@@ -106,7 +110,7 @@ class SpillFile(OwnedFile):
             while self._slots - 1 in self._spare:
                 self._slots -= 1
                 self._spare.remove(self._slots)
-            if self.process == os.getpid() and os.fstat(self.descriptor).st_size > self._slots * CHUNK:
+            if self.generation == SpillFile.generation and os.fstat(self.descriptor).st_size > self._slots * CHUNK:
                 os.ftruncate(self.descriptor, self._slots * CHUNK)
 
     def read(self, offset: int, into: Array) -> None:
@@ -160,16 +164,16 @@ class Disk:
         self._open: tuple[SpillFile, Allocator] | None = None
 
     def space(self) -> Allocator:
-        if not (self._open and self._open[0].process == os.getpid()):  # a child must not write its parent's file
+        if not (self._open and self._open[0].generation == SpillFile.generation):
             file = SpillFile(self.directory or default_directory())
             with LOCK:
-                if not (self._open and self._open[0].process == os.getpid()):
+                if not (self._open and self._open[0].generation == SpillFile.generation):
                     self._open = file, Allocator("spill file", file.grant, lambda: None, granule=CHUNK)
         return self._open[1]
 
     def trim(self) -> None:
-        if self._open:
-            self.space().trim()
+        if opened := self._open:
+            opened[1].trim()
 
 
 class _Chunk(NamedTuple):

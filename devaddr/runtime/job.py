@@ -24,6 +24,7 @@ class Job:
     name: str | None = None  # for traces
     backlog = 0  # the host memory that it holds until it is done
     writes_callers_memory = False
+    supersedes = False  # its destination has taken the place of older values, so any failure damages it
 
     def prepare(self) -> None:
         """Take the device memory that `run` will need. Here, before the job's entry, that may wait."""
@@ -45,56 +46,64 @@ class Job:
         """Called once the work has all succeeded."""
 
     def close(self) -> None:
-        """Let go of what the job holds. Called once, whatever happened, before any waiter wakes."""
+        """Let go of what the job holds. Called whatever happened, maybe twice, before any waiter wakes."""
 
 
 def follow_own(op: Op, blocks: list[Op]) -> None:
     """Within its own thread's `use()` blocks, `op` follows only the kernels launched so far."""
     for block in blocks:
         marker = Op()
-        marker.enter()
         op.after.append(marker)
-        finish_after_queued(marker, block.stream)
+        try:
+            marker.enter()
+            finish_after_queued(marker, block.stream)
+        except BaseException:
+            abandon(marker, block.stream)
+            raise
 
 
-def run_now(job: Job, entered: Op | None = None) -> Outcome:
-    """Run `job` on this thread, after the operations that it conflicts with and no others."""
-    op, outcome = entered or Op(job.accesses), Outcome()
+def run_now(job: Job, if_idle: bool = False) -> Outcome:
+    """Run `job` on this thread, after the operations that it conflicts with and no others.
+
+    With `if_idle`, do nothing unless it can start at once.
+    """
+    op, outcome = Op(job.accesses), Outcome()
     work = Work(threading.current_thread().name, job.name)
     failure = None
+
+    def end() -> None:
+        work.close()
+        job.close()
+        op.finish(failure, work.began)
+
     try:
-        if not entered:
-            job.prepare()
-            follow_own(op, op.enter())
+        job.prepare()
+        with LOCK:
+            skipped = if_idle and any(access.storage.pending for access in job.accesses)
+            own = [] if skipped else op.enter()
+        follow_own(op, own)
         if op.after:
             op.wait_turn()
             op.check()
-        job.run(work)
-        work.drain()
-        job.conclude(work, outcome)
+        if not skipped:
+            job.run(work)
+            work.drain()
+            job.conclude(work, outcome)
+        end()
     except BaseException as error:
         failure = Failure(RuntimeError(repr(error)))  # a copy, without the frames
         failure.report()
+        end()
         raise
-    finally:
-        try:
-            work.close()
-            job.close()
-        finally:
-            op.finish(failure, work.began)
     return outcome
 
 
 def finish_after_queued(op: Op, stream: Stream | None) -> None:
     """End `op` when what is on the stream's queue now has run."""
-    event = None
-    try:
-        event = stream.device._backend.record(stream._queue) if stream else None
-    finally:
-        if event is None:
-            op.holder = None
-            op.finish()
+    event = stream.device._backend.record(stream._queue) if stream else None
     if not stream or event is None:
+        op.holder = None
+        op.finish()
         return
     backend = stream.device._backend
 
@@ -108,6 +117,16 @@ def finish_after_queued(op: Op, stream: Stream | None) -> None:
         op.finish(failure, damaged=True)
 
     with LOCK:
-        op.signal, op.holder = Signal(backend, event), None
         stream._watcher.put(watch)
+        op.signal, op.holder = Signal(backend, event), None
     stream._watcher.wake()
+
+
+def abandon(op: Op, stream: Stream | None) -> None:
+    """`finish_after_queued` for an operation that an exception may have left at any point."""
+    try:
+        if not op.done:
+            finish_after_queued(op, stream)
+    except Exception:  # no event could be had, and so the queue has stopped
+        op.holder = None
+        op.finish()

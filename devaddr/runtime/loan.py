@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from devaddr.errors import ArgumentError, DeviceError
-from devaddr.runtime import order
-from devaddr.runtime.job import finish_after_queued, follow_own, run_now
+from devaddr.runtime.job import abandon, finish_after_queued, follow_own, run_now
 from devaddr.runtime.offload import Move
 from devaddr.runtime.order import Mode, Op
 from devaddr.runtime.storage import Region
@@ -27,7 +26,7 @@ def pointer_now(region: Region, *, exported: bool = False) -> int:
         raise DeviceError(f"{region.storage.device} has no pointers; use() yields its buffer")
     with borrow(region, None, "r" if region.storage.read_only else "rw") as pointer:
         with LOCK:
-            region.storage.pointer_is_known = True
+            region.storage.known_pointers |= {region.span}
             region.storage.exports += exported
         return int(pointer)
 
@@ -40,26 +39,18 @@ def borrow(region: Region, stream: Stream | None, mode: Mode) -> Iterator[Any]:
     """
     if mode not in ("r", "w", "rw"):
         raise ArgumentError(f"mode={mode!r} is not 'r', 'w' or 'rw'")
-    me = threading.get_ident()
     op = Op([region.access("rw" if region.storage.blank else mode)], stream)
-    op.holder = me
-    with LOCK:
-        order.holders[me] = order.holders.get(me, 0) + 1
+    op.holder, opened = threading.get_ident(), False
     try:
-        try:
-            _open(op, region, mode)
-        except BaseException:
-            op.accesses, op.holder = (), None  # nothing was written, so it neither damages nor repairs
-            op.finish()
-            raise
-        try:
-            yield _handle(region)
-        finally:
-            finish_after_queued(op, stream)
-    finally:
-        with LOCK:
-            if count := order.holders.pop(me) - 1:
-                order.holders[me] = count
+        _open(op, region, mode)
+        opened = True
+        yield _handle(region)
+        finish_after_queued(op, stream)
+    except BaseException:
+        if not opened:
+            op.accesses = ()  # nothing was written, so it neither damages nor repairs
+        abandon(op, stream)
+        raise
 
 
 def _open(op: Op, region: Region, mode: Mode) -> None:

@@ -3,6 +3,9 @@
 A storage lists the accesses that are still pending. Entering an operation reads those lists and
 adds to them in one step under the lock, so every dependency points to an earlier operation. An
 operation is done only after its dependencies are, even if it fails.
+
+Ctrl-C can land between any two lines, those of a `finally` included. So `finish` may be cut short and
+called again, and whoever enters an operation calls it a second time if anything was raised.
 """
 
 from __future__ import annotations
@@ -109,6 +112,8 @@ class Op:
             live[self] = None
             for claim in [access.storage.claim(access) for access in self.accesses]:
                 pending = claim.storage.pending
+                self._claims.append(claim)
+                pending[self, claim] = None
                 for entry in list(pending):
                     op, earlier = entry
                     if op is self or not claim.overlaps(earlier):
@@ -122,8 +127,6 @@ class Op:
                     follows = conflict or (self.stream is not None and op in self.after)
                     if follows and op.holder is None and claim.covers(earlier) and (claim.mode != "r" or not conflict):
                         del pending[entry]
-                self._claims.append(claim)
-                pending[self, claim] = None
         return own
 
     def check(self, reads_only: bool = False) -> None:
@@ -166,7 +169,7 @@ class Op:
 
     def _refuse_deadlock(self, me: int) -> None:
         with LOCK:
-            seen, todo = {self}, [self] if me in holders else []
+            seen, todo = {self}, [self] if any(op.holder == me for op in live) else []
             while todo:
                 op = todo.pop()
                 if op.holder == me:
@@ -191,9 +194,10 @@ class Op:
         while storages:  # before anyone wakes, so that a waiter finds freed memory free
             storages.pop().release_if_unused()
         with LOCK:
-            del live[self]
-            self.done, self.signal = True, None
-            self._latch.release()
+            if not self.done:
+                self.done, self.signal = True, None
+                self._latch.release()
+            live.pop(self, None)
             hooks, self.hooks = self.hooks, []
         for hook in hooks:
             hook()
@@ -206,11 +210,8 @@ class Op:
             claim.storage.pending.pop((self, claim), None)
         storages = [claim.storage for claim in self._claims]
         self.accesses, self._claims, self.after = (), [], []
-        self.failure, self.stream = failure, None
+        self.failure, self.stream = self.failure or failure, None
         return storages
-
-
-holders: dict[int, int] = {}  # how many `use()` blocks each thread has open
 
 
 def _update_faults(write: Access, failure: Failure | None, damaged: bool) -> None:

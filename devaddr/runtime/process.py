@@ -8,6 +8,7 @@ import os
 
 from devaddr.errors import StateError, warn
 from devaddr.runtime import order, trace
+from devaddr.runtime.disk import SpillFile
 from devaddr.runtime.threads import LOCK, drain_lanes
 
 _EXIT_PATIENCE = 10.0  # seconds without progress, after which the exit goes ahead
@@ -38,6 +39,7 @@ def _before_fork() -> None:
     with LOCK:
         pending = [op for op in order.live if op.holder is None]
     order.wait_all(pending, _FORK_PATIENCE)
+    SpillFile.generation += 1
 
 
 def _in_child() -> None:
@@ -47,4 +49,6 @@ def _in_child() -> None:
         failure = order.Failure(StateError("the process forked while this operation was pending"))
         failure.report()
         op.hooks, op.after = [], []
+        for access in op.accesses:  # the jobs that counted on these will never be closed
+            access.storage.holds = access.storage.moves = 0
         op.finish(failure, damaged=True)

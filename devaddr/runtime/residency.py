@@ -25,11 +25,12 @@ from devaddr.runtime.threads import LOCK
 
 if TYPE_CHECKING:
     from devaddr.runtime.device import Device
-    from devaddr.runtime.storage import Storage, Tier
+    from devaddr.runtime.storage import Region, Storage, Tier
 
 _PATIENCE = 2.0  # seconds to wait for memory that others may be about to let go of
 _POLL = 0.001  # seconds between looks at it
-_MOST_STREAMS = 4  # of each kind
+_MOST_STREAMS = 4  # for moves that can start at once
+_MOST_WAITING_STREAMS = 64
 _HOLDERS_LISTED = 5
 
 
@@ -45,11 +46,14 @@ class Residency:
         self._ready_streams: list[Stream] = []
         self._waiting_streams: list[Stream] = []
 
-    def offload(self, storage: Storage, to: Tier) -> Task[Any]:
+    def offload(self, region: Region, to: Tier) -> Task[Any]:
+        storage, (start, stop) = region.storage, region.span
         with LOCK:
             if storage.exports or isinstance(storage.block, Foreign):
                 raise StateError(f"the address cannot be offloaded: {storage.anchor}")
-            storage.pointer_is_known = False
+            if any(first < last and (last <= start or stop <= first) for first, last in storage.known_pointers):
+                raise StateError("the address cannot be offloaded: it shares its storage with one whose ptr was taken")
+            storage.known_pointers = frozenset()
         return self.move(storage, to)
 
     def move(self, storage: Storage, to: Tier) -> Task[Any]:
@@ -59,7 +63,8 @@ class Residency:
             in_place = to == storage.tier == "device" and not storage.moves
             streams = self._waiting_streams if storage.pending and not in_place else self._ready_streams
             stream = min(streams, key=lambda stream: len(stream._unfinished), default=None)
-        if stream is None or (stream._unfinished and len(streams) < _MOST_STREAMS):
+        most = _MOST_STREAMS if streams is self._ready_streams else _MOST_WAITING_STREAMS
+        if stream is None or (stream._unfinished and len(streams) < most):
             streams.append(stream := self._device.stream())
         stream._make_room(0)
         return stream._submit(Job() if in_place else Move(storage, to))
@@ -232,10 +237,8 @@ class Residency:
             else:
                 return False
             job = Move(storage, "file" if to_file or self._belongs_in_file(storage) else "host")
-            job.prepare()
-            op = Op(job.accesses)
-            op.enter()
-        run_now(job, op)
+        with contextlib.suppress(StateError):  # another thread may have used it first, or freed it
+            run_now(job, if_idle=True)
         return True
 
     def _belongs_in_file(self, storage: Storage) -> bool:

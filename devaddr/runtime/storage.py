@@ -52,7 +52,7 @@ class Storage:
     holds = 0  # calls that count on `block` for an operation that has not ended
     moves = 0  # that are pending
     exports = 0
-    pointer_is_known = False
+    known_pointers: frozenset[tuple[int, int]] = frozenset()  # the spans of the addresses whose `ptr` was taken
     faults: tuple[Fault, ...] = ()
 
     def __init__(self, device: Device, nbytes: int, name: str | None, block: Block | Foreign | None = None) -> None:
@@ -84,7 +84,7 @@ class Storage:
             return "its memory belongs to another library"
         if self.exports:
             return "it is exported to another library"
-        return "its ptr was taken" if self.pointer_is_known else None
+        return "its ptr was taken" if self.known_pointers else None
 
     @property
     def misalignment(self) -> int:
@@ -122,7 +122,7 @@ class Storage:
     @finalizer
     def __del__(self) -> None:
         if self.block or self.tier != "device":
-            finalize(self._release)
+            finalize(self._release, may_wait=False)
 
     def claim(self, access: Access) -> Access:
         """What an access must exclude. A write that may find the bytes out of place takes them all."""
@@ -249,6 +249,10 @@ class Region(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return self.layout.nbytes == self.storage.nbytes
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.offset, self.offset + self.layout.nbytes
 
     def access(self, mode: Mode) -> Access:
         if mode in ("w", "rw") and self.storage.read_only:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from devaddr.backends.protocol import Queue
@@ -29,15 +30,24 @@ _LEAST_BACKLOG = 16 << 10  # what a job counts for at least, which bounds their 
 _numbers = itertools.count()
 
 
+def _lanes(device: Device) -> tuple[str, Lane, Lane, Lane]:
+    track = f"{device} stream {next(_numbers)}"
+    return track, Lane(track), Lane(f"{track} kernels"), Lane(f"{track} callbacks")
+
+
+@lru_cache(maxsize=256)
+def _lanes_of_foreign(device: Device, queue: Queue) -> tuple[str, Lane, Lane, Lane]:
+    """Another library's stream is wrapped anew whenever it is idle, and must not get new threads each time."""
+    return _lanes(device)
+
+
 class Stream:
     """A queue of operations on one device. Made by `Device.stream()`."""
 
     def __init__(self, device: Device, queue: Queue, foreign: object = None) -> None:
         self._device, self._queue, self._foreign = device, queue, foreign
-        self._track = f"{device} stream {next(_numbers)}"
-        self._worker = Lane(self._track)
-        self._watcher = Lane(f"{self._track} kernels")
-        self._callbacks = Lane(f"{self._track} callbacks")
+        lanes = _lanes(device) if foreign is None else _lanes_of_foreign(device, queue)
+        self._track, self._worker, self._watcher, self._callbacks = lanes
         self._unfinished: deque[tuple[Op, int]] = deque()
         self._backlog = 0
         self._host_writer: Op | None = None
@@ -104,22 +114,24 @@ class Stream:
             job.prepare()
             with run.issuing:
                 with LOCK:
+                    self._worker.put(run.complete)  # first, so that an entered operation always ends
                     self._forget_finished()
                     op.after += [*after, self._unfinished[-1][0]] if self._unfinished else after
                     job.on_entry()
                     own = op.enter()
-                    self._worker.put(run.complete)
                     self._unfinished.append((op, cost := max(job.backlog, _LEAST_BACKLOG)))
                     self._backlog += cost
                     host_is_quiet = self._host_writer is None
                     if job.writes_callers_memory:
                         self._host_writer = op
                 run.issue(own, host_is_quiet)
-        finally:
+                run.issued = True
+            self._worker.wake()
+        except BaseException:
             if op.serial < 0:
                 job.close()
-            else:
-                self._worker.wake()
+            self._worker.wake()
+            raise
         return Task(op, run.outcome, self._callbacks)
 
 
@@ -133,6 +145,7 @@ class _Run:
         self._queued: Work | None = None
         self._start: object = None  # an event: the caller's own work on the stream, up to this job
         self._error: BaseException | None = None
+        self.issued = False
 
     def issue(self, own: list[Op], host_is_quiet: bool) -> None:
         """The caller's part."""
@@ -155,33 +168,38 @@ class _Run:
             self.op.signal = Signal(backend, work.mark(device))
         except Exception as error:
             self._error = detached(error)
-        except BaseException as error:
-            self._error = RuntimeError(f"the call was interrupted by {type(error).__name__}")
-            raise
 
     def complete(self) -> None:
         """The part of the stream's thread."""
         with self.issuing:
             op, job, error = self.op, self._job, self._error
+        if op.serial < 0:  # it was refused
+            return
+        if not self.issued:
+            error = RuntimeError("the call was interrupted")
         work = self._queued or Work(self._stream._track, job.name)
         op.wait_turn()
         try:
             if self._start is not None:
                 self._stream.device._backend.synchronize(self._start)
             if not error:
-                op.check(reads_only=self._queued is not None)
+                op.check(reads_only=True)
                 if not self._queued:
                     job.run(work)
                 work.drain()
                 job.conclude(work, self.outcome)
+                self.outcome.insist()
         except BaseException as caught:
             error = error or detached(caught)
         work.close()
         job.close()
-        began = work.began
+        began = work.began or job.supersedes
         self._job = job = Job()
         self._queued = self._start = self._error = None
         del work
-        op.finish(Failure(error) if error else None, began)
+        failure = Failure(error) if error else None
+        if failure and not self.issued:
+            failure.report()  # the caller has seen the interrupt
+        op.finish(failure, began)
         with LOCK:
             self._stream._forget_finished()

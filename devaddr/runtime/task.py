@@ -14,19 +14,33 @@ T = TypeVar("T", covariant=True)
 
 
 class Outcome:
-    """What a job leaves for its task. A warning that nobody waited for is issued when both are gone."""
+    """What a job leaves for its task."""
 
-    __slots__ = ("result", "warning")
+    __slots__ = ("_notice", "result", "warning")
 
     def __init__(self) -> None:
         self.result: Any = None
         self.warning: Warning | None = None
+        self._notice: _Notice | None = None
+
+    def insist(self) -> None:
+        """Issue the warning when the task is gone, if nobody has waited for it by then."""
+        self._notice = _Notice(self.warning) if self.warning else None
 
     def deliver(self) -> Any:
         warning, self.warning = self.warning, None
+        if self._notice:
+            self._notice.warning = None
         if warning:
             warn(warning)
         return self.result
+
+
+class _Notice:
+    """Apart from `Outcome`, because Python swallows a Ctrl-C that lands in a finalizer."""
+
+    def __init__(self, warning: Warning | None) -> None:
+        self.warning = warning
 
     @finalizer
     def __del__(self) -> None:

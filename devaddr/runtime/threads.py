@@ -94,7 +94,7 @@ def drain_lanes(patience: float) -> None:
             lanes = list(Lane.every)
         if (finished := sum(lane.finished for lane in lanes)) != progress:
             progress, deadline = finished, time.monotonic() + patience
-        if not any(lane.unfinished for lane in lanes) or time.monotonic() > deadline:
+        if not any(lane.unfinished > 0 for lane in lanes) or time.monotonic() > deadline:
             return
         time.sleep(0.001)
 
@@ -102,13 +102,14 @@ def drain_lanes(patience: float) -> None:
 _finalizers = Lane("finalizers")
 
 
-def finalize(call: Callable[[], object]) -> None:
+def finalize(call: Callable[[], object], may_wait: bool = True) -> None:
     """Run `call`, which may be the user's code, where it can wait for any operation.
 
     That is not under the lock, where the collector may have interrupted this thread, nor on a
-    lane, which may be in the middle of the very operation that `call` would wait for.
+    lane, which may be in the middle of the very operation that `call` would wait for. A call that
+    never waits only has to stay out of the lock.
     """
-    if LOCK._is_owned() or isinstance(threading.current_thread(), _LaneThread):
+    if LOCK._is_owned() or (may_wait and isinstance(threading.current_thread(), _LaneThread)):
         _finalizers.submit(call)
     else:
         call()

@@ -39,6 +39,8 @@ class Contents:
         with LOCK:
             region, self.region = self.region, None
         if region:
+            with LOCK:
+                region.storage.known_pointers -= {region.span}
             region.storage.drop()
 
     def view(self, offset: int, layout: Layout) -> Contents:
@@ -174,11 +176,16 @@ class StringContents(Contents):
         new = Region(Storage(self.device, nbytes, self.live().storage.name), 0, byte_layout(nbytes))
         self.device._residency.start_in(self.live().storage.tier, new.storage)
         job = Transfer(new, image, overflow)
-        task = job.submit(stream) if stream else run_now(job)
-        with LOCK:
-            old = self.live()
-            self.region, self.nbytes = new, nbytes
-        old.storage.drop()
+        job.supersedes = True
+        task: Task[None] | None
+        if stream and new.storage.tier == "device":
+            task = job.submit(stream)
+        else:  # a file can be full, and then the old values must stay
+            run_now(job)
+            task = stream.record() if stream else None
+        with LOCK:  # the old storage goes with its last reference: another thread may be about to read it
+            old, self.region, self.nbytes = self.live(), new, nbytes
+        del old
         return task
 
     def _reader(self, out: Any, dtype: DTypeLike, format: FormatLike | None, overflow: Overflow) -> Transfer:

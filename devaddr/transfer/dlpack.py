@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from devaddr import _core, dtypes
 from devaddr.dtypes import DType
-from devaddr.errors import DTypeError
+from devaddr.errors import ArgumentError, DTypeError
 from devaddr.layout.layout import c_strides
 from devaddr.layout.pattern import Index
 
@@ -45,6 +45,8 @@ class Imported(NamedTuple):
 def unwrap(producer: Any, stream: int | None = None) -> Imported:
     """Take a tensor from another library, which makes `stream` wait for its pending work."""
     if hasattr(producer, "resolve_neg"):  # PyTorch keeps these apart from the memory
+        if str(producer.layout) == "torch.strided" and producer.numel() and not producer.untyped_storage().nbytes():
+            raise ArgumentError("the tensor's storage was released, so it has no values")
         producer = producer.detach().resolve_conj().resolve_neg()
     options = {} if stream is None else {"stream": stream}
     try:

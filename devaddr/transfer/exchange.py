@@ -110,7 +110,7 @@ class _Export:
     @finalizer
     def __del__(self) -> None:
         if storage := getattr(self, "_storage", None):
-            finalize(partial(_end_export, storage))
+            finalize(partial(_end_export, storage), may_wait=False)
 
 
 def _end_export(storage: Storage) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from devaddr import dtypes, engine
 from devaddr.dtypes import Array, DType, DTypeLike
 from devaddr.engine.memory import bytes_at
-from devaddr.errors import ArgumentError, DeviceError, DTypeError, OutOfMemoryError, ShapeError
+from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, OutOfMemoryError, ShapeError
 from devaddr.layout.format import PLAIN, Format, FormatLike, as_format
 from devaddr.layout.layout import Element, Layout, host_layout
 from devaddr.layout.pattern import Index
@@ -30,10 +30,32 @@ def as_array(given: Any) -> Array:
         array = np.asarray(given)
     except ValueError as error:
         raise ShapeError(f"the host data is not a rectangular array: {error}") from None
-    try:  # fixed-width strings lose their trailing NULs
-        return np.array(given, dtypes.STRING.numpy) if array.dtype.kind == "U" else array
-    except UnicodeEncodeError as error:
-        raise DTypeError(f"a value is not a string that UTF-8 can hold: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        if isinstance(error, Error):
+            raise
+        raise DTypeError(f"NumPy cannot view the host data ({error}); stack a list of tensors first") from None
+    guessed = given is None or isinstance(given, list | tuple | str | int)
+    return _as_written(given, array) if guessed and array.size else array
+
+
+def _as_written(given: object, array: Array) -> Array:
+    """Python values in a dtype that keeps them, where NumPy's guess would not."""
+    if array.dtype.kind not in "UO" and not (array.dtype == np.float64 and np.abs(array).max() >= 2.0**63):
+        return array
+    items = np.array(given, object).ravel().tolist()
+    if array.dtype.kind == "f":  # which is what NumPy makes of a mix of int64 and uint64
+        if not all(isinstance(item, int | np.integer) for item in items):
+            return array
+        if min(items) < 0:
+            raise DTypeError(f"no integer dtype holds both {min(items)} and {max(items)}; pass an array")
+        return np.array(given, np.uint64)
+    if all(isinstance(item, str) for item in items):
+        try:  # fixed-width strings lose their trailing NULs
+            return np.array(given, dtypes.STRING.numpy)
+        except UnicodeEncodeError as error:
+            raise DTypeError(f"a value is not a string that UTF-8 can hold: {error}") from None
+    odd = next((item for item in items if np.asarray(item).dtype.kind == "O"), "a mix of strings and numbers")
+    raise DTypeError(f"no dtype holds {odd!s:.80}; expected numbers of at most 64 bits, or strings alone")
 
 
 def _is_tensor(given: object) -> bool:
@@ -42,9 +64,12 @@ def _is_tensor(given: object) -> bool:
 
 
 def _from_dlpack(tensor: Any) -> Array:
-    if tensor.__dlpack_device__()[0] not in dlpack.HOST_DEVICES:
-        raise DeviceError("the tensor is not in host memory; wrap it with DeviceAddress.from_dlpack")
-    found = dlpack.unwrap(tensor)
+    try:
+        if tensor.__dlpack_device__()[0] not in dlpack.HOST_DEVICES:
+            raise DeviceError("the tensor is not in host memory; wrap it with DeviceAddress.from_dlpack")
+        found = dlpack.unwrap(tensor)
+    except (BufferError, ValueError) as error:
+        raise ArgumentError(f"the tensor is not a plain array in host memory: {error}") from None
     if found.packed:
         raise DTypeError(f"packed {found.dtype} is not a host array; wrap it with DeviceAddress.from_dlpack")
     strides = tuple(stride * found.dtype.itemsize for stride in found.strides)
@@ -99,6 +124,8 @@ def _overlaps_itself(array: Array) -> bool:
 def empty(shape: Index, dtype: DType) -> Array:
     try:
         return np.empty(shape, dtype.numpy)
+    except ValueError:
+        raise ShapeError(f"shape {shape} of {dtype} is too large: its size overflows 63 bits") from None
     except MemoryError as error:
         raise OutOfMemoryError(f"no host memory for the result: {error}") from None
 

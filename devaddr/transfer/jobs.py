@@ -22,7 +22,7 @@ from devaddr.runtime.task import Outcome, Task
 from devaddr.runtime.threads import LOCK
 from devaddr.runtime.work import Work
 from devaddr.transfer import overflow as overflows
-from devaddr.transfer.route import Route, choose_wire
+from devaddr.transfer.route import MOST_STAGED_AHEAD, Route, choose_wire
 
 End: TypeAlias = Region | Tensor
 
@@ -55,7 +55,7 @@ class Transfer(Job):
         self.accesses = [end.access(mode) for end, mode in ((src, "r"), (dst, "w")) if isinstance(end, Region)]  # type: ignore[arg-type]
         self.name = next((access.storage.name for access in self.accesses[::-1]), None)
         self.writes_callers_memory = isinstance(dst, Tensor) and not fresh
-        self.backlog = max(src.layout.nbytes if isinstance(src, Tensor) else 0, dst.layout.nbytes if fresh else 0)
+        self.backlog = _backlog(dst, src, fresh)
         if 0 in dst.layout.shape or (isinstance(dst, Region) and dst[:2] == src[:2] and src.layout.same(dst.layout)):
             self._ends = None
             self.accesses = [access._replace(mode="r") for access in self.accesses]
@@ -146,6 +146,15 @@ class Transfer(Job):
             holding.unhold()
         while self.held:
             self.held.pop().release()
+
+
+def _backlog(dst: End, src: End, fresh: bool) -> int:
+    """What a queued transfer may hold: host arrays, and the windows that it stages ahead."""
+    if isinstance(src, Tensor):
+        return src.layout.nbytes
+    if isinstance(dst, Region) and dst.storage.device is src.storage.device:
+        return 0
+    return dst.layout.nbytes * fresh + min(src.layout.nbytes, MOST_STAGED_AHEAD)
 
 
 def transfer_now(dst: End, src: End, overflow: Overflow, fresh: bool = False) -> None:

@@ -23,7 +23,7 @@ WINDOW = 4 << 20
 _IN_FLIGHT = 3
 _RELAY_WINDOW = 32 << 20
 _WORTH_A_KERNEL = 16 << 10  # bytes saved on the bus
-_MOST_STAGED_AHEAD = 32 << 20  # by a download that is queued whole
+MOST_STAGED_AHEAD = 32 << 20  # by a download that is queued whole
 _MOST_STAGED_AT_ONCE = 256 << 10  # by an upload that may not keep its caller
 _HOST = HostMemory(0)
 
@@ -59,7 +59,7 @@ class Route:
         if isinstance(src, HostMemory) and self.produce:
             return _on(dst, device) and max(staged, self.src.layout.nbytes) <= _MOST_STAGED_AT_ONCE
         runner = src if isinstance(dst, HostMemory) else dst
-        return _on(runner, device) and staged <= _MOST_STAGED_AHEAD and (runner is src or not self.produce)
+        return _on(runner, device) and staged <= MOST_STAGED_AHEAD and (runner is src or not self.produce)
 
     def run(self, work: Work, saturate: bool) -> None:
         if self.local:

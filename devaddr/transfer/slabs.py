@@ -53,6 +53,7 @@ class Scatter:
 
     def __init__(self, device: Device) -> None:
         self._device = device
+        self._most = min(WINDOW, (device._memory.limit or 4 * WINDOW) // 4)  # a slab must be able to spill
         self._slabs: list[tuple[Storage, list[tuple[_core.Program, int, Array]]]] = []
 
     def add(self, array: Array) -> Contents | None:
@@ -60,7 +61,7 @@ class Scatter:
         if not (found := _inbound(array.shape, array.strides, array.dtype)):
             return None
         layout, room, program = found
-        if not self._slabs or self._slabs[-1][0].nbytes + room > WINDOW:
+        if not self._slabs or self._slabs[-1][0].nbytes + room > self._most:
             self._slabs.append((Storage(self._device, 0, "batch"), []))
         storage, members = self._slabs[-1]
         offset = storage.nbytes

@@ -57,6 +57,11 @@ bool Cast::operator()(const char* in, char* out, i64 count, bool saturate, bool 
 }
 
 bool Cast::scalars(const char* in, char* out, i64 count, bool saturate, bool stream) const {
+  // One block up front lets the others start on a vector: a store that straddles two lines costs two.
+  if (const i64 head = -std::uintptr_t(out) % VECTOR / out_size_; head && count >= 16 * CAST_BLOCK) {
+    const bool bad = blocks(in, out, 1, saturate);
+    return scalars(in + head * in_size_, out + head * out_size_, count - head, saturate) || bad;
+  }
   if (count >= CAST_BLOCK) {
     const i64 last = count - CAST_BLOCK;  // a ragged end is covered by a block that overlaps the others
     const bool bad = blocks(in, out, count / CAST_BLOCK, saturate, stream);

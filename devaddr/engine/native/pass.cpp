@@ -242,7 +242,7 @@ class Pass : Transfer {
   }
 
   void zero(i64 offset, i64 stride, i64 count) {
-    if (dst && to.dense(stride) && !streams) return void(std::memset(dst + offset, 0, count * out_size_));
+    if (dst && to.dense(stride)) return void(std::memset(dst + offset, 0, count * out_size_));
     for (i64 done = 0, most = 4 * CHUNK / out_size_; dst && done < count; done += most)
       write(space_.zeros, false, offset + done * stride, stride, std::min(most, count - done), nothing);
   }
