@@ -117,11 +117,13 @@ def test_mismatches_are_numpys_and_the_tolerance_given_passes(seed, size, rtol, 
         assert not diff(a, b, rtol=rtol, atol=found.passing_atol * 0.98)
 
 
-def test_formats_do_not_matter_across_chunks(tmp_path):
+def test_formats_do_not_matter_across_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr("devaddr.debug.values._MAPPED", 1 << 18)
     values = np.random.default_rng(0).integers(-8, 8, (1501, 1499), np.int8)
     path = DeviceAddress.from_host(values, "int4", "FRACTAL_NZ", device="cpu").dump(tmp_path / "x", raw=True)
     found = diff(path, changed(values, (1500, 1400)))
     assert (found.mismatches, found.worst_index, found.max_ulps) == (1, (1500, 1400), 1)
+    assert diff(path, values.T.reshape(values.shape)).diagnosis[0].endswith("axis order (1, 0)")
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def rearrangement(
     found = []
     for name, moved, origin, source in searches:
         spread = np.random.default_rng(0).integers(source.size, size=_SAMPLE)
-        groups = [group for group in (np.array(examples, np.int64), spread) if group.size]
+        groups = [group for group in (spread[:16], np.array(examples, np.int64), spread) if group.size]
         expected = [source.take(group) for group in groups]
         for image, label in _images(moved):
             for rank, (description, layout) in enumerate(_arrangements(source.shape, image, moved.dtype)):
@@ -78,7 +78,8 @@ def rearrangement(
 
 @np.errstate(all="ignore")
 def _agree(got: Array, expected: Array, rtol: float, atol: float) -> bool:
-    return bool(np.isclose(got, expected, rtol, atol, equal_nan=True).mean() >= 0.99)
+    wrong = np.count_nonzero(~np.isclose(got, expected, rtol, atol, equal_nan=True))
+    return bool(wrong <= (got.size + 84) // 100)  # one in a hundred may have drifted, but none of just a few
 
 
 def _images(values: Values) -> Iterator[tuple[Values, str]]:

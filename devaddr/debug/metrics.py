@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from devaddr import dtypes
-from devaddr.debug.values import Values, dot
+from devaddr.debug.values import BLOCK, Values, dot
 from devaddr.dtypes import Array, DType
 from devaddr.engine.casts import cast
 from devaddr.layout.layout import c_strides
@@ -24,29 +24,35 @@ _LARGEST_HALF = dtypes.resolve("float16").bounds[1]
 class Block(NamedTuple):
     """A stretch of both tensors. Where either is NaN or infinite, `a`, `b` and `error` hold 0."""
 
+    start: int
     a: Array
     b: Array
     error: Array
+    size: Array  # of `b`
+    spare: Array
     squares: tuple[Any, Any]
     whole: tuple[Array, Array]  # with the NaNs and infinities
     clashes: Array | None  # where those differ, if there are any of them
 
 
-def read_block(a: Values, b: Values, start: int) -> Block:
-    whole = x, y = a.wide(start), b.wide(start)
-    squares, clashes = (dot(x, x), dot(y, y)), None
-    if not np.isfinite(squares[0] + squares[1]):
-        finite = np.isfinite(x) & np.isfinite(y)
-        clashes = ~finite & (x != y) & ~(np.isnan(x) & np.isnan(y))
-        x, y = np.where(finite, x, 0), np.where(finite, y, 0)
-        squares = dot(x, x), dot(y, y)
-    if any(side.dtype.kind == "int" and side.dtype.bits == 64 for side in (a, b)):
-        (high_a, low_a), (high_b, low_b) = _split(a, start, x), _split(b, start, y)
-        error = (high_a - high_b) + (low_a - low_b)
-        error = error if clashes is None else np.where(clashes, 0, error)
-    else:
-        error = x - y
-    return Block(x, y, np.abs(error, out=None if error.dtype.kind == "c" else error), squares, whole, clashes)
+def blocks(a: Values, b: Values, starts: Iterable[int]) -> Iterator[Block]:
+    """Each overwrites the one before: fresh vectors would cost as much in page faults as the arithmetic does."""
+    scratch = np.empty((3, min(BLOCK, a.size)))
+    for start in starts:
+        whole = x, y = a.wide(start), b.wide(start)
+        error, size, spare = scratch[:, : x.size]
+        squares, clashes = (dot(x, x), dot(y, y)), None
+        if not np.isfinite(squares[0] + squares[1]):
+            finite = np.isfinite(x) & np.isfinite(y)
+            clashes = ~finite & (x != y) & ~(np.isnan(x) & np.isnan(y))
+            x, y = np.where(finite, x, 0), np.where(finite, y, 0)
+            squares = dot(x, x), dot(y, y)
+        if any(side.dtype.kind == "int" and side.dtype.bits == 64 for side in (a, b)):
+            (high_a, low_a), (high_b, low_b) = _split(a, start, x), _split(b, start, y)
+            signed = np.where(False if clashes is None else clashes, 0, (high_a - high_b) + (low_a - low_b))
+        else:
+            signed = np.subtract(x, y, out=error if x.dtype == y.dtype == error.dtype else None)
+        yield Block(start, x, y, np.abs(signed, out=error), np.abs(y, out=size), spare, squares, whole, clashes)
 
 
 def _split(values: Values, start: int, wide: Array) -> tuple[Array, Array | float]:
@@ -101,10 +107,9 @@ class Metrics:
         self.max_abs = self.max_rel = 0.0
         self.max_ulps, self.worst, count = 0, 0, 0
         sums, sample = np.zeros(6, np.longdouble), [np.zeros(0)]
-        for start in a.starts:
-            x, y, error, squares, whole, clashes = read_block(a, b, start)
+        for block in blocks(a, b, a.starts):
+            start, x, y, error, size, spare, squares, whole, clashes = block
             count += error.size if clashes is None else self._count_specials(whole)
-            size = np.abs(y)
             sample.append(size[:: a.size // _SAMPLE | 1].copy())
             if (largest := float(error.max())) == 0:
                 sums[:3] += (*squares, squares[0])
@@ -112,13 +117,13 @@ class Metrics:
                 continue
             if largest > self.max_abs:
                 self.max_abs, self.worst = largest, start + int(error.argmax())
-            relative = error / size
+            relative = np.divide(error, size, out=spare)
             if math.isnan(total := relative.sum()):
                 total = np.fmax(relative, 0, out=relative).sum()
             sums += (*squares, dot(x, y), dot(error, error), error.sum(), total)
             self.max_rel = max(self.max_rel, float(relative.max()))
             self.max_ulps = max(self.max_ulps, _ulps(x, y, narrow) if narrow else int(largest))
-            self.excess.append(math.inf if clashes is not None and clashes.any() else _over(error, size, rtol).max())
+            self.excess.append(float(_over(block, rtol).max()))
         aa, bb, ab, errors, absolute, relatives = sums
         self.norms = float(np.sqrt(aa)), float(np.sqrt(bb))
         self.cosine = float(np.clip(ab / np.sqrt(aa) / np.sqrt(bb), -1, 1)) if aa and bb else float(aa == bb)
@@ -136,11 +141,13 @@ class Metrics:
         return int(np.count_nonzero(np.isfinite(whole[0]) & np.isfinite(whole[1])))
 
 
-def _over(error: Array, size: Array, rtol: float) -> Array:
-    """By how much each error passes what `rtol` allows. This overwrites `size`."""
-    size *= -rtol
-    size += error
-    return size
+def _over(block: Block, rtol: float) -> Array:
+    """By how much each error passes what `rtol` allows, in the block's spare vector."""
+    over = np.multiply(block.size, -rtol, out=block.spare)
+    over += block.error
+    if block.clashes is not None:
+        over[block.clashes] = math.inf
+    return over
 
 
 def _ulps(x: Array, y: Array, narrow: DType) -> int:
@@ -187,18 +194,15 @@ def locate(a: Values, b: Values, metrics: Metrics, rtol: float, atol: float) -> 
     if not failing:
         return found
     found.extents = {axis: (size, -1) for axis, size in enumerate(a.shape) if size > 1}
-    for number, start in enumerate(failing):
-        block = read_block(a, b, start)
-        over = _over(block.error, np.abs(block.b), rtol)
-        if block.clashes is not None:
-            over[block.clashes] = math.inf
+    for number, block in enumerate(blocks(a, b, failing)):
+        start, over = block.start, _over(block, rtol)
         at = np.flatnonzero(over > atol)
         if (most := over.max()) > worst:
             worst, found.worst = most, start + int(over.argmax())
         found.first = found.first if found.count else start + int(at[0])
         found.count += at.size
-        needed = math.inf if most == math.inf else np.fmax.reduce((block.error - atol) / np.abs(block.b))
-        found.passing_rtol = max(found.passing_rtol, float(needed))
+        needed = np.divide(np.subtract(block.error, atol, out=over), block.size, out=over)
+        found.passing_rtol = max(found.passing_rtol, math.inf if most == math.inf else float(np.fmax.reduce(needed)))
         if not number % (len(failing) // _EXAMPLES + 1):
             found.examples += (start + at[:: at.size * len(failing) // _EXAMPLES + 1]).tolist()
         found.extents = dict(_extents(found.extents, start + at, a.shape)) if found.extents else {}

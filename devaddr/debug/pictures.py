@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devaddr.debug.metrics import read_block
+from devaddr.debug import metrics
 from devaddr.debug.values import Values
 from devaddr.dtypes import Array
 from devaddr.layout.pattern import Index
@@ -35,8 +35,7 @@ def real_blocks(values: Values) -> Iterator[Array]:
 
 
 def error_blocks(a: Values, b: Values) -> Iterator[Array]:
-    for start in a.starts:
-        block = read_block(a, b, start)
+    for block in metrics.blocks(a, b, a.starts):
         yield block.error if block.clashes is None else np.where(block.clashes, np.inf, block.error)
 
 

@@ -35,7 +35,15 @@ from devaddr.transfer.exchange import integer
 from devaddr.transfer.jobs import End, Transfer, transfer_now
 
 _MOST_PENDING = 256  # tensors; their bytes are bounded by IN_MEMORY
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "RANK_ID", "SLURM_PROCID")
+_RANK_VARIABLES = (
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "RANK_ID",
+    "SLURM_PROCID",
+)
 
 
 class NotRecordedError(Error, KeyError):

@@ -7,6 +7,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,11 +25,13 @@ from devaddr.layout.plan import plan, window
 from devaddr.runtime.memory import FileMemory, HostMemory, PlainFile, Tensor
 from devaddr.transfer import host, strings
 from devaddr.transfer.jobs import End, transfer_now
+from devaddr.transfer.route import windows
 
 Report: TypeAlias = Callable[[int], object] | None
 
 BLOCK = 1 << 15  # values: a few float64 vectors of this length stay in the cache
 IN_MEMORY = 32 << 20  # bytes of a snapshot
+_MAPPED = 32 << 20  # bytes of a file that are kept in view
 _CHUNK = 64 * BLOCK  # values that are put in order at once
 _FLOAT64, _COMPLEX128 = dtypes.resolve("float64"), dtypes.resolve("complex128")
 
@@ -75,8 +78,8 @@ class Values:
     @staticmethod
     def _mapped(layout: Layout, stored: Layout, descriptor: int, offset: int) -> Values:
         mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        data = np.frombuffer(mapping, np.uint8)
-        return Values(layout, stored, HostMemory(engine.pointer(data) + offset, data), mapping)
+        data, large = np.frombuffer(mapping, np.uint8), mapping if stored.nbytes > _MAPPED else None
+        return Values(layout, stored, HostMemory(engine.pointer(data) + offset, data), large)
 
     @property
     def starts(self) -> range:
@@ -86,8 +89,7 @@ class Values:
         """The block at `start`, in the stored dtype."""
         first = start - start % _CHUNK
         if self._chunk is None or self._chunk[0] != first:
-            if self._mapping:  # pages that were read would count as our memory
-                self._mapping.madvise(mmap.MADV_DONTNEED)
+            self._unmap_pages()
             self._chunk = first, self._read(first, min(_CHUNK, self.size - first))
             done = min(first + _CHUNK, self.size) * self.stored.nbytes // self.size
             if self.report and done > self._reported:
@@ -96,8 +98,12 @@ class Values:
         return self._chunk[1][start - first : start - first + BLOCK]
 
     def wide(self, start: int) -> Array:
-        """The block at `start`, in a new vector of float64 or complex128."""
-        return cast(self.native(start), self.stored.dtype, _wide(self.dtype))
+        """The block at `start`, as float64 or complex128. The next call overwrites it."""
+        return cast(self.native(start), self.stored.dtype, _wide(self.dtype), out=self._widened)
+
+    @cached_property
+    def _widened(self) -> Array:
+        return np.empty(min(BLOCK, self.size), _wide(self.dtype).numpy)
 
     def _read(self, first: int, count: int) -> Array:
         dtype = self.stored.dtype
@@ -106,8 +112,20 @@ class Values:
         if self.stored.same(ordered):
             return bytes_at(self.memory.pointer + start, stop - start, self.memory.owner).view(dtype.numpy)
         result, whole = np.empty(count, dtype.numpy), plan(self.stored, ordered)
-        engine.run(whole if count == self.size else window(whole, "dst", start, stop), result, self.memory.pointer)
+        part = whole if count == self.size else window(whole, "dst", start, stop)
+        if not self._mapping:
+            engine.run(part, result, self.memory.pointer)
+            return result
+        for low, high in windows(self.stored, _MAPPED):  # a transposition reads from all over the file
+            if (piece := window(part, "src", low, high)).copies:
+                engine.run(piece, result, self.memory.pointer + low)
+                self._unmap_pages()
         return result
+
+    def _unmap_pages(self) -> None:
+        """Pages of a file count as our memory once they were read, up to 2 MiB for each byte."""
+        if self._mapping:
+            self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def take(self, positions: Array) -> Array:
         """The values at these positions of the logical order, widened."""
@@ -115,10 +133,13 @@ class Values:
         low, high = self.stored.reach
         data = bytes_at(self.memory.pointer + low, high - low, self.memory.owner)
         at = offsets(self.stored, positions) - low
+        wanted, parts = at[:, None] // element.per_byte + np.arange(element.step), []
+        for some in np.array_split(wanted, len(at) // 16 + 1 if self._mapping else 1):
+            parts.append(data[some])
+            self._unmap_pages()
+        items = np.concatenate(parts)
         if element.packed:
-            items = (data[at // 2] >> at % 2 * 4 & 15).astype(np.uint8)
-        else:
-            items = data[at[:, None] + np.arange(element.step)]
+            items = (items[:, 0] >> at % 2 * 4 & 15).astype(np.uint8)
         if element.swapped:
             items = items.view(f"u{dtypes.part(element.dtype).itemsize}").byteswap()
         return cast(items.reshape(-1).view(element.dtype.numpy), element.dtype, _wide(self.dtype))

@@ -13,9 +13,9 @@ from devaddr.layout.layout import Element, host_layout
 from devaddr.layout.plan import plan
 
 
-def cast(run: Array, src: DType, dst: DType, saturate: bool = False) -> Array:
-    """The bits of `run`, taken as `src`, in a new vector of `dst`."""
-    result = np.empty(run.size, dst.numpy)
+def cast(run: Array, src: DType, dst: DType, saturate: bool = False, out: Array | None = None) -> Array:
+    """The bits of `run`, taken as `src`, in a new vector of `dst`, or at the start of `out`."""
+    result = np.empty(run.size, dst.numpy) if out is None else out[: run.size]
     _program(run.size, src, dst).run(result, run, saturate)
     return result
 

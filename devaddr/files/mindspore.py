@@ -26,6 +26,7 @@ _NAMES = [
         rf"(?P<op>.+)_(?P<io>input|output)_(?P<slot>\d{{1,9}})_shape_{_DIMS}_(?P<dtype>[A-Za-z]+\d*)_(?P<format>\w+)\.bin",
     )
 ]
+_UNKNOWN = ("", "null", "n/a")
 _FIGURES = {"min": "min value", "max": "max value", "mean": "avg value", "norm": "l2norm value"}
 _COUNTS = {"nan": ["nan count"], "inf": ["negative inf count", "positive inf count"], "zeros": ["zero count"]}
 
@@ -79,18 +80,20 @@ def read_statistics(path: str) -> Iterator[Row]:
 def _row(cells: dict[str, str]) -> Row:
     if cells["io"].lower() not in ("input", "output"):
         raise ValueError(f"{cells['io']!r} is neither input nor output")
+    if not cells["op name"]:
+        raise ValueError("the operator has no name")
     place = Place(_op(cells["op name"]), int(cells["slot"]), cells["io"].lower())
     shape = as_shape([int(size) for size in cells["shape"].strip("()[]").split(",") if size.strip()])
     figures: dict[str, Any] = {key: _number(cells[name]) for key, name in _FIGURES.items() if name in cells}
     for key, names in _COUNTS.items():
-        if all(cells.get(name, "null") != "null" for name in names):
+        if all(cells.get(name, "").lower() not in _UNKNOWN for name in names):
             figures[key] = sum(int(cells[name]) for name in names)
     dtype = str(dtype_named(cells["data type"]) or cells["data type"])
     return Row(place, int(cells.get("timestamp", 0)), shape, dtype, figures | {"count": math.prod(shape)})
 
 
 def _number(text: str) -> float | None:
-    words = {"null": None, "true": 1.0, "false": 0.0}
+    words = {**dict.fromkeys(_UNKNOWN), "true": 1.0, "false": 0.0}
     return words[text.lower()] if text.lower() in words else float(text)
 
 

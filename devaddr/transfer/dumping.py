@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,8 @@ from devaddr.layout.layout import Element, Layout, byte_layout, host_layout
 from devaddr.runtime.job import run_now
 from devaddr.runtime.memory import File, FileMemory, PlainFile, Tensor
 from devaddr.transfer.jobs import End, Transfer
+
+_RESERVED = 16 << 20  # from this size on, a write is faster into blocks that were reserved
 
 
 def dump_path(path: PathLike, name: str | None) -> Path:
@@ -41,6 +44,9 @@ def write(path: Path, source: End, layout: Layout, raw: bool, metadata: Mapping[
     )
     with replacing(path, durable=False) as descriptor:
         file = PlainFile(descriptor, str(path))
+        if entry.nbytes >= _RESERVED and hasattr(os, "posix_fallocate"):
+            with contextlib.suppress(OSError):  # a full disk shows in the write
+                os.posix_fallocate(descriptor, 0, entry.offset + entry.nbytes)
         file.write(0, np.frombuffer(header, np.uint8))
         target = in_file(file, entry, layout)
         if raw and source.layout.same(target.layout):  # as bytes, so that padding is not cleaned
