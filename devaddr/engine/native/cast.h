@@ -34,7 +34,10 @@ template <class T> constexpr u64 highest = ~0ull >> (64 - 8 * sizeof(T) + is_sig
 template <class T> constexpr i64 lowest = is_signed<T> ? -i64(highest<T>) - 1 : 0;
 
 template <class To, class From> CAST_INLINE To bits(From value) {
-  union { From from; To to; } pun{value};
+  union {
+    From from;
+    To to;
+  } pun{value};
   return pun.to;
 }
 template <class T> CAST_INLINE T least(T a, T b) { return a < b ? a : b; }
@@ -44,8 +47,7 @@ CAST_INLINE i32 choose(bool first, i32 a, i32 b) { return b ^ ((a ^ b) & -i32(fi
 CAST_INLINE float power_of_two(int exponent) { return bits<float>((exponent + 127) << 23); }
 
 // `value` as an integer in [low, high]: floats truncate and clamp, ints wrap unless they saturate.
-template <class T, class V, class Bad>
-CAST_INLINE T to_integer(V value, i64 low, u64 high, bool saturate, Bad& bad) {
+template <class T, class V, class Bad> CAST_INLINE T to_integer(V value, i64 low, u64 high, bool saturate, Bad& bad) {
   if constexpr (is_float<V>) {
     const V epsilon = V(sizeof(V) == 4 ? 0x1p-23 : 0x1p-52);
     const V below = V(low) - most(V(1), -V(low) * epsilon), above = V(high / 2 + 1) * 2;
@@ -80,7 +82,7 @@ template <class V> CAST_INLINE float to_odd(V value) {
     const u64 raw = bits<u64>(value);
     double size = bits<double>((raw | ((raw & dropped) + dropped)) & ~(dropped | sign));
     size = ((size > 0x1.fffp127) & (size <= 0x1.fffffffffffffp1023)) ? 0x1.fffp127 : size;  // stays finite
-    size = ((size < 0x1p-149) & (size > 0)) ? 0x1p-149 : size;                                // stays nonzero
+    size = ((size < 0x1p-149) & (size > 0)) ? 0x1p-149 : size;                              // stays nonzero
     return float(bits<double>(bits<u64>(size) | (raw & sign)));
   } else if constexpr (sizeof(V) == 4) {
     const bool exact = u32(value) + (is_signed<V> ? 1u << 24 : 0) <= (is_signed<V> ? 1u << 25 : 1u << 24);

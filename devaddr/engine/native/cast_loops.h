@@ -13,13 +13,16 @@ struct OddFloat32 {
 };
 
 template <class From, class To>
-bool convert(const char* __restrict in, char* __restrict out, i64 blocks, const Type& from, const Type& to, bool saturate) {
+bool convert(const char* __restrict in, char* __restrict out, i64 blocks, const Type& from, const Type& to,
+             bool saturate) {
   using In = typename From::Raw;
   const From reader = make<From>(from);
   const To writer = make<To>(to);
   // As wide as the values that are compared, or each comparison would have to be widened or narrowed.
   constexpr int width = sizeof(reader.decode(In()));
-  std::conditional_t<width == 1, cast::u8, std::conditional_t<width == 2, cast::u16, std::conditional_t<width == 4, cast::u32, cast::u64>>> bad = 0;
+  std::conditional_t<width == 1, cast::u8,
+                     std::conditional_t<width == 2, cast::u16, std::conditional_t<width == 4, cast::u32, cast::u64>>>
+      bad = 0;
   for (i64 i = 0; i < blocks * CAST_BLOCK; i++) {
     In raw;
     __builtin_memcpy(&raw, in + i * sizeof raw, sizeof raw);
@@ -36,12 +39,14 @@ template <class From> CastKernel to_native(const Type& to) {
 CastSteps find_cast(const Type& from, const Type& to) {
   if (!is_small_float(from) && !is_small_float(to))
     return {with_native(from, [&](auto tag) { return to_native<TYPE(tag)>(to); }), nullptr};
-  const CastKernel first = is_small_float(from)
-      ? with_small_float(from, [](auto tag) -> CastKernel { return convert<TYPE(tag), cast::Float32>; })
-      : with_native(from, [](auto tag) -> CastKernel { return convert<TYPE(tag), OddFloat32>; });
-  const CastKernel second = is_small_float(to)
-      ? with_small_float(to, [](auto tag) -> CastKernel { return convert<cast::Float32, TYPE(tag)>; })
-      : to_native<cast::Float32>(to);
+  const CastKernel first =
+      is_small_float(from)
+          ? with_small_float(from, [](auto tag) -> CastKernel { return convert<TYPE(tag), cast::Float32>; })
+          : with_native(from, [](auto tag) -> CastKernel { return convert<TYPE(tag), OddFloat32>; });
+  const CastKernel second =
+      is_small_float(to)
+          ? with_small_float(to, [](auto tag) -> CastKernel { return convert<cast::Float32, TYPE(tag)>; })
+          : to_native<cast::Float32>(to);
   const auto is_float32 = [](const Type& type) { return type.kind >= Kind::Float && type.bits == 32; };
   if (is_float32(from)) return {second, nullptr};
   return {first, is_float32(to) ? nullptr : second};

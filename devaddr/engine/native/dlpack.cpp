@@ -37,7 +37,8 @@ struct Versioned {
 };
 
 using Sizes = std::vector<std::int64_t>;
-using Fields = std::tuple<std::uintptr_t, std::tuple<int, int>, std::tuple<int, int, int>, Sizes, std::optional<Sizes>, std::uint64_t>;
+using Fields = std::tuple<std::uintptr_t, std::tuple<int, int>, std::tuple<int, int, int>, Sizes, std::optional<Sizes>,
+                          std::uint64_t>;
 
 template <class Managed> void release(void* pointer) noexcept {
   const nb::error_scope keep_pending_exception;
@@ -52,9 +53,16 @@ template <class Managed> nb::object wrap(nb::object owner, const Fields& fields)
   };
   const auto& [pointer, device, type, shape, strides, flags] = fields;
   auto* made = new Export{{}, shape, strides.value(), std::move(owner)};
-  made->managed.tensor = {reinterpret_cast<void*>(pointer), std::get<0>(device), std::get<1>(device), int(shape.size()),
-                          std::uint8_t(std::get<0>(type)), std::uint8_t(std::get<1>(type)), std::uint16_t(std::get<2>(type)),
-                          made->shape.data(), made->strides.data(), 0};
+  made->managed.tensor = {reinterpret_cast<void*>(pointer),
+                          std::get<0>(device),
+                          std::get<1>(device),
+                          int(shape.size()),
+                          std::uint8_t(std::get<0>(type)),
+                          std::uint8_t(std::get<1>(type)),
+                          std::uint16_t(std::get<2>(type)),
+                          made->shape.data(),
+                          made->strides.data(),
+                          0};
   if constexpr (std::is_same_v<Managed, Versioned>) made->managed.flags = flags;
   made->managed.context = made;
   made->managed.deleter = [](Managed* managed) {
@@ -75,9 +83,13 @@ template <class Managed> std::tuple<nb::object, Fields> unwrap(nb::handle capsul
   PyCapsule_SetName(capsule.ptr(), Managed::USED);
   const nb::capsule owner(managed, release<Managed>);
   const Tensor& t = managed->tensor;
-  return {owner, {reinterpret_cast<std::uintptr_t>(t.data) + t.offset, {t.device_type, t.device_index}, {t.code, t.bits, t.lanes},
-                  Sizes(t.shape, t.shape + t.rank), t.strides ? std::optional(Sizes(t.strides, t.strides + t.rank)) : std::nullopt,
-                  managed->flags}};
+  return {owner,
+          {reinterpret_cast<std::uintptr_t>(t.data) + t.offset,
+           {t.device_type, t.device_index},
+           {t.code, t.bits, t.lanes},
+           Sizes(t.shape, t.shape + t.rank),
+           t.strides ? std::optional(Sizes(t.strides, t.strides + t.rank)) : std::nullopt,
+           managed->flags}};
 }
 
 }  // namespace

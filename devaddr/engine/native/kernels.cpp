@@ -13,14 +13,13 @@ namespace devaddr {
 
 extern const Kernels LEVEL;
 const Kernels LEVEL{
-    NAME(LEVEL),
-    find_cast,
+    NAME(LEVEL),    find_cast,
 #ifdef __AVX2__
     find_avx2_cast,
 #else
     nullptr,
 #endif
-    move, make_complex, split_nibbles, join_nibbles, transpose, collect, copy, stream, fence,
+    move,           make_complex, split_nibbles, join_nibbles, transpose, collect, copy, stream, fence,
 };
 
 }  // namespace devaddr

@@ -9,7 +9,9 @@ using Byte = std::uint8_t;
 
 void Element::read(const Kernels& kernels, const char* base, i64 offset, i64 stride, i64 count, char* out) const {
   if (!packed) return move(kernels, base + offset, stride, out, size(), count);
-  const auto one = [&](i64 i) { out[i] = Byte(base[(offset + i * stride) >> 1]) >> (offset + i * stride) % 2 * 4 & 15; };
+  const auto one = [&](i64 i) {
+    out[i] = Byte(base[(offset + i * stride) >> 1]) >> (offset + i * stride) % 2 * 4 & 15;
+  };
   const i64 head = stride == 1 ? offset % 2 : count;
   for (i64 i = 0; i < head; i++) one(i);
   kernels.split_nibbles((const Byte*)base + (offset + 1) / 2, (Byte*)out + head, (count - head) / 2);
@@ -32,11 +34,16 @@ void Element::write(const Kernels& kernels, const char* in, char* base, i64 offs
 
 void Element::move(const Kernels& kernels, const char* in, i64 in_stride, char* out, i64 out_stride, i64 count) const {
   const i64 part = swapped ? size() / parts() : size();
-  for (i64 at = 0; at < size(); at += part) kernels.move(in + at, in_stride, out + at, out_stride, count, part, swapped);
+  for (i64 at = 0; at < size(); at += part)
+    kernels.move(in + at, in_stride, out + at, out_stride, count, part, swapped);
 }
 
 Cast::Cast(const Kernels& kernels, const Element& from, const Element& to)
-    : kernels_(kernels), from_(from.type), to_(to.type), in_size_(from.size() / from.parts()), out_size_(to.size() / to.parts()) {
+    : kernels_(kernels),
+      from_(from.type),
+      to_(to.type),
+      in_size_(from.size() / from.parts()),
+      out_size_(to.size() / to.parts()) {
   if (!std::memcmp(&from_, &to_, sizeof(Type))) return;
   steps_ = kernels.find_cast(from_, to_);
   if (kernels.find_quick_cast) quick_ = kernels.find_quick_cast(from_, to_);

@@ -23,7 +23,8 @@ template <int SIZE, bool SWAPS> inline void move_one(const char* in, char* out) 
 }
 
 // The usual strides are constants in their own loops, which is what lets those be vectorised.
-template <int SIZE, bool SWAPS> void move_line(const char* __restrict in, i64 in_stride, char* __restrict out, i64 out_stride, i64 count) {
+template <int SIZE, bool SWAPS>
+void move_line(const char* __restrict in, i64 in_stride, char* __restrict out, i64 out_stride, i64 count) {
   const auto loop = [&](auto from, auto to) {
     for (i64 i = 0; i < count; i++) move_one<SIZE, SWAPS>(in + i * from, out + i * to);
   };
@@ -36,11 +37,17 @@ template <int SIZE, bool SWAPS> void move_line(const char* __restrict in, i64 in
 }
 
 template <class F> void with_size(i64 size, F f) {
-  size == 1 ? f(Size<1>()) : size == 2 ? f(Size<2>()) : size == 4 ? f(Size<4>()) : size == 8 ? f(Size<8>()) : f(Size<16>());
+  size == 1   ? f(Size<1>())
+  : size == 2 ? f(Size<2>())
+  : size == 4 ? f(Size<4>())
+  : size == 8 ? f(Size<8>())
+              : f(Size<16>());
 }
 
 void move(const char* in, i64 in_stride, char* out, i64 out_stride, i64 count, i64 size, bool swaps) {
-  with_size(size, [&](auto bytes) { (swaps ? move_line<bytes, true> : move_line<bytes, false>)(in, in_stride, out, out_stride, count); });
+  with_size(size, [&](auto bytes) {
+    (swaps ? move_line<bytes, true> : move_line<bytes, false>)(in, in_stride, out, out_stride, count);
+  });
 }
 
 void make_complex(const char* __restrict in, char* __restrict out, i64 count, i64 size) {

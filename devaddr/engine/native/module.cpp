@@ -30,7 +30,9 @@ class WithoutGil {
   ~WithoutGil() noexcept(false) {
     struct Parked {
       bool stuck = true;
-      ~Parked() { while (stuck) pause(); }
+      ~Parked() {
+        while (stuck) pause();
+      }
     } parked;
     PyEval_RestoreThread(state_);
     parked.stuck = false;
@@ -78,15 +80,20 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // daemon threads may hold programs when the interpreter ends
 
   nb::class_<Program>(m, "Program")
-      .def("__init__", [](Program* self, int level, nb::handle src, nb::handle dst, nb::handle copies, nb::handle zeros, bool layered) {
-        new (self) Program(*levels()[level], element(src), element(dst), boxes(copies), boxes(zeros), layered);
-      })
-      .def("run", [](const Program& self, nb::handle dst, nb::handle src, bool saturate) {
-        char *to = pointer(dst), *from = pointer(src);
-        if (self.bytes() < WORTH_THE_GIL) return self.run(from, to, saturate);
-        const WithoutGil released;
-        return self.run(from, to, saturate);
-      }, nb::arg().none(), nb::arg().none(), nb::arg());
+      .def("__init__",
+           [](Program* self, int level, nb::handle src, nb::handle dst, nb::handle copies, nb::handle zeros,
+              bool layered) {
+             new (self) Program(*levels()[level], element(src), element(dst), boxes(copies), boxes(zeros), layered);
+           })
+      .def(
+          "run",
+          [](const Program& self, nb::handle dst, nb::handle src, bool saturate) {
+            char *to = pointer(dst), *from = pointer(src);
+            if (self.bytes() < WORTH_THE_GIL) return self.run(from, to, saturate);
+            const WithoutGil released;
+            return self.run(from, to, saturate);
+          },
+          nb::arg().none(), nb::arg().none(), nb::arg());
 
   m.def("levels", [] {
     nb::list names;

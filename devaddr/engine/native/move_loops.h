@@ -26,7 +26,9 @@ constexpr int LANES = 1;
 #endif
 constexpr int LANE = 16, WIDTH = LANES * LANE;
 
-template <class T> struct VectorOf { typedef T type __attribute__((vector_size(WIDTH))); };
+template <class T> struct VectorOf {
+  typedef T type __attribute__((vector_size(WIDTH)));
+};
 using Vector = VectorOf<std::uint8_t>::type;
 
 INLINE Vector load(const char* from) {
@@ -62,8 +64,9 @@ INLINE Vector pick(Vector v, Vector bytes) {
 
 // Interleaves the low or the high halves of each lane of `a` and `b`, N units to a lane.
 template <int N, int HALF, int... I> INLINE Vector zip(Vector a, Vector b, std::integer_sequence<int, I...>) {
-  using Unit = std::conditional_t<N == 16, std::uint8_t,
-               std::conditional_t<N == 8, std::uint16_t, std::conditional_t<N == 4, std::uint32_t, std::uint64_t>>>;
+  using Unit = std::conditional_t<
+      N == 16, std::uint8_t,
+      std::conditional_t<N == 8, std::uint16_t, std::conditional_t<N == 4, std::uint32_t, std::uint64_t>>>;
   using V = typename VectorOf<Unit>::type;
 #define ZIPPED (I / N * N + HALF * N / 2 + I % N / 2 + I % 2 * N * LANES)...
 #ifdef __clang__
@@ -82,7 +85,8 @@ template <int N> INLINE void transpose_square(Vector (&v)[N]) {
       next[2 * i] = zip<N, 0>(v[i], v[i + N / 2], all);
       next[2 * i + 1] = zip<N, 1>(v[i], v[i + N / 2], all);
     }
-    UNROLLED for (int i = 0; i < N; i++) v[i] = next[i];
+    UNROLLED for (int i = 0; i < N; i++)
+      v[i] = next[i];
   }
 }
 
@@ -103,7 +107,9 @@ template <class T> INLINE void advance(T*& pointer, i64 bytes) {
 }
 
 // Blocks that would pass the end move back, and do some work twice.
-INLINE i64 fitted(i64 start, i64 block, i64 size) { return start + block <= size ? start : size > block ? size - block : 0; }
+INLINE i64 fitted(i64 start, i64 block, i64 size) {
+  return start + block <= size ? start : size > block ? size - block : 0;
+}
 
 // Lanes hold different rows, so whole vectors are stored. Needs `WIDTH` bytes of height.
 // When NARROW, at most N columns fill a lane several rows at a time, and `pick` sorts them into units.
@@ -149,16 +155,19 @@ template <int N, bool NARROW> void transpose_wide(const char* in, char* out, con
     for (i64 start = 0; start < height; start += N) {
       const i64 r = fitted(start, N, height);
       const char* from[N];
-      UNROLLED for (int k = 0; k < N; k++) from[k] = in + rows[r + k < height ? r + k : r];
+      UNROLLED for (int k = 0; k < N; k++)
+        from[k] = in + rows[r + k < height ? r + k : r];
       for (i64 next = 0; next < width * element; next += WIDTH) {
         const i64 c = fitted(next, WIDTH, width * element);
         char* to = out + r * element + c * height;
         Vector v[N];
-        UNROLLED for (int k = 0; k < N; k++) v[k] = load(from[k] + c);
+        UNROLLED for (int k = 0; k < N; k++)
+          v[k] = load(from[k] + c);
         transpose_square(v);
-        UNROLLED for (int k = 0; k < N; k++) v[k] = NARROW ? pick(v[k], order) : v[k];
-        UNROLLED for (int lane = 0; lane < LANES; lane++)
-          UNROLLED for (int k = 0; k < N; k++, advance(to, per_unit * stride)) store_lane(to, v[k], lane);
+        UNROLLED for (int k = 0; k < N; k++)
+          v[k] = NARROW ? pick(v[k], order) : v[k];
+        UNROLLED for (int lane = 0; lane < LANES; lane++) UNROLLED
+          for (int k = 0; k < N; k++, advance(to, per_unit * stride)) store_lane(to, v[k], lane);
       }
     }
 }
@@ -180,7 +189,8 @@ void transpose(const char* in, char* out, const Matrices& m) { transpose_by(in, 
 
 void collect(const char* in, char* out, const std::int32_t* rows, i64 count, i64 bytes, i64 pad) {
   const auto each = [&](auto move) __attribute__((always_inline)) {
-    UNROLLED for (i64 i = 0; i < count; i++, out += bytes + pad) move(in + rows[i]);
+    UNROLLED for (i64 i = 0; i < count; i++, out += bytes + pad)
+      move(in + rows[i]);
   };
   if (!pad && bytes <= LANE) return each([&](const char* from) { __builtin_memcpy(out, from, LANE); });
   if (!pad && bytes <= 2 * LANE) return each([&](const char* from) { __builtin_memcpy(out, from, 2 * LANE); });
@@ -206,8 +216,8 @@ void stream(const char* in, char* out, i64 bytes) {
   if (bytes < head + LINE) return copy(in, out, bytes);
   if (head) copy(in, out, head);
   i64 at = head;
-  for (; at + LINE <= bytes; at += LINE)
-    UNROLLED for (int part = 0; part < LINE; part += WIDTH) {
+  for (; at + LINE <= bytes; at += LINE) UNROLLED
+    for (int part = 0; part < LINE; part += WIDTH) {
 #ifdef __AVX2__
       _mm256_stream_si256((__m256i*)(out + at + part), __m256i(load(in + at + part)));
 #else

@@ -66,8 +66,10 @@ class Prefetcher {
   Prefetcher() = default;
   // Spread over `steps` calls of `step`.
   Prefetcher(const char* base, const Runs& runs, i64 steps)
-      : base_(std::uintptr_t(base) + std::min<i64>((runs.length - 1) * runs.stride, 0)), run_(runs.offsets.data()),
-        end_(run_ + runs.offsets.size()), span_(runs.length * std::abs(runs.stride)),
+      : base_(std::uintptr_t(base) + std::min<i64>((runs.length - 1) * runs.stride, 0)),
+        run_(runs.offsets.data()),
+        end_(run_ + runs.offsets.size()),
+        span_(runs.length * std::abs(runs.stride)),
         lines_((span_ / LINE + 1) * i64(runs.offsets.size()) / steps + 1) {}
 
   void step() {
@@ -111,8 +113,11 @@ class Permuter {
   // A strip is some columns of one matrix, or else some whole matrices.
   void transpose() {
     const i64 left = tile_.width - column_, columns = left < 2 * tile_.strip ? left : tile_.strip;
-    const i64 count = tile_.strip <= tile_.width ? 1 : std::min<i64>(tile_.strip / tile_.width, (rows_.offsets.size() - row_) / tile_.height);
-    kernels_.transpose(in_ + column_ * element_, out_ + done_, {&rows_.offsets[row_], count, tile_.height, columns, element_, rows_.pitch});
+    const i64 count = tile_.strip <= tile_.width
+                          ? 1
+                          : std::min<i64>(tile_.strip / tile_.width, (rows_.offsets.size() - row_) / tile_.height);
+    kernels_.transpose(in_ + column_ * element_, out_ + done_,
+                       {&rows_.offsets[row_], count, tile_.height, columns, element_, rows_.pitch});
     done_ += count * columns * tile_.height * element_;
     if ((column_ += columns) == tile_.width) column_ = 0, row_ += count * tile_.height;
   }
@@ -175,14 +180,16 @@ class Pass : Transfer {
     }
     if (!in_place) gather(tile, source, tiling.casts_first, ahead);
 
-    Permuter permuter(kernels, tile, in_place ? tile.in_place : tile.buffered, element, in_place ? src + source : space_.first, space_.second);
+    Permuter permuter(kernels, tile, in_place ? tile.in_place : tile.buffered, element,
+                      in_place ? src + source : space_.first, space_.second);
     const char* in = space_.second;
     bool casts = cast && !tiling.casts_first;
     if (length < SHORT_RUN && runs * length * out_size_ <= TILE_LIMIT) {
       permuter.reach(runs * length * element);
       if (casts) overflowed_ |= cast(in, space_.first, runs * length, saturate), in = space_.first, casts = false;
       if (dst && to.dense(tile.writes.stride)) {
-        for (i64 offset : tile.writes.offsets) ahead.step(), kernels.copy(in, dst + target + offset, length * out_size_), in += length * out_size_;
+        for (i64 offset : tile.writes.offsets)
+          ahead.step(), kernels.copy(in, dst + target + offset, length * out_size_), in += length * out_size_;
         return;
       }
     }

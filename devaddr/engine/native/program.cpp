@@ -55,7 +55,8 @@ bool Program::run(const char* src, char* dst, bool saturate) const {
 bool Program::run_boxes(size_t first, size_t last, const char* src, char* dst, bool saturate) const {
   const Transfer transfer{kernels_, src_, dst_, cast_, src, dst, saturate, bytes_ > CACHED, bytes_ > UNCACHED};
   // Each share is the same fraction of every box, so boxes that lie between each other meet in cache.
-  const i64 shares = bytes_ / std::clamp<i64>(bytes_ / 8 / std::max(num_threads(), 1), SMALLEST_SHARE, LARGEST_SHARE) + 1;
+  const i64 shares =
+      bytes_ / std::clamp<i64>(bytes_ / 8 / std::max(num_threads(), 1), SMALLEST_SHARE, LARGEST_SHARE) + 1;
   std::atomic<i64> next{0};
   std::atomic<bool> overflowed{false};
   const auto work = [&] {

@@ -43,7 +43,8 @@ template <bool SIGNED, class V> CAST_INLINE Halves pack16(V a, V b) {
   return Halves(_mm256_permute4x64_epi64(SIGNED ? _mm256_packs_epi32(x, y) : _mm256_packus_epi32(x, y), 0xd8));
 }
 template <bool SIGNED, class V> CAST_INLINE __m256i pack8(const V (&v)[4]) {
-  const __m256i x = _mm256_packs_epi32(__m256i(v[0]), __m256i(v[1])), y = _mm256_packs_epi32(__m256i(v[2]), __m256i(v[3]));
+  const __m256i x = _mm256_packs_epi32(__m256i(v[0]), __m256i(v[1])),
+                y = _mm256_packs_epi32(__m256i(v[2]), __m256i(v[3]));
   return SIGNED ? _mm256_packs_epi16(x, y) : _mm256_packus_epi16(x, y);
 }
 CAST_INLINE __m256i in_order(__m256i bytes) {
@@ -60,8 +61,12 @@ struct Exact {
 
 template <> struct Codec<Float32> : Exact {
   using Exact::Exact;
-  CAST_INLINE void read(const char* in, Block& v) { EACH(k, 4) v[k] = _mm256_loadu_ps((const float*)in + 8 * k); }
-  CAST_INLINE void write(Sink& out, const Block& v) { EACH(k, 4) out.put(v[k]); }
+  CAST_INLINE void read(const char* in, Block& v) {
+    EACH(k, 4) v[k] = _mm256_loadu_ps((const float*)in + 8 * k);
+  }
+  CAST_INLINE void write(Sink& out, const Block& v) {
+    EACH(k, 4) out.put(v[k]);
+  }
 };
 
 template <> struct Codec<Float64> {
@@ -100,7 +105,9 @@ struct Range {
   i32 low;
   u32 span;
   Words seen{};
-  CAST_INLINE void see(const IntBlock& v) { EACH(k, 4) seen |= Words(v[k]) - u32(low); }
+  CAST_INLINE void see(const IntBlock& v) {
+    EACH(k, 4) seen |= Words(v[k]) - u32(low);
+  }
   CAST_INLINE bool failed() const { return any(seen & ~span); }
 };
 
@@ -108,13 +115,16 @@ struct Range {
 // is what NaN and the huge become when they are truncated.
 template <class T> struct Codec<Int<T>> : Range {
   static constexpr bool SIGNED = is_signed<T>;
-  CAST_INLINE Codec(Int<T>) : Range{i32(most<cast::i64>(lowest<T>, -(1 << 30))), u32(least<u64>(highest<T> - lowest<T>, MAGNITUDE))} {}
+  CAST_INLINE Codec(Int<T>)
+      : Range{i32(most<cast::i64>(lowest<T>, -(1 << 30))), u32(least<u64>(highest<T> - lowest<T>, MAGNITUDE))} {}
 
   CAST_INLINE void read(const char* in, IntBlock& v) {
     EACH(k, 4) {
       const char* at = in + 8 * k * sizeof(T);
-      if constexpr (sizeof(T) == 1) v[k] = Ints(SIGNED ? _mm256_cvtepi8_epi32(load8(at)) : _mm256_cvtepu8_epi32(load8(at)));
-      if constexpr (sizeof(T) == 2) v[k] = Ints(SIGNED ? _mm256_cvtepi16_epi32(load16(at)) : _mm256_cvtepu16_epi32(load16(at)));
+      if constexpr (sizeof(T) == 1)
+        v[k] = Ints(SIGNED ? _mm256_cvtepi8_epi32(load8(at)) : _mm256_cvtepu8_epi32(load8(at)));
+      if constexpr (sizeof(T) == 2)
+        v[k] = Ints(SIGNED ? _mm256_cvtepi16_epi32(load16(at)) : _mm256_cvtepu16_epi32(load16(at)));
       if constexpr (sizeof(T) == 4) v[k] = Ints(_mm256_loadu_si256((const __m256i*)at));
       if constexpr (sizeof(T) == 8) {
         const __m256 a = _mm256_loadu_ps((const float*)at), b = _mm256_loadu_ps((const float*)at + 8);
@@ -128,12 +138,15 @@ template <class T> struct Codec<Int<T>> : Range {
   CAST_INLINE void write(Sink& out, const IntBlock& v) {
     see(v);
     if constexpr (sizeof(T) == 1) out.put(in_order(pack8<SIGNED>(v)));
-    if constexpr (sizeof(T) == 2) EACH(k, 2) out.put(pack16<SIGNED>(v[2 * k], v[2 * k + 1]));
-    if constexpr (sizeof(T) == 4) EACH(k, 4) out.put(v[k]);
-    if constexpr (sizeof(T) == 8) EACH(k, 4) {
-      out.put(_mm256_cvtepi32_epi64(_mm256_castsi256_si128(__m256i(v[k]))));
-      out.put(_mm256_cvtepi32_epi64(_mm256_extracti128_si256(__m256i(v[k]), 1)));
-    }
+    if constexpr (sizeof(T) == 2)
+      EACH(k, 2) out.put(pack16<SIGNED>(v[2 * k], v[2 * k + 1]));
+    if constexpr (sizeof(T) == 4)
+      EACH(k, 4) out.put(v[k]);
+    if constexpr (sizeof(T) == 8)
+      EACH(k, 4) {
+        out.put(_mm256_cvtepi32_epi64(_mm256_castsi256_si128(__m256i(v[k]))));
+        out.put(_mm256_cvtepi32_epi64(_mm256_extracti128_si256(__m256i(v[k]), 1)));
+      }
   }
 };
 
@@ -142,12 +155,16 @@ template <> struct Codec<SmallInt> : Range {
   CAST_INLINE void read(const char* in, IntBlock& v) {
     EACH(k, 4) v[k] = ((Ints(_mm256_cvtepu8_epi32(load8(in + 8 * k))) & i32(span)) ^ -low) + low;
   }
-  CAST_INLINE void write(Sink& out, const IntBlock& v) { see(v), out.put(in_order(pack8<true>(v)) & _mm256_set1_epi8(span)); }
+  CAST_INLINE void write(Sink& out, const IntBlock& v) {
+    see(v), out.put(in_order(pack8<true>(v)) & _mm256_set1_epi8(span));
+  }
 };
 
 template <> struct Codec<Bool> : Exact {
   using Exact::Exact;
-  CAST_INLINE void read(const char* in, IntBlock& v) { EACH(k, 4) v[k] = -(Ints(_mm256_cvtepu8_epi32(load8(in + 8 * k))) > 0); }
+  CAST_INLINE void read(const char* in, IntBlock& v) {
+    EACH(k, 4) v[k] = -(Ints(_mm256_cvtepu8_epi32(load8(in + 8 * k))) > 0);
+  }
   template <class V> CAST_INLINE void write(Sink& out, const V (&v)[4]) {
     Ints truths[4];
     EACH(k, 4) truths[k] = v[k] != 0;
@@ -165,7 +182,9 @@ struct Peak {
 
 template <> struct Codec<Float16> : Peak {
   CAST_INLINE Codec(Float16 type) : Peak{u16(type.largest())} {}
-  CAST_INLINE void read(const char* in, Block& v) { EACH(k, 4) v[k] = _mm256_cvtph_ps(load16(in + 16 * k)); }
+  CAST_INLINE void read(const char* in, Block& v) {
+    EACH(k, 4) v[k] = _mm256_cvtph_ps(load16(in + 16 * k));
+  }
   CAST_INLINE void write(Sink& out, const Block& v) {
     EACH(k, 2) {
       const Halves codes = Halves(_mm256_set_m128i(_mm256_cvtps_ph(v[2 * k + 1], 0), _mm256_cvtps_ph(v[2 * k], 0)));
@@ -181,9 +200,11 @@ template <> struct Codec<BFloat16> : Peak {
   }
   // The upper and the lower halves of 16 floats are sorted apart, so that rounding works on all at once.
   CAST_INLINE void write(Sink& out, const Block& v) {
-    const __m256i apart = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i apart =
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     EACH(k, 2) {
-      const __m256i a = _mm256_shuffle_epi8(__m256i(v[2 * k]), apart), b = _mm256_shuffle_epi8(__m256i(v[2 * k + 1]), apart);
+      const __m256i a = _mm256_shuffle_epi8(__m256i(v[2 * k]), apart),
+                    b = _mm256_shuffle_epi8(__m256i(v[2 * k + 1]), apart);
       const Halves low = Halves(_mm256_unpacklo_epi64(a, b)), high = Halves(_mm256_unpackhi_epi64(a, b));
       const Halves carry = Halves(_mm256_avg_epu16(__m256i(low), __m256i((high & 1) + 0x7ffe))) >> 15;
       see(high), out.put(_mm256_permute4x64_epi64(__m256i(high + carry), 0xd8));

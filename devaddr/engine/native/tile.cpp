@@ -30,8 +30,13 @@ template <class T> void spread(std::vector<T>& offsets, i64 count, i64 stride) {
 class Cutter {
  public:
   Cutter(const Box& box, const Element& src, const Element& dst, bool casts_first)
-      : dims_(box.dims), pad_(box.pad), src_(src), dst_(dst), casts_first_(casts_first),
-        element_(casts_first ? dst.size() : src.size()), by_dst_(dims_.size()) {
+      : dims_(box.dims),
+        pad_(box.pad),
+        src_(src),
+        dst_(dst),
+        casts_first_(casts_first),
+        element_(casts_first ? dst.size() : src.size()),
+        by_dst_(dims_.size()) {
     std::iota(by_dst_.begin(), by_dst_.end(), 0);
     by_src_ = by_dst_;
     const auto distance = [&](int d) { return dims_[d].src ? std::abs(dims_[d].src) : INT64_MAX; };
@@ -87,17 +92,20 @@ class Cutter {
     const Run reads = run(extents, true), writes = run(extents, false);
     tile.reads = {{0}, reads.length, dims_[inner].src};
     tile.read_pitch = reads.length * element_;
-    if (reads.length >= SHORT_RUN && tile.read_pitch % (4 * LINE) == 0) tile.read_pitch += LINE;  // to spread over the sets
+    if (reads.length >= SHORT_RUN && tile.read_pitch % (4 * LINE) == 0)
+      tile.read_pitch += LINE;  // to spread over the sets
     Extents buffered(dims_.size());
     for (size_t i = 0; i < dims_.size(); i++) {
       const int d = by_src_[i];
       if (i < reads.dims) buffered[d] = i ? dims_[d].src / dims_[inner].src * element_ : element_;
-      else buffered[d] = tile.read_pitch * tile.reads.offsets.size(), spread(tile.reads.offsets, extents[d], dims_[d].src);
+      else
+        buffered[d] = tile.read_pitch * tile.reads.offsets.size(), spread(tile.reads.offsets, extents[d], dims_[d].src);
     }
     tile.writes = {{0}, writes.length, dims_[0].dst};
     for (size_t d = writes.dims; d < dims_.size(); d++) spread(tile.writes.offsets, extents[d], dims_[d].dst);
 
-    const i64 height = std::accumulate(extents.begin() + 1, extents.begin() + std::max(inner, 1), extents[0] + pad_, std::multiplies<i64>());
+    const i64 height = std::accumulate(extents.begin() + 1, extents.begin() + std::max(inner, 1), extents[0] + pad_,
+                                       std::multiplies<i64>());
     // A matrix that fills so little of the registers is quicker to move one element at a time.
     const bool tiny = height * element_ < VECTOR && extents[inner] * std::min(height, VECTOR / 2 / element_) < 24;
     if (inner != 0 && element_ <= 8 && !tiny) {
@@ -164,7 +172,8 @@ class Cutter {
 
 }  // namespace
 
-Tiling::Tiling(Box given, const Element& src, const Element& dst, bool casts, bool zeros) : box(std::move(given)), zeros(zeros) {
+Tiling::Tiling(Box given, const Element& src, const Element& dst, bool casts, bool zeros)
+    : box(std::move(given)), zeros(zeros) {
   if (box.dims.empty()) box.dims.push_back({1, src.size(), dst.size()});
   const auto& dims = box.dims;
   const i64 widest = std::max(src.size(), dst.size());
@@ -177,7 +186,8 @@ Tiling::Tiling(Box given, const Element& src, const Element& dst, bool casts, bo
     piece_bytes = stretch * (dst.size() + (zeros ? 0 : src.size())) + box.pad * dst.size();
   } else {
     // Permute the narrower type, unless that makes the reads short. Padding must not be cast.
-    casts_first = casts && (box.pad || (dst.size() < src.size() && early.run(early.choose(), true).length >= SHORT_RUN));
+    casts_first =
+        casts && (box.pad || (dst.size() < src.size() && early.run(early.choose(), true).length >= SHORT_RUN));
     element = casts_first ? dst.size() : src.size();
     const Cutter& cutter = casts_first ? early : late;
     const Extents extents = cutter.choose();
@@ -186,7 +196,8 @@ Tiling::Tiling(Box given, const Element& src, const Element& dst, bool casts, bo
     for (int d : cutter.by_src()) {
       const i64 rest = dims[d].size % extents[d], known = kinds.size();
       if (extents[d] < dims[d].size)
-        grid.push_back({ceil_div(dims[d].size, extents[d]), extents[d] * dims[d].src, extents[d] * dims[d].dst, rest ? int(known) : 0});
+        grid.push_back({ceil_div(dims[d].size, extents[d]), extents[d] * dims[d].src, extents[d] * dims[d].dst,
+                        rest ? int(known) : 0});
       for (i64 i = 0; rest && i < known; i++) kinds.push_back(kinds[i]), kinds.back()[d] = rest;
       src_end += std::max<i64>((dims[d].size - 1) * dims[d].src, 0);
     }

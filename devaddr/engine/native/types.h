@@ -18,7 +18,9 @@ template <class T> CAST_INLINE T make(const Type& type) {
   else return T{type.bits, type.mantissa, type.bias, type.specials};
 }
 
-template <class T> struct Tag { using type = T; };
+template <class T> struct Tag {
+  using type = T;
+};
 #define TYPE(tag) typename decltype(tag)::type
 
 inline bool is_small_float(const Type& type) { return type.kind >= Kind::Float && type.bits <= 16; }
