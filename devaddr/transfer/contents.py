@@ -21,6 +21,7 @@ from devaddr.transfer import host, strings
 from devaddr.transfer.exchange import check_aligned
 from devaddr.transfer.hold import Hold
 from devaddr.transfer.jobs import Transfer, transfer_now
+from devaddr.transfer.snapshot import SnapshotUpload
 
 
 class Contents:
@@ -58,10 +59,11 @@ class Contents:
         self, array: Array, format: FormatLike | None, overflow: Overflow, stream: Stream, hold: bool
     ) -> Task[None]:
         source = host.tensor(array, self.layout.shape, format, self.layout.dtype, "the host array")
+        if not hold:
+            return SnapshotUpload(self.live(), source, overflow).submit(stream)
         job = Transfer(self.live(), source, overflow)
-        if hold:
-            job.held.append(Hold(array))
-        return job.submit(stream, snapshot=not hold)
+        job.held.append(Hold(array))
+        return job.submit(stream)
 
     def read(self, out: Any, dtype: DTypeLike, format: FormatLike | None, overflow: Overflow) -> Array:
         region = self.live()

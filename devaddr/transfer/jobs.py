@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, Protocol, TypeAlias
 
-from devaddr import _core, dtypes, engine
+from devaddr import dtypes
 from devaddr.dtypes import Overflow
-from devaddr.errors import CastOverflowError, warn
-from devaddr.layout.layout import Layout
-from devaddr.layout.plan import plan
+from devaddr.errors import warn
 from devaddr.runtime import trace
 from devaddr.runtime.device import Device
 from devaddr.runtime.job import Job, run_now
-from devaddr.runtime.memory import DeviceMemory, HostMemory, Tensor
-from devaddr.runtime.order import detached
+from devaddr.runtime.memory import DeviceMemory, Tensor
 from devaddr.runtime.storage import Region, Storage
 from devaddr.runtime.stream import Stream
 from devaddr.runtime.task import Outcome, Task
-from devaddr.runtime.threads import LOCK
 from devaddr.runtime.work import Work
 from devaddr.transfer import overflow as overflows
-from devaddr.transfer.route import MOST_STAGED_AHEAD, Route, choose_wire
+from devaddr.transfer.route import MOST_STAGED_AHEAD, Route
+from devaddr.transfer.shortcut import at_once
 
 End: TypeAlias = Region | Tensor
 
 _UNCHECKED = ("warn", "ignore", "saturate")
-_QUICK = 128 << 10  # bytes that are converted sooner than an operation is entered
 
 
 class _Releasable(Protocol):
@@ -49,8 +44,6 @@ class Transfer(Job):
         self._private = fresh  # no host memory of the caller's is involved
         self._route: Route | None = None
         self._holding: Storage | None = None
-        self._overflowed = False  # in the snapshot
-        self._refusal: BaseException | None = None  # likewise
         self.held: list[_Releasable] = []
         self.accesses = [end.access(mode) for end, mode in ((src, "r"), (dst, "w")) if isinstance(end, Region)]  # type: ignore[arg-type]
         self.name = next((access.storage.name for access in self.accesses[::-1]), None)
@@ -65,35 +58,13 @@ class Transfer(Job):
             self._holding = dst.storage
             dst.storage.hold()
 
-    def submit(self, stream: Stream, snapshot: bool = False) -> Task[Any]:
+    def submit(self, stream: Stream) -> Task[Any]:
         try:
             stream._make_room(self.backlog)
-            if self._ends and snapshot:
-                self.prepare()
-                self._snapshot(*self._ends)
         except BaseException:
             self.close()
             raise
         return stream._submit(self)
-
-    def _snapshot(self, dst: End, src: End) -> None:
-        """Replace the source by our own copy, converted already if that makes it smaller."""
-        assert isinstance(dst, Region) and isinstance(src, Tensor) and isinstance(src.memory, HostMemory)
-        device = dst.storage.device
-        layout = choose_wire(dst.target(), src, pageable=src)
-        assert layout
-        block = device._snapshot_memory(layout.nbytes)
-        self.held.append(block)
-        copy, work = Tensor(block.memory, layout, clean=True), Work("snapshots", self.name)
-        Route(copy, src).run(work, self._overflow == "saturate")
-        self._ends, self._overflowed, self.backlog = (dst, copy), work.overflowed, layout.nbytes
-        self._private = True
-        if work.overflowed and self._must_check:
-            try:
-                overflows.refuse(work, src, dst.layout.dtype)
-            except CastOverflowError as error:
-                self._refusal = detached(error)
-        self._must_check &= layout.dtype is not dst.layout.dtype
 
     def _resolve(self, dst: End, src: End) -> tuple[Tensor, Tensor]:
         return dst.target() if isinstance(dst, Region) else dst, src.peek() if isinstance(src, Region) else src
@@ -112,8 +83,6 @@ class Transfer(Job):
         return self._route is not None
 
     def run(self, work: Work) -> None:
-        if self._refusal:
-            raise self._refusal
         if not self._ends:
             return
         dst, src = self._ends
@@ -135,7 +104,7 @@ class Transfer(Job):
         if self._ends and self._route and isinstance(dst := self._ends[0], Region):
             dst.commit(self._route.dst)
         outcome.result = self._result and self._result()
-        if (work.overflowed or self._overflowed) and self._overflow == "warn":
+        if work.overflowed and self._overflow == "warn":
             outcome.warning = overflows.warning(*self._cast)
 
     def close(self) -> None:
@@ -165,42 +134,8 @@ def transfer_now(dst: End, src: End, overflow: Overflow, fresh: bool = False) ->
 
 def transfer_silently(dst: End, src: End, overflow: Overflow, fresh: bool = False) -> Warning | None:
     """The same, but the warning is returned."""
-    if overflow in _UNCHECKED and not trace.recording and (overflowed := _at_once(dst, src, overflow)) is not None:
+    if overflow in _UNCHECKED and not trace.recording and (overflowed := at_once(dst, src, overflow)) is not None:
         return overflows.warning(src.layout.dtype, dst.layout.dtype) if overflowed and overflow == "warn" else None
     outcome = run_now(Transfer(dst, src, overflow, fresh=fresh))
     warning, outcome.warning = outcome.warning, None
     return warning
-
-
-def _at_once(dst: End, src: End, overflow: Overflow) -> bool | None:
-    """Convert with no entry in the order, where none is needed. Returns whether it overflowed, if it ran."""
-    if type(dst) is type(src) is Tensor:
-        return _convert(dst, src, overflow)
-    if dst.layout.nbytes + src.layout.nbytes > _QUICK:
-        return None
-    first = dst.storage if type(dst) is Region and dst.storage.blank and dst.is_whole else None
-    try:
-        if first:
-            dtypes.check_cast(src.layout.dtype, dst.layout.dtype)
-            first.hold()
-        with LOCK:  # with nothing to wait for, a moment under the lock orders it as well as an entry would
-            overflowed = _convert(dst, src, overflow)
-            if first and overflowed is not None:
-                first.blank = False
-            return overflowed
-    finally:
-        if first:
-            first.unhold()
-
-
-def _convert(dst: End, src: End, overflow: Overflow) -> bool | None:
-    to, source = dst.idle_pointer(True), src.idle_pointer(False)
-    if not to or not source:
-        return None
-    program, low, high = _program(src.layout, dst.layout)
-    return None if low < to - source < high else program.run(to, source, overflow == "saturate")
-
-
-@lru_cache(maxsize=2048)
-def _program(src: Layout, dst: Layout) -> tuple[_core.Program, int, int]:
-    return engine.compiled(plan(src, dst)), *dst.clash(src)

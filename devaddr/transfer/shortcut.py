@@ -1,0 +1,49 @@
+"""Conversions on the host that need no entry in the order: between two arrays, or small and unopposed."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from devaddr import _core, dtypes, engine
+from devaddr.dtypes import Overflow
+from devaddr.layout.layout import Layout
+from devaddr.layout.plan import plan
+from devaddr.runtime.memory import Tensor
+from devaddr.runtime.storage import Region
+from devaddr.runtime.threads import LOCK
+
+_QUICK = 128 << 10  # bytes that are converted sooner than an operation is entered
+
+
+def at_once(dst: Region | Tensor, src: Region | Tensor, overflow: Overflow) -> bool | None:
+    """Convert, and return whether a value overflowed; or return None if this takes an operation."""
+    if type(dst) is type(src) is Tensor:
+        return _convert(dst, src, overflow)
+    if dst.layout.nbytes + src.layout.nbytes > _QUICK:
+        return None
+    first = dst.storage if type(dst) is Region and dst.storage.blank and dst.is_whole else None
+    try:
+        if first:
+            dtypes.check_cast(src.layout.dtype, dst.layout.dtype)
+            first.hold()
+        with LOCK:  # with nothing to wait for, a moment under the lock orders it as well as an entry would
+            overflowed = _convert(dst, src, overflow)
+            if first and overflowed is not None:
+                first.blank = False
+            return overflowed
+    finally:
+        if first:
+            first.unhold()
+
+
+def _convert(dst: Region | Tensor, src: Region | Tensor, overflow: Overflow) -> bool | None:
+    to, source = dst.idle_pointer(True), src.idle_pointer(False)
+    if not to or not source:
+        return None
+    program, low, high = _program(src.layout, dst.layout)
+    return None if low < to - source < high else program.run(to, source, overflow == "saturate")
+
+
+@lru_cache(maxsize=2048)
+def _program(src: Layout, dst: Layout) -> tuple[_core.Program, int, int]:
+    return engine.compiled(plan(src, dst)), *dst.clash(src)
