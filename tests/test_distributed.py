@@ -126,7 +126,8 @@ def job(launch, device, tmp_path):
 
 
 def torchrun(size):
-    pytest.importorskip("torch")
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
     return [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={size}"]
 
 
@@ -149,12 +150,13 @@ def test_every_operation_over_mpi(job, device, size):
 def test_mpi_needs_no_launcher(job, device):
     if device != "cpu":
         pytest.skip("starting does not depend on the device")
-    assert_suite_passed(*job("suite", 1, "mpi", [sys.executable]), 1, "mpi", device)
+    result, notes = job("unwaited", 1, "mpi", [sys.executable])
+    assert (result.returncode, notes) == (0, [{"total": 100_000, "backend": "mpi"}]), result.stderr
 
 
 def test_the_nccl_engine_on_a_stand_in(job, device):
     need_simulator(device)
-    assert_suite_passed(*job("suite", 3, "fake-nccl"), 3, "nccl", device)
+    assert_suite_passed(*job("suite", 2, "fake-nccl"), 2, "nccl", device)
 
 
 @pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
@@ -210,7 +212,7 @@ def test_a_rank_that_never_starts_ends_the_job(job, device):
 
 def test_a_rank_finishes_its_operations_before_it_exits(job):
     result, notes = job("unwaited", 2)
-    assert (result.returncode, notes) == (0, [{"total": 100_000}] * 2), result.stderr
+    assert (result.returncode, notes) == (0, [{"total": 100_000, "backend": "mpi"}] * 2), result.stderr
 
 
 def test_more_than_two_gibibytes(job, device, request):

@@ -121,7 +121,7 @@ def unwaited():
     address = DeviceAddress.from_host(np.full(100_000, group.rank + 1), device=group.device)
     time.sleep(0.3 * group.rank)
     group.broadcast(address, 0)
-    note(group, total=int(np.asarray(address).sum()))
+    note(group, total=int(np.asarray(address).sum()), backend=group.backend)
 
 
 def meeting():
