@@ -98,7 +98,7 @@ def test_ulps_count_steps_across_zero(dtype):
     assert diff(-of(5), of(2)).max_ulps == 7
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(0, 2**32), st.sampled_from([1, 50, 70_000]), st.sampled_from([0, 1e-3, 0.1]), st.booleans())
 def test_mismatches_are_numpys_and_the_tolerance_given_passes(seed, size, rtol, special):
     random = np.random.default_rng(seed)

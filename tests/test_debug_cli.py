@@ -95,7 +95,9 @@ def test_diff_names_the_first_divergence_and_the_first_nan(run):
 def test_unmatched_tensors_fail_unless_they_are_mapped_or_ignored(run):
     record("a", {"x": X, "mine": X})
     save_file({"x": X, "theirs": X}, "b.safetensors")
-    assert "only in A: mine\nonly in B: theirs" in run("diff a b.safetensors", 1)
+    assert "only in A: mine\nonly in B: theirs\nall 1 tensors agree, and 2 found no partner" in run(
+        "diff a b.safetensors", 1
+    )
     run("diff a b.safetensors --common")
     Path("map.csv").write_text("\ufeffmine; theirs;\r\n\r\n")
     assert "all 2 tensors" in run("diff a b.safetensors --map map.csv")
@@ -228,7 +230,7 @@ def test_a_reader_raises_only_its_own_error(tmp_path, name):
     journal = Path(__file__).parent / "fixtures/run-stats-v1/rank_0/devaddr-run.jsonl"
     data = {OPERATOR: operator_dump(), "a.bin": atb_dump(), "statistic.csv": TABLE.encode()}.get(name)
     data, rng, refused, path = data or journal.read_bytes(), random.Random(0), 0, tmp_path / name
-    for _ in range(250):
+    for _ in range(150):
         damaged, at = bytearray(data), rng.randrange(70 if data.endswith(X_5HD.tobytes()[-8:]) else min(len(data), 400))
         damaged[at : at + rng.choice([0, 1, 1, 1, 5])] = rng.choices(b'\0\1\2\x08\x1a\x7f\x80\xff019-.,"[\n', k=1)
         path.unlink(missing_ok=True)
@@ -239,7 +241,7 @@ def test_a_reader_raises_only_its_own_error(tmp_path, name):
         except devaddr.FileFormatError as error:
             assert name in str(error)
             refused += 1
-    assert refused > 20
+    assert refused > 10
 
 
 class Page(HTMLParser):

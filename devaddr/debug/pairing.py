@@ -45,15 +45,12 @@ class RunDiff:
     def lines(self) -> list[str]:
         lines = [f"unreadable: {error}" for error in self.errors]
         lines += [f"only in {side}: {name}" for side, names in zip("AB", (self.only_a, self.only_b)) for name in names]
-        failed = sum(not diff for diff in self.tensors.values())
-        if not self.tensors:
-            lines.append("nothing was compared")
-        else:
-            lines.append(
-                f"{failed} of {len(self.tensors)} tensors differ"
-                if failed
-                else f"all {len(self.tensors)} tensors agree"
-            )
+        failed, count = sum(not diff for diff in self.tensors.values()), len(self.tensors)
+        verdict = f"{failed} of {count} tensors differ" if failed else f"all {count} tensors agree"
+        unmatched = len(self.only_a) + len(self.only_b)
+        lines.append(
+            (verdict if count else "nothing was compared") + f", and {unmatched} found no partner" * bool(unmatched)
+        )
         if (name := self.first_divergence) is not None:
             lines += [f"first to diverge: {name}", *(f"  {line}" for line in self.tensors[name].lines())]
         if self.first_faulty_operator is not None:

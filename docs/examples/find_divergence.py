@@ -60,7 +60,7 @@ def diff(*args):
 
 def main(folder):
     checkpoint = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
-    image = np.random.default_rng(0).standard_normal((1, 3, 96, 96), np.float32)
+    image = np.random.default_rng(3).standard_normal((1, 3, 96, 96), np.float32)
     with debug.Recorder(folder / "float32") as recorder:
         forward(devaddr.load_weights(checkpoint), image, "float32", recorder)
 
