@@ -1,6 +1,7 @@
 """The conformance suite passes sound backends, and blames the right promise of each broken one."""
 
 import json
+import mmap
 import runpy
 import threading
 import time
@@ -97,7 +98,53 @@ class WrongError(Toy):
         return super().allocate(nbytes)
 
 
+class KeptArray(Toy):
+    def download(self, queue, dst, src):
+        super().download(queue, dst, src)
+        self.last = dst
+
+
+class NarrowOffset(Toy):
+    mask = 0xFFFF
+
+    def upload(self, queue, dst, src):
+        super().upload(queue, Position(dst.buffer, dst.offset & self.mask), src)
+
+
+class NarrowSize(Toy):
+    def copy(self, queue, dst, src, nbytes):
+        super().copy(queue, dst, src, nbytes & 0xFFFFFF)
+
+
+class Pinning(Toy):
+    """Raises `OSError` where `MemoryError` is due."""
+
+    def allocate_pinned(self, nbytes):
+        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+
+    def free_pinned(self, memory):
+        pass
+
+
+class PinnedLeak(Pinning):
+    kept = ()
+
+    def free_pinned(self, memory):
+        self.kept += (memory,)
+
+
 class Converting(Toy):
+    """Sound. Its copies take no keywords, since arguments come by position."""
+
+    def upload(self, *arguments):
+        super().upload(*arguments)
+
+    def copy(self, *arguments):
+        super().copy(*arguments)
+
+    def zero(self, *arguments):
+        super().zero(*arguments)
+
     def converts(self):
         return True
 
@@ -160,6 +207,11 @@ def test_the_command_passes_a_backend_that_converts(capsys):
         (HostLeak, "free", "the process grew"),
         (DeviceLeak, "free", "buffers were freed"),
         (WrongError, "out_of_memory", "RuntimeError: error 207001 (in allocate"),
+        (KeptArray, "host_arrays", "given to download"),
+        (NarrowOffset, "upload", "at offset 2097157"),
+        (NarrowSize, "large", "upload, copy and download"),
+        (Pinning, "pinned", "OSError"),
+        (PinnedLeak, "pinned", "the process grew"),
         (NoFlag, "casts", "clear despite overflow"),
         (NoSaturation, "casts", "saturating"),
         (NoPadding, "layouts", "to NC1HWC0"),
@@ -172,6 +224,22 @@ def test_a_broken_backend_is_blamed_for_the_promise_it_breaks(backend, promise, 
     assert with_status("broken", results) == [promise]
     assert evidence in next(result.detail for result in results if result.name == promise)
     assert "formats" in with_status("unchecked", results)
+
+
+def test_a_thorough_check_finds_offsets_of_32_bits():
+    class Wrapping(NarrowOffset):
+        mask = 0xFFFFFFFF
+
+        def allocate(self, nbytes):
+            self.driver.MEMORY = 5 << 30  # whose pages are never touched
+            return super().allocate(nbytes)
+
+    try:
+        np.empty(5 << 30, np.uint8)
+    except MemoryError:
+        pytest.skip("needs 5 GiB of address space")
+    backends.register("wrapping", Wrapping)
+    assert with_status("broken", testing.check("wrapping", thorough=True)) == ["large"]
 
 
 def test_the_command_reports_a_hang_and_fails(capsys):

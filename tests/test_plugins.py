@@ -168,6 +168,9 @@ def test_a_registered_backend_without_pointers_works_and_says_what_it_lacks():
         ("npu", {"copy": backends.Backend.copy}, "does not define copy"),
         ("npu", {"create_queue": lambda self: 1}, "does not define record, synchronize"),
         ("npu", {"allocate_pinned": lambda self, nbytes: None}, "does not define free_pinned"),
+        ("npu", {"converts": lambda self: True}, "does not define convert$"),
+        ("npu", {"convert": lambda *arguments: None}, "does not define converts"),
+        ("npu", {"formats": ["TILES"]}, "must be a dict"),
         ("npu", {"formats": {"BAD": "a -> b"}}, "pattern"),
     ],
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ GROUP = "devaddr.backends"
 BUILT_IN = ("cpu", "cuda", "opencl")
 
 _KIND = re.compile("[a-z][a-z0-9_]*")
+_ALL_OR_NONE = (("create_queue", "record", "synchronize"), ("allocate_pinned", "free_pinned"), ("converts", "convert"))
 _registered: dict[str, type[Backend]] = {}
 _malformed: set[str] = set()  # the names of packages
 
@@ -52,8 +53,10 @@ def _check(backend: object) -> None:
         raise ArgumentError(f"{name} must say which protocol it was written for, as in `protocol = {PROTOCOL}`")
     if version > PROTOCOL:
         raise DeviceError(f"{name} needs protocol {version}, but this devaddr has {PROTOCOL}; upgrade devaddr")
+    if not isinstance(backend.formats, Mapping):
+        raise ArgumentError(f"{name}.formats must be a dict of names and patterns, not {backend.formats!r}")
     missing = set(backend.__abstractmethods__)
-    for group in (("create_queue", "record", "synchronize"), ("allocate_pinned", "free_pinned")):
+    for group in _ALL_OR_NONE:
         absent = {method for method in group if getattr(backend, method) is getattr(Backend, method)}
         if len(absent) < len(group):
             missing |= absent

@@ -11,7 +11,7 @@ from devaddr.cli.output import print_json, printable
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("device", nargs="?", help="such as cpu or opencl:0 (default: the default device)")
-    parser.add_argument("--thorough", action="store_true", help="cast between all pairs of dtypes")
+    parser.add_argument("--thorough", action="store_true", help="cast between all pairs of dtypes, and pass 4 GiB")
     parser.add_argument("--timeout", type=seconds, metavar="SECONDS", help="for each promise (default: 600)")
 
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from functools import partial
 
 import numpy as np
 
 from devaddr import dtypes, engine
-from devaddr.backends.protocol import Position
+from devaddr.backends.protocol import Position, Queue
 from devaddr.dtypes import Array, DType
 from devaddr.layout.format import PLAIN, Format
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.plan import Plan, plan
 from devaddr.runtime import registry
-from devaddr.testing.rig import MARGIN, Broken, NotOffered, Rig, require, same
+from devaddr.testing.rig import MARGIN, TOO_LARGE_TO_CACHE, Broken, NotOffered, Rig, expect_no_leak, require, same
 
 # A compiler may take a while for each pair, so these have each way to store a value on each side once.
 _CASTS = (
@@ -35,7 +35,7 @@ _LAYOUTS = (
 
 
 def pinned(rig: Rig) -> None:
-    """Pinned memory is whole pages of bytes that copies can use, and `is_pinned` knows no other."""
+    """Pinned memory is whole pages that copies can use and `free_pinned` gives back; `is_pinned` knows no other."""
     backend, nbytes = rig.backend, 8192
     if (memory := backend.allocate_pinned(nbytes)) is None:
         raise NotOffered("no allocate_pinned")
@@ -53,6 +53,16 @@ def pinned(rig: Rig) -> None:
         require(not backend.is_pinned(engine.pointer(data), nbytes), "is_pinned claims an ordinary array")
     backend.free_pinned(memory)
 
+    def cycle() -> None:
+        with contextlib.suppress(MemoryError):
+            if (memory := backend.allocate_pinned(TOO_LARGE_TO_CACHE)) is not None:
+                memory[::4096] = 1
+                backend.free_pinned(memory)
+
+    expect_no_leak(f"pinned arrays of {TOO_LARGE_TO_CACHE}", cycle)
+    with contextlib.suppress(MemoryError):
+        require(backend.allocate_pinned(1 << 60) is None, "allocate_pinned returned an array for 2**60 bytes")
+
 
 def peers(rig: Rig) -> None:
     """A device reaches itself; and of each other one that it reaches, it takes events and copies memory."""
@@ -67,8 +77,7 @@ def peers(rig: Rig) -> None:
             peer.backend.upload(peer.queue, source, data)
             if (event := peer.backend.record(peer.queue)) is not None:
                 backend.wait(rig.queue, event)
-            fetch = partial(backend.copy, rig.queue, src=source, nbytes=data.size)
-            rig.expect_write(f"copy from {device}", 5, data, fetch)
+            rig.expect_write(f"copy from {device}", 5, data, backend.copy, source, data.size)
 
 
 def host_view(rig: Rig) -> None:
@@ -111,17 +120,17 @@ def foreign_queues(rig: Rig) -> None:
 def layouts(rig: Rig) -> None:
     """`convert` moves every box of a plan, clears its padding, and writes nothing else."""
     _need_convert(rig)
+
+    def convert(queue: Queue, dst: Position, src: Position, steps: Plan) -> None:
+        rig.backend.convert(queue, steps, dst, src, False, None)
+
     for shape, name, *formats in _LAYOUTS:
         src, dst = (device_layout(shape, dtypes.resolve(name), format) for format in formats)
         data, expected, steps = rig.noise(src.nbytes), rig.noise(dst.nbytes), plan(src, dst)
         engine.run(steps, expected, data)
         source = Position(rig.holding(np.concatenate([rig.noise(20), data])), 20)
-        convert = partial(_convert, rig, steps, source)
-        rig.expect_write(f"{name} {shape} from {src.format.name} to {dst.format.name}", 36, expected, convert)
-
-
-def _convert(rig: Rig, steps: Plan, src: Position, dst: Position) -> None:
-    rig.backend.convert(rig.queue, steps, dst, src, False, None)
+        what = f"{name} {shape} from {src.format.name} to {dst.format.name}"
+        rig.expect_write(what, 36, expected, convert, source, steps)
 
 
 def casts(rig: Rig) -> None:

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import mmap
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from devaddr.backends.protocol import Buffer, Position, Queue
-from devaddr.testing.rig import MARGIN, MIB, RANGES, Broken, NotOffered, Rig, require, same
+from devaddr.testing.rig import (
+    MARGIN,
+    MIB,
+    RANGES,
+    TOO_LARGE_TO_CACHE,
+    Broken,
+    NotOffered,
+    Rig,
+    expect_no_leak,
+    require,
+    same,
+)
 
-_TOO_LARGE_TO_CACHE = 33 * MIB  # for malloc, whose cache would look like a leak
 _GRACE = 0.5  # seconds in which work that outlives its event is expected to show
 
 
@@ -61,7 +69,7 @@ def upload(rig: Rig) -> None:
     for offset, nbytes in RANGES:
         data = rig.noise(nbytes + 1)[1:]  # not aligned
         data.flags.writeable = False
-        rig.expect_write("upload", offset, data, partial(rig.backend.upload, rig.queue, src=data))
+        rig.expect_write("upload", offset, data, rig.backend.upload, data)
 
 
 def distinct_buffers(rig: Rig) -> None:
@@ -81,7 +89,7 @@ def copy(rig: Rig) -> None:
     for (offset, nbytes), (start, _) in zip(RANGES, reversed(RANGES)):
         data = rig.noise(start + nbytes)
         source = Position(rig.holding(data), start)
-        rig.expect_write("copy", offset, data[start:], partial(rig.backend.copy, rig.queue, src=source, nbytes=nbytes))
+        rig.expect_write("copy", offset, data[start:], rig.backend.copy, source, nbytes)
     buffer = rig.holding(data := rig.noise(2002))
     rig.backend.copy(rig.queue, Position(buffer, 1001), Position(buffer, 0), 1001)
     same(rig.read(buffer, 2002), np.tile(data[:1001], 2), "copy of one half of a buffer to the other")
@@ -90,8 +98,7 @@ def copy(rig: Rig) -> None:
 def zero(rig: Rig) -> None:
     """`zero` clears exactly its range."""
     for offset, nbytes in RANGES:
-        clear = partial(rig.backend.zero, rig.queue, nbytes=nbytes)
-        rig.expect_write("zero", offset, np.zeros(nbytes, np.uint8), clear)
+        rig.expect_write("zero", offset, np.zeros(nbytes, np.uint8), rig.backend.zero, nbytes)
 
 
 def queue_order(rig: Rig) -> None:
@@ -152,40 +159,72 @@ def threads(rig: Rig) -> None:
         list(pool.map(work, range(4)))
 
 
-def _resident() -> int:
-    """The host memory of this process, where the system tells."""
-    gc.collect()
-    with contextlib.suppress(OSError):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    return 0
-
-
 def free(rig: Rig) -> None:
     """`free` gives the memory back."""
     backend, capacity = rig.backend, rig.backend.capacity
-    data = np.ones(min(_TOO_LARGE_TO_CACHE, (capacity or 1 << 60) // 8), np.uint8)
+    data = np.ones(min(TOO_LARGE_TO_CACHE, (capacity or 1 << 60) // 8), np.uint8)
 
-    def cycle(nbytes: int, count: int, touch: bool) -> None:
-        for number in range(count):
-            try:
-                buffer = backend.allocate(nbytes)
-            except MemoryError:
-                raise Broken(f"no memory for {nbytes} bytes, after {number} such buffers were freed") from None
-            if touch:
-                backend.upload(rig.queue, Position(buffer, 0), data)
-                rig.finish(rig.queue)
-            backend.free(buffer)
+    def cycle(nbytes: int, touch: bool) -> None:
+        try:
+            buffer = backend.allocate(nbytes)
+        except MemoryError:
+            raise Broken(f"no memory for {nbytes} bytes, though all earlier buffers were freed") from None
+        if touch:
+            backend.upload(rig.queue, Position(buffer, 0), data)
+            rig.finish(rig.queue)
+        backend.free(buffer)
 
-    cycle(data.size, 1, touch=True)  # whatever the driver keeps, it has now
-    before = _resident()
-    cycle(data.size, 6, touch=True)
-    grown = _resident() - before
-    require(
-        grown < 4 * _TOO_LARGE_TO_CACHE,
-        f"the process grew by {grown} bytes while 6 buffers of {data.size} came and went",
-    )
+    expect_no_leak(f"buffers of {data.size}", lambda: cycle(data.size, touch=True))
     if capacity:  # several times over, since a device may have more memory than one buffer can
-        cycle(capacity // 16, 80, touch=False)
+        for _ in range(80):
+            cycle(capacity // 16, touch=False)
+
+
+def host_arrays(rig: Rig) -> None:
+    """The backend keeps no host array once the event behind its copy has fired."""
+    place = Position(rig.allocate(4096), 0)
+    arrays = {"upload": np.ones(4096, np.uint8), "download": np.ones(4096, np.uint8)}
+    rig.backend.upload(rig.queue, place, arrays["upload"])
+    rig.backend.download(rig.queue, arrays["download"], place)
+    rig.finish(rig.queue)
+    alive = weakref.WeakValueDictionary(arrays)
+    arrays.clear()
+    if alive:
+        time.sleep(_GRACE)
+        gc.collect()
+    require(not alive, f"the array given to {' and '.join(alive)} is still referred to")
+
+
+def large(rig: Rig) -> None:
+    """A long copy is not cut short, and a far offset does not wrap round."""
+    backend, queue = rig.backend, rig.queue
+    nbytes = min(16 * MIB, (backend.capacity or 1 << 60) // 8) + 4099
+    data, landing = rig.noise(nbytes), rig.noise(nbytes)
+    first, second = (Position(rig.allocate(nbytes), 0) for _ in range(2))
+    backend.upload(queue, first, data)
+    backend.copy(queue, second, first, nbytes)
+    backend.zero(queue, first, nbytes)
+    for what, place, expected in (("upload, copy", second, data), ("zero", first, np.zeros_like(data))):
+        backend.download(queue, landing, place)
+        rig.finish(queue)
+        same(landing, expected, f"{what} and download of {nbytes} bytes")
+    if rig.thorough:
+        with contextlib.suppress(MemoryError):
+            _past_32_bits(rig, rig.allocate((1 << 32) + MIB))
+
+
+def _past_32_bits(rig: Rig, buffer: Buffer) -> None:
+    """An offset that wraps round lands on the start of the buffer."""
+    backend, queue, far = rig.backend, rig.queue, 1 << 32
+    near, data, landing = rig.noise(768), rig.noise(768), rig.noise(768)
+    backend.upload(queue, Position(buffer, 0), near)
+    backend.upload(queue, Position(buffer, far), data)
+    backend.copy(queue, Position(buffer, far + 256), Position(buffer, far), 256)
+    backend.zero(queue, Position(buffer, far + 512), 256)
+    for offset, expected in ((0, near), (far, data[:256].tobytes() * 2 + bytes(256))):
+        backend.download(queue, landing, Position(buffer, offset))
+        rig.finish(queue)
+        same(landing, expected, f"offset {offset}, after an upload, a copy and a zero at 4 GiB")
 
 
 def out_of_memory(rig: Rig) -> None:

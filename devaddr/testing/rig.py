@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import mmap
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -13,8 +17,9 @@ from devaddr.runtime.device import Device
 
 MIB = 1 << 20
 MARGIN = 64  # bytes after those that matter, so that a copy that falls short fails only its own check
-# (offset, nbytes): single bytes, odd ends, both sides of a page, and more than one chunk of anything.
-RANGES = ((0, 1), (1, 1), (0, 256), (3, 61), (64, 4096), (255, 4097), (4093, 65539), (16, MIB + 48))
+# (offset, nbytes): single bytes, odd ends, both sides of a page, a far offset, and more than one chunk.
+RANGES = ((0, 1), (1, 1), (0, 256), (3, 61), (64, 4096), (255, 4097), (4093, 65539), (2 * MIB + 5, 9), (16, MIB + 48))
+TOO_LARGE_TO_CACHE = 33 * MIB  # for malloc, whose cache would look like a leak
 
 _abandoned: list[Rig] = []  # a broken backend may still be working on their memory
 
@@ -91,13 +96,13 @@ class Rig:
         self.finish(self.queue)
         return landing[:nbytes]
 
-    def expect_write(self, what: str, offset: int, data: Array, write: Callable[[Position], object]) -> None:
-        """`write` must put `data` at the position that it is given, and change nothing else."""
+    def expect_write(self, what: str, offset: int, data: Array, write: Callable[..., object], *rest: object) -> None:
+        """`write(queue, dst, *rest)` must put `data` at `dst`, and change nothing else."""
         expected = self.noise(offset + data.size + MARGIN)
         inside = expected[offset : offset + data.size]
         inside[:] = ~data  # so that every byte that is missed shows
         buffer = self.holding(expected)
-        write(Position(buffer, offset))
+        write(self.queue, Position(buffer, offset), *rest)
         inside[:] = data
         same(self.read(buffer, expected.size), expected, f"{what} of {data.size} bytes at offset {offset}")
 
@@ -108,6 +113,24 @@ def same(found: Array | bytes, expected: Array | bytes, what: str) -> None:
     if (wrong := np.flatnonzero(ours != theirs)).size:
         at = wrong[0]
         raise Broken(f"{what}: byte {at} is {ours[at]:#04x}, not {theirs[at]:#04x} ({wrong.size} wrong in all)")
+
+
+def expect_no_leak(what: str, cycle: Callable[[], object]) -> None:
+    """`cycle` takes up to `TOO_LARGE_TO_CACHE` bytes, touches them and gives them back."""
+    cycle()  # whatever the driver keeps, it has now
+    before = _resident()
+    for _ in range(6):
+        cycle()
+    grown = _resident() - before
+    require(grown < 4 * TOO_LARGE_TO_CACHE, f"the process grew by {grown} bytes while 6 {what} came and went")
+
+
+def _resident() -> int:
+    """The host memory of this process, where the system tells."""
+    gc.collect()
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return 0
 
 
 def require(condition: object, otherwise: str) -> None:

@@ -26,8 +26,9 @@ _STAGES: tuple[tuple[Promise, ...], ...] = (
     (required.download,),
     (required.upload,),
     (required.distinct_buffers,),
-    (required.copy, required.zero),
+    (required.copy, required.zero, required.host_arrays),
     (required.queue_order, required.wait, required.threads, required.free),
+    (required.large,),
     (required.out_of_memory, optional.pinned, optional.peers, optional.host_view, optional.pointers),
     (optional.foreign_queues, optional.layouts, optional.casts),
     (addresses.formats, addresses.ordering, addresses.offload, addresses.dumps, addresses.pools),
@@ -47,7 +48,8 @@ class Result(NamedTuple):
 def check(device: DeviceLike = None, *, thorough: bool = False, timeout: float | None = TIMEOUT) -> list[Result]:
     """Try every promise on a device that nothing else is using. It conforms if none is "broken".
 
-    `thorough` casts between all pairs of dtypes. A promise is broken if it takes over `timeout` seconds.
+    `thorough` casts between all pairs of dtypes, and tries offsets past 4 GiB if so large a buffer can
+    be had. A promise is broken if it takes over `timeout` seconds.
     """
     return list(results(registry.device(device), thorough, check_timeout(timeout)))
 
