@@ -71,7 +71,7 @@ def _devices() -> dict[str, Any]:
         default = str(devaddr.device())
     except devaddr.DeviceError as error:
         default, unusable["DEVADDR_DEVICE"] = None, str(error)
-    described = {str(device): device._backend.description for device in devices}
+    described = {str(device): device._description for device in devices}
     return {"default": default, "devices": described, "nvrtc": nvrtc, "unusable": unusable}
 
 

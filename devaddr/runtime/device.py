@@ -44,7 +44,7 @@ class Device:
     """A place where addresses live. There is one object for each: get it from `device()`."""
 
     def __init__(self, name: str, backend: Backend) -> None:
-        self._name, self._backend = name, backend
+        self._name, self._backend, self._description = name, backend, str(backend.description)
         self._memory = Allocator(f"{name} memory", self._grant, backend.synchronize_all)
         self._scratch = Allocator(f"{name} scratch", self._grant, backend.synchronize_all)
         self._staging = Allocator(f"{name} staging", self._grant_host, backend.synchronize_all)

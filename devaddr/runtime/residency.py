@@ -118,7 +118,7 @@ class Residency:
             try:
                 return allocator.allocate(nbytes)
             except MemoryError as error:
-                cause, limited = str(error), isinstance(error, LimitReached)
+                cause, limited = str(error) or "the driver has no more", isinstance(error, LimitReached)
             host_is_full = not limited and (device._shares_host or not on_device)
             if not limited and not trimmed:
                 while host_is_full and self.drop_spare():
@@ -148,7 +148,7 @@ class Residency:
             try:
                 return self.host.allocate(nbytes)
             except MemoryError as error:
-                cause, limited = str(error), isinstance(error, LimitReached)
+                cause, limited = str(error) or "the driver has no more", isinstance(error, LimitReached)
             if limited:
                 relieved = aligned(nbytes) <= (self.host.limit or 0) and self._relieve("host", to_file=True)
             else:

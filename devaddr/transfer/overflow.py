@@ -19,7 +19,7 @@ from devaddr.transfer.route import WINDOW, Route, host_scratch, windows
 
 
 def warning(src: DType, dst: DType) -> CastOverflowWarning:
-    return CastOverflowWarning(f"overflow in a cast from {src} to {dst}; see overflow='saturate', 'raise' or 'ignore'")
+    return CastOverflowWarning(f"overflow in a cast from {src} to {dst}; the copy methods take overflow=")
 
 
 def refuse(work: Work, src: Tensor, dtype: DType) -> None:
