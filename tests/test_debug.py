@@ -64,6 +64,16 @@ def test_the_metrics_are_the_usual_ones():
         (2 * X, X, False),
         (1e-20 * X, 2e-20 * X, False),
         ((1.03 * X).astype(np.float16), X, False),
+        *(((1.01 * X).astype(dtype), X, False) for dtype in (np.float16, ml_dtypes.bfloat16)),
+        ((1.001 * X).astype(np.float16), X, True),
+        ((X * (1 + 0.005 * np.sign(X[::-1]))).astype(np.float16), X, True),
+        (np.full(99, 1e-7, np.float16), np.full(99, 1e-7), True),
+        (np.float16([1000, 0, 0, 5]), np.float32([1000, 1, 2, 3]), False),
+        (np.float32([-1e9] * 9 + [0]), np.float32([-1e9] * 9 + [3]), False),
+        (np.float16([-65504, 0, -500]), np.float16([-65504, 0, 0]), False),
+        (np.float32([50001, 7]), [50000, 7], False),
+        (np.float16([2049, 7]), [2049, 7], True),
+        (*np.array([[1, 8, 8], [2, 8, 8]], ml_dtypes.float8_e8m0fnu), False),
         ([16777217], [16777216], False),
         ([2**63 - 1], [2**63 - 2], False),
         (np.uint64([2**64 - 1]), np.int64([-1]), False),
@@ -158,9 +168,18 @@ def test_bytes_with_the_wrong_label_are_recognised(device, tmp_path):
         assert diff(wrong, values).diagnosis == ("A is labelled NC1HWC0, but holds the values of B in logical order",)
 
 
-@pytest.mark.parametrize("wrong", [-X, X + 1, np.random.default_rng(1).permutation(X.ravel()).reshape(X.shape)])
+@pytest.mark.parametrize("wrong", [X + 1, np.random.default_rng(1).permutation(X.ravel()).reshape(X.shape)])
 def test_no_cause_is_made_up(wrong):
     assert diff(wrong, X).diagnosis == ()
+
+
+@pytest.mark.parametrize(("factor", "dtype"), [(1.01, np.float16), (-1, np.float32), (1.5, ml_dtypes.float8_e5m2)])
+def test_a_factor_is_named_and_the_tolerance_given_passes(factor, dtype):
+    wrong = (factor * X).astype(dtype)
+    found = diff(wrong, X)
+    (finding,) = found.diagnosis
+    assert float(finding.removeprefix("A is about ").removesuffix(" times B")) == pytest.approx(factor, 0.01)
+    assert not found and diff(wrong, X, rtol=found.rtol, atol=found.passing_atol)
 
 
 def test_a_moved_value_among_zeros_is_no_layout():

@@ -114,6 +114,67 @@ def test_a_damaged_file_does_not_stop_a_run(run):
     assert list(run("convert a b/ --json", 2)["tensors"]) == ["y"]
 
 
+def test_linked_directories_are_compared(run):
+    for side, values in (("a", X), ("b", X + 1)):
+        record(side, {"same": X})
+        Path(f"{side}-disk").mkdir()
+        np.save(f"{side}-disk/x.npy", values)
+        Path(side, "more").symlink_to(f"../{side}-disk")
+        Path(f"{side}-disk", "loop").symlink_to(f"../{side}")
+    assert {row["name"]: row["passed"] for row in run("diff a b --json", 1)["tensors"]} == {
+        "same": True,
+        "more/x": False,
+    }
+
+
+def test_statistics_say_that_they_are_and_see_past_a_mask(run):
+    for side, values in (("a", [-1e9, 1, 2]), ("b", [-1e9, 2, 1]), ("c", [-1e9, 1, 3])):
+        with debug.Recorder(side, stats_only=True) as recorder:
+            recorder.record(np.float32(values), "scores")
+    assert "only statistics were compared for 1" in run("diff a b")
+    assert "max is 2 in A and 3 in B" in run("diff a c", 1)
+
+
+def test_a_sharded_checkpoint_is_read_by_its_index(run):
+    save_file({"x": X}, "1.safetensors")
+    save_file({"y": -X}, "2.safetensors")
+    Path("m.index.json").write_text(json.dumps({"weight_map": {"x": "1.safetensors", "y": "2.safetensors"}}))
+    run("convert m.index.json whole.safetensors")
+    np.testing.assert_equal(load_file("whole.safetensors"), {"x": X, "y": -X})
+    Path("m.index.json").write_text(json.dumps({"weight_map": {"y": "1.safetensors"}}))
+    run("inspect m.index.json", 2)
+    assert "'y' in 1.safetensors" in run.stderr
+
+
+def test_formats_describes_only_what_an_address_would_hold(run):
+    plain, grouped = run("formats FRACTAL_Z FRACTAL_Z(groups=2) --json")
+    assert plain["pattern"] != grouped["pattern"]
+    for line, cause in (("FRACTAL_Z(groups=2", "')'"), ("--shape 1x3x4x4 --dtype string", "strings")):
+        run(f"formats {line}", 2)
+        assert cause in run.stderr
+
+
+def test_an_operator_dump_pairs_with_other_kinds_by_its_printed_name(run):
+    Path("npu").mkdir()
+    np.save(f"npu/{OPERATOR}.output.0.ND.npy", X)
+    record("cpu", {"stem": X})
+    Path("map.csv").write_text("conv1:output.0,stem")
+    run("convert npu all.safetensors")
+    for line in ("npu cpu --map map.csv", "npu all.safetensors"):
+        assert [row["name"] for row in run(f"diff {line} --json")["tensors"]] == ["conv1:output.0"]
+
+
+def test_convert_does_not_double_a_run_or_drop_tensors_in_silence(run):
+    with debug.Recorder("run", stats_only=True) as recorder:
+        recorder.record(X, "summary")
+    np.save("run/x.npy", X)
+    for output in ("run", "run/plain/"):
+        run(f"convert run {output}", 2)
+    assert list(debug.stats("run")) == ["x", "summary"]
+    run("convert run plain/")
+    assert "left out 1" in run.stderr
+
+
 def test_plain_files_go_in_natural_order(run):
     for name in ("block/layer10", "block/layer9"):
         save(f"a/{name}.npy", X)

@@ -37,7 +37,9 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 def parse_format(text: str) -> Format:
     """The inverse of `str(format)`: a name, or a name with options such as `FRACTAL_Z(groups=2, c0=8)`."""
-    name, _, rest = text.partition("(")
+    name, opened, rest = text.strip().partition("(")
+    if opened and not rest.endswith(")"):
+        raise FormatError(f"{text!r} does not end with the ')' of its options")
     options: dict[str, Any] = {}
     for option in rest.removesuffix(")").replace(",", " ").split():
         key, _, value = option.partition("=")

@@ -53,6 +53,12 @@ def run(args: argparse.Namespace) -> int:
     framing = _FRAMINGS.get(Path(args.output).suffix.lower())
     if not to_folder and not framing:
         raise ArgumentError(f"{args.output}: the output's name must end in {', '.join(_FRAMINGS)} or {os.sep}")
+    if (
+        to_folder
+        and os.path.isdir(args.input)
+        and Path(args.output).resolve().is_relative_to(Path(args.input).resolve())
+    ):
+        raise ArgumentError(f"{args.output} is within {args.input}, which would then hold each tensor twice")
     source = sources.opened(args.input, args)
     found = {
         name: replace(item.source, place=item.place)
@@ -78,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
     for name in tensors:
         if found[name].note:
             complain("warning", f"tensor {name!r} {found[name].note}")
+    if (left_out := len(source.items) - len(found)) and not args.only:
+        complain("warning", f"left out {left_out} tensors of which the run has only statistics")
     for error in source.errors:
         complain("error", error)
     return 2 if source.errors else 0

@@ -11,7 +11,8 @@ from devaddr import dtypes
 from devaddr.cli import drawing
 from devaddr.cli.arguments import parse_format, parse_shape, typed
 from devaddr.cli.output import print_csv, print_json, print_table
-from devaddr.layout.format import Format, to_record
+from devaddr.layout import catalogue
+from devaddr.layout.format import PLAIN, Format
 from devaddr.layout.layout import device_layout
 
 
@@ -23,6 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.dtype is dtypes.STRING:
+        raise devaddr.DTypeError(f"strings have no fixed size, and lie only in {PLAIN}; choose a numeric --dtype")
     rows = []
     for format in args.formats or map(Format, devaddr.formats()):
         try:
@@ -31,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
             if args.formats:
                 raise
             continue  # the listing shows the formats that can hold the shape
-        rows.append({"name": str(format), "pattern": to_record(format)["pattern"], **sizes})
+        rows.append({"name": str(format), "pattern": _pattern(format), **sizes})
     if args.json:
         print_json(rows)
     elif args.csv:
@@ -43,6 +46,11 @@ def run(args: argparse.Namespace) -> None:
         print_table([("FORMAT", "DEVICE SHAPE", "BYTES", "PADDING"), *cells])
         for format in args.formats:
             print("", *drawing.draw(format, args.shape, args.dtype), sep="\n")
+
+
+def _pattern(format: Format) -> str:
+    definition = catalogue.lookup(format.name)
+    return definition.grouped if definition.grouped and format.groups > 1 else definition.pattern
 
 
 def _sizes(format: Format, shape: tuple[int, ...], dtype: dtypes.DType) -> dict[str, Any]:

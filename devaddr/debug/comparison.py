@@ -9,15 +9,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from devaddr.debug import diagnosis
-from devaddr.debug.metrics import Metrics, default_rtol, locate, narrower, scale, underflow
+from devaddr.debug import diagnosis, tolerance
+from devaddr.debug.metrics import Metrics, locate
 from devaddr.debug.statistics import Stats, measure
 from devaddr.debug.values import Values
-from devaddr.dtypes import STRING, DType
+from devaddr.dtypes import STRING
 from devaddr.errors import ArgumentError
 from devaddr.files.mindspore import dtype_named
 from devaddr.layout.pattern import Index
 from devaddr.transfer.host import both_scalars
+
+ONLY_STATISTICS = "only statistics were compared"
 
 
 @dataclass(frozen=True)
@@ -90,20 +92,26 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Dif
     if STRING in (a.dtype, b.dtype):
         comparable = same_shape and a.dtype is b.dtype
         return _strings(a, b, result) if comparable else replace(result, diagnosis=(_unlike(result),))
-    relative = default_rtol(narrower(a.dtype, b.dtype)) if rtol is None else float(rtol)
+    relative = tolerance.default_rtol(a.dtype, b.dtype) if rtol is None else float(rtol)
     if not same_shape:
         first, second = measure(a), measure(b)
-        absolute = _atol(a.dtype, b.dtype, rtol, atol, relative * (second.rms or 0))
+        absolute = tolerance.default_atol(a.dtype, b.dtype, rtol, _size(second)) if atol is None else float(atol)
         moved = diagnosis.rearrangement(a, b, (first.norm or 0, second.norm or 0), (), relative, absolute)
         return _with_specials(replace(result, diagnosis=(_unlike(result), *filter(None, [moved]))), first, second)
     metrics = Metrics(a, b, relative)
-    absolute = _atol(a.dtype, b.dtype, rtol, atol, relative * metrics.scale)
+    absolute = tolerance.default_atol(a.dtype, b.dtype, rtol, metrics.scale) if atol is None else float(atol)
     found = locate(a, b, metrics, relative, absolute)
+    if not found.count and rtol is None and atol is None and metrics.factor is not None:
+        tighter = tolerance.systematic_rtol(a.dtype, b.dtype)
+        if abs(metrics.factor - 1) > tighter:
+            return compare(a, b, tighter, tolerance.underflow(a.dtype, b.dtype))
     worst = found.worst if found.count else metrics.worst
     findings: list[str] = []
     if found.count:
         moved = diagnosis.rearrangement(a, b, metrics.norms, found.examples, relative, absolute)
         findings = [moved] if moved else list(diagnosis.explain(a, b, found))
+        if not findings and metrics.factor and not any(metrics.nan + metrics.inf):
+            findings = [f"A is about {metrics.factor:.6g} times B"]
     figures = ("max_abs", "mean_abs", "max_rel", "mean_rel", "rmse", "relative_l2", "cosine", "max_ulps")
     return replace(
         result,
@@ -130,11 +138,10 @@ def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) ->
     if a.shape != b.shape and not both_scalars(a.shape, b.shape):
         return replace(result, diagnosis=(_unlike(result),))
     first, second = (dtype_named(side.dtype) or STRING for side in (a, b))
-    relative = default_rtol(narrower(first, second)) if rtol is None else float(rtol)
+    relative = tolerance.default_rtol(first, second) if rtol is None else float(rtol)
     pairs = {name: (getattr(a, name), getattr(b, name)) for name in ("min", "max", "mean", "rms", "nan", "inf")}
     known = {name: pair for name, pair in pairs.items() if None not in pair}
-    sizes = np.abs([pair[1] for name, pair in known.items() if name not in ("nan", "inf")], dtype=np.float64)
-    absolute = _atol(first, second, rtol, atol, relative * (b.rms or scale(sizes[np.isfinite(sizes)])))
+    absolute = tolerance.default_atol(first, second, rtol, _size(b)) if atol is None else float(atol)
 
     def excess(name: str, x: float, y: float) -> float:
         if x == y or (math.isnan(x) and math.isnan(y)):
@@ -154,14 +161,16 @@ def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) ->
         rtol=relative,
         atol=absolute,
         passing_atol=_rounded_up(max(0.0, max(excesses.values(), default=math.inf))),
-        diagnosis=("only statistics were compared" if known else "they have no statistic in common", *findings),
+        diagnosis=(ONLY_STATISTICS if known else "they have no statistic in common", *findings),
     )
 
 
-def _atol(a: DType, b: DType, rtol: float | None, atol: float | None, scaled: float) -> float:
-    if atol is not None:
-        return float(atol)
-    return max(scaled, underflow(a, b)) if rtol is None else scaled
+def _size(stats: Stats) -> float:
+    """Of its values, as far as statistics tell. A mask swamps the sums."""
+    if stats.rms and math.isfinite(stats.rms) and (stats.min or 0) > tolerance.MASKED:
+        return stats.rms
+    figures = np.array([stats.min, stats.max, stats.mean if (stats.min or 0) > tolerance.MASKED else None], np.float64)
+    return tolerance.scale(figures[np.isfinite(figures)])
 
 
 def _with_specials(result: Diff, a: Stats, b: Stats) -> Diff:

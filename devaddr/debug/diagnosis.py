@@ -70,6 +70,8 @@ def rearrangement(
             for rank, (description, layout) in enumerate(_arrangements(source.shape, image, moved.dtype)):
                 pairs = zip(groups, expected)
                 if all(_agree(image.take(offsets(layout, group)), values, rtol, atol) for group, values in pairs):
+                    if not rank and not label and a.shape == b.shape:
+                        break  # they fit unmoved, with A as the reference: the tolerance is too wide to tell
                     exact = layout.stored_shape == moved.shape
                     found.append((not exact, rank, f"{name}{label} holds the values of {origin} {description}"))
                     break

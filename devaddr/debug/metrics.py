@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from devaddr import dtypes
+from devaddr.debug.tolerance import narrower, scale
 from devaddr.debug.values import BLOCK, Values, dot
 from devaddr.dtypes import Array, DType
 from devaddr.engine.casts import cast
@@ -64,38 +65,6 @@ def _split(values: Values, start: int, wide: Array) -> tuple[Array, Array | floa
     return (native - low).astype(np.float64), low.astype(np.float64)
 
 
-def narrower(a: DType, b: DType) -> DType | None:
-    """The float type with less precision, if either is one."""
-    floats = [dtypes.part(dtype) for dtype in (a, b) if dtype.is_float]
-    return min(floats, key=lambda dtype: dtype.mantissa, default=None)
-
-
-def default_rtol(narrow: DType | None) -> float:
-    """The last third of the digits may differ; for 8 bits and fewer, the last bit."""
-    if narrow is None:
-        return 0.0
-    epsilon = 2.0**-narrow.mantissa
-    return float(f"{epsilon ** (2 / 3):.0e}") if narrow.bits > 8 else min(epsilon, 0.25)
-
-
-def underflow(a: DType, b: DType) -> float:
-    """The most that rounding to either type changes a value near zero."""
-    return max((2.0 ** (-dtype.bias - dtype.mantissa) for dtype in (a, b) if dtype.is_float), default=0.0)
-
-
-def scale(sample: Array) -> float:
-    """The size of the large values: a sum's error follows its terms, however small the result is.
-
-    Outliers count little, and those that dwarf the rest, as a mask's do, not at all.
-    """
-    sizes = np.sort(sample[sample > 0])
-    if not sizes.size:
-        return 0.0
-    quartile = sizes[(sizes.size - 1) // 4]
-    kept = sizes[sizes / 1000 <= quartile] / quartile
-    return float(quartile * min(kept[-1], 8 * math.sqrt(np.square(kept).mean())))
-
-
 class Metrics:
     """Everything that needs no `atol`, which by default is not known until the end."""
 
@@ -110,7 +79,7 @@ class Metrics:
         for block in blocks(a, b, a.starts):
             start, x, y, error, size, spare, squares, whole, clashes = block
             count += error.size if clashes is None else self._count_specials(whole)
-            sample.append(size[:: a.size // _SAMPLE | 1].copy())
+            sample.append(y[:: a.size // _SAMPLE | 1].copy())
             if (largest := float(error.max())) == 0:
                 sums[:3] += (*squares, squares[0])
                 self.excess.append(math.inf if clashes is not None and clashes.any() else 0.0)
@@ -131,6 +100,9 @@ class Metrics:
         self.mean_abs, self.mean_rel = float(absolute / (count or 1)), float(relatives / (count or 1))
         self.rmse = float(np.sqrt(errors / (count or 1)))
         self.scale = scale(np.concatenate(sample))
+        # `a` is `factor` times `b` if that explains nine tenths of an error that is spread over many values.
+        gain, spread = (ab - bb) / bb, errors > 16 * np.square(np.longdouble(self.max_abs))
+        self.factor = float(1 + gain) if spread and 0.9 * errors < gain * gain * bb < 1.1 * errors else None
 
     def _count_specials(self, whole: tuple[Array, Array]) -> int:
         """Return at how many places both are finite."""

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from devaddr.debug.comparison import Diff, compare, compare_stats
-from devaddr.debug.runs import Item, Run, describe, labels
+from devaddr.debug.comparison import ONLY_STATISTICS, Diff, compare, compare_stats
+from devaddr.debug.runs import Item, Run, describe
 from devaddr.debug.values import Report
 from devaddr.errors import Error
 from devaddr.files.found import Found, Place
@@ -51,6 +51,8 @@ class RunDiff:
         lines.append(
             (verdict if count else "nothing was compared") + f", and {unmatched} found no partner" * bool(unmatched)
         )
+        if summarised := sum(ONLY_STATISTICS in diff.diagnosis for diff in self.tensors.values()):
+            lines.append(f"{ONLY_STATISTICS} for {summarised} of them")
         if (name := self.first_divergence) is not None:
             lines += [f"first to diverge: {name}", *(f"  {line}" for line in self.tensors[name].lines())]
         if self.first_faulty_operator is not None:
@@ -68,35 +70,39 @@ class Pairing(NamedTuple):
 
 
 def pair(a: Run, b: Run, renames: Mapping[str, str]) -> Pairing:
-    """By place and occurrence. `renames` leads from names in `a` to names in `b`."""
+    """By place and occurrence, or else by label. `renames` leads from names or labels in `a` to those in `b`."""
     errors = (*a.errors, *b.errors)
     if (a.lone or b.lone) and len(a.items) == len(b.items) == 1:
         return Pairing({a.items[0].place.name: _aligned(a.items[0], b.items[0])}, (), (), errors)
     # One step of one run goes with one step of the other, whatever their numbers; and so for ranks.
     same = {key: 0 for key in ("rank", "step") if all(_has_one(run, key) for run in (a, b))}
-    ours, theirs = _keyed(a, same, renames), _keyed(b, same, {})
-    named = dict(zip(ours, labels(item.place for item in a.items)))
-    named_b = dict(zip(theirs, labels(item.place for item in b.items)))
-    return Pairing(
-        {named[key]: _aligned(item, theirs[key]) for key, item in ours.items() if key in theirs},
-        tuple(named[key] for key in ours if key not in theirs),
-        tuple(named_b[key] for key in theirs if key not in ours),
-        errors,
-    )
+    ours, theirs = _keys(a, same, renames), _keys(b, same, {})
+    left, right = a.labelled(), b.labelled()
+    label_of = dict(zip(theirs, right))
+    by_place = {name: label_of.get(key) for name, key in zip(left, ours)}
+    asked = {name: renames.get(name) for name in left}
+    alike = {name: name for name, item in left.items() if name not in renames and item.place.name not in renames}
+    partners: dict[str, Item] = {}
+    for candidates in (asked, by_place, alike):
+        for name, other in candidates.items():
+            if name not in partners and other is not None and other in right:
+                partners[name] = right.pop(other)
+    pairs = {name: _aligned(item, partners[name]) for name, item in left.items() if name in partners}
+    return Pairing(pairs, tuple(name for name in left if name not in pairs), tuple(right), errors)
 
 
 def _has_one(run: Run, key: str) -> bool:
     return len({getattr(item.place, key) for item in run.items}) <= 1
 
 
-def _keyed(run: Run, same: Mapping[str, int], renames: Mapping[str, str]) -> dict[tuple[Place, int], Item]:
+def _keys(run: Run, same: Mapping[str, int], renames: Mapping[str, str]) -> list[tuple[Place, int]]:
     seen: Counter[Place] = Counter()
-    keyed = {}
+    keys = []
     for item in run.items:
         place = item.place._replace(name=renames.get(item.place.name, item.place.name), **same)  # type: ignore[arg-type]
         seen[place] += 1
-        keyed[place, seen[place]] = item
-    return keyed
+        keys.append((place, seen[place]))
+    return keys
 
 
 def _aligned(a: Item, b: Item) -> tuple[Item, Item]:

@@ -97,12 +97,20 @@ def open_run(path: str, hints: Hints) -> Run:
         tensors, lone = read_file(path, hints)
         return Run([Item(found.place, found.order, found) for found in tensors], lone)
     run = Run([])
-    for folder, folders, names in os.walk(path, onerror=lambda error: run.errors.append(describe(error))):
+    for folder, folders, names in os.walk(
+        path, True, lambda error: run.errors.append(describe(error)), followlinks=True
+    ):
+        folders[:] = (name for name in folders if not _leads_back(Path(folder, name)))
         folders[:] = sorted((name for name in folders if not name.startswith(".")), key=_naturally)
         visible = sorted((name for name in names if not name.startswith(".")), key=_naturally)
         run.items += _Folder(path, folder, hints._replace(loose=True), run.errors).read(visible)
     run.items = in_order(run.items)
     return run
+
+
+def _leads_back(folder: Path) -> bool:
+    """Whether it is a link to a directory that the path to it has passed through."""
+    return folder.is_symlink() and any(map(folder.samefile, folder.absolute().parents))
 
 
 def describe(error: Exception) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from devaddr.dtypes import DType
 from devaddr.errors import Error, FileFormatError
-from devaddr.files import cann, mindspore, npy, safetensors
+from devaddr.files import cann, mindspore, npy, safetensors, shards
 from devaddr.files.found import Found, Hints, Place, dense
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import device_layout
@@ -45,6 +45,8 @@ def _read(descriptor: int, path: str, name: str, hints: Hints) -> Found | list[F
         return cann.read_atb(descriptor, path, place).hinted(hints)
     if suffix == ".safetensors" or (start[8:10] == b'{"' and length < size):
         return _checkpoint(descriptor, path, hints)
+    if suffix == ".json":
+        return _sharded(path, hints)
     if named and named.dims is not None and (dtype := hints.dtype or named.dtype):
         found = dense(path, place, named.dims, dtype, 0, size).labelled(named.format)
         return replace(found, order=named.time).hinted(hints)
@@ -99,6 +101,16 @@ def _checkpoint(descriptor: int, path: str, hints: Hints) -> list[Found]:
     entries, metadata = safetensors.read_header(descriptor, path)
     _refuse(hints, "it describes its tensors")
     return [Found(path, Place(name), entry.layout, entry, metadata=metadata) for name, entry in entries.items()]
+
+
+def _sharded(path: str, hints: Hints) -> list[Found]:
+    index, held = shards.read_index(path), {}
+    for shard in set(index.values()):
+        with open(shard, "rb", buffering=0) as stream:
+            held |= {(found.place.name, shard): found for found in _checkpoint(stream.fileno(), shard, hints)}
+    if missing := [item for item in index.items() if item not in held]:
+        raise FileFormatError("it puts tensor {!r} in {}, which does not hold it".format(*missing[0]))
+    return [held[item] for item in index.items()]
 
 
 def _operator(descriptor: int, path: str, hints: Hints) -> list[Found]:
