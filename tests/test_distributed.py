@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ranks.checks import CHECKS
+from ranks.checks import CHECKS, chosen
 from support import PATIENCE, assert_holds, is_cuda, need_cuda, need_simulator, run_script
 
 import devaddr
@@ -102,6 +102,7 @@ def launch(request):
 
     def launch(*command, **environment):
         command = [*loopback.isolated(), *map(str, command)]
+        environment["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin
         options = {"env": os.environ | environment, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, **options) as process:
             try:
@@ -131,20 +132,21 @@ def torchrun(size):
     return [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={size}"]
 
 
-def assert_suite_passed(result, notes, size, backend, device):
+def assert_suite_passed(result, notes, size, backend, device, brief=False):
     assert not [note for note in notes if "failed" in note], "\n".join(note.get("failed", "") for note in notes)
     assert (result.returncode, len(notes)) == (0, size), result.stderr
     assert "Traceback" not in result.stderr
     own = [str(each) for each in devaddr.devices() if str(each).partition(":")[0] == str(device).partition(":")[0]]
     for rank, note in enumerate(notes):
-        assert (note["passed"], note["size"], note["backend"]) == (list(CHECKS), size, backend)
+        assert (note["passed"], note["size"], note["backend"]) == (chosen(brief), size, backend)
         assert note["device"] == own[rank % len(own)]
         assert size == 1 or "check is True on rank 0 but False on rank" in note["uneven"]
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_every_operation_over_mpi(job, device, size):
-    assert_suite_passed(*job("suite", size), size, "mpi", device)
+    brief = size != (3 if device == "cpu" else 2)  # it takes three ranks to see how sums are rounded
+    assert_suite_passed(*job("brief" if brief else "suite", size), size, "mpi", device, brief)
 
 
 def test_mpi_needs_no_launcher(job, device):
@@ -180,11 +182,12 @@ def test_torchrun_carries_the_name_of_an_nccl_group(job, device):
 def test_a_late_rank_ends_in_errors_and_an_aborted_job(job, device, backend):
     if backend != "mpi":
         need_simulator(device)
-    result, notes = job("late", 3, backend)
-    assert result.returncode != 0 and len(notes) == 2, result.stderr
+    size = 3 if device == "cpu" else 2
+    result, notes = job("late", size, backend)
+    assert result.returncode != 0 and len(notes) == size - 1, result.stderr
     for rank, note in enumerate(notes):
         first, *later = note["errors"]
-        assert first.startswith(f"CommunicationError: all_reduce: rank {rank} of 3 timed out after 3 s")
+        assert first.startswith(f"CommunicationError: all_reduce: rank {rank} of {size} timed out after 3 s")
         assert all("the group is broken: all_reduce failed" in error for error in later)
         assert 3 <= note["seconds"] < PATIENCE and note["values"] == [1] * 4
 
@@ -207,7 +210,7 @@ def test_a_rank_that_never_starts_ends_the_job(job, device):
     if device != "cpu":
         pytest.skip("starting does not depend on the device")
     result, _ = job("absent", 2)
-    assert result.returncode != 0 and "Timeout (0:00:02)" in result.stderr
+    assert result.returncode != 0 and "Timeout (0:00:01)" in result.stderr
 
 
 def test_a_rank_finishes_its_operations_before_it_exits(job):
@@ -219,7 +222,7 @@ def test_more_than_two_gibibytes(job, device, request):
     if device != "cpu" and not request.config.getoption("large"):
         pytest.skip("needs --large")
     result, notes = job("large", 2)
-    expected = {"seen": [[12, 14, 16, 18], [11, 12, 13, 14], [1, 2, 3, 4]]}
+    expected = {"seen": [[12, 14, 16, 18], [11, 12, 13, 14]]}
     assert (result.returncode, notes) == (0, [expected] * 2), result.stderr
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 from xxhash import xxh3_128_digest as digest
 
 from devaddr.distributed.calls import Call, is_plain
-from devaddr.distributed.engine import Message, ranks
+from devaddr.distributed.engine import Message, Step, ranks
 from devaddr.distributed.errors import MismatchError
 from devaddr.distributed.wire import Wire, host_copy
 from devaddr.layout.format import PLAIN, to_record
@@ -46,28 +46,18 @@ def check_collectives(wire: Wire, calls: Sequence[Call]) -> None:
                     raise _misfit("all_to_all", src, dst, sent[dst], expected[src])
 
 
-def check_messages(wire: Wire, calls: Sequence[Call]) -> list[MismatchError | None]:
-    """Swap terms with the other end of each `send` and `recv`. Returns what is wrong with each."""
-    me, ends, notes, answers = wire.engine.rank, [], [], []
-    for call in calls:
-        assert call.layout and call.peer is not None
-        sending = call.operation == "send"
-        ends.append((me, call.peer) if sending else (call.peer, me))
-        own, other = (_FROM_SENDER, _FROM_RECEIVER) if sending else (_FROM_RECEIVER, _FROM_SENDER)
-        notes.append(Message(call.peer, host_copy(_note(call.layout)), _NOTE, own))
-        answers.append(Message(call.peer, host_copy(bytes(_NOTE)), _NOTE, other))
-
-    def in_order(messages: list[Message]) -> list[Message]:
-        """The same at both ends, for an engine that has no tags."""
-        return [message for _, message in sorted(zip(ends, messages), key=lambda pair: (pair[0], pair[1].tag))]
-
-    wire.exchange(in_order(notes), in_order(answers))
-    verdicts = []
-    for call, (src, dst), *pair in zip(calls, ends, notes, answers):
-        sent, expected = (message.memory.bytes(_NOTE).tobytes() for message in sorted(pair, key=lambda m: m.tag))  # type: ignore[union-attr]
-        agreed = sent == expected
-        verdicts.append(None if agreed else _misfit(call.operation, src, dst, json.loads(sent), json.loads(expected)))
-    return verdicts
+def check_message(wire: Wire, call: Call) -> Generator[Step, None, MismatchError | None]:
+    """Swap terms with the other end of a `send` or `recv`. Both ends return what is wrong, if anything."""
+    assert call.layout and call.peer is not None
+    sending, note, answer = call.operation == "send", _note(call.layout), host_copy(bytes(_NOTE))
+    own, other = (_FROM_SENDER, _FROM_RECEIVER) if sending else (_FROM_RECEIVER, _FROM_SENDER)
+    outgoing, incoming = Message(call.peer, host_copy(note), _NOTE, own), Message(call.peer, answer, _NOTE, other)
+    yield from wire.exchange([outgoing], [incoming])
+    if (theirs := answer.bytes(_NOTE).tobytes()) == note:
+        return None
+    if sending:
+        return _misfit("send", wire.engine.rank, call.peer, json.loads(note), json.loads(theirs))
+    return _misfit("recv", call.peer, wire.engine.rank, json.loads(theirs), json.loads(note))
 
 
 @lru_cache(maxsize=4096)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from devaddr import dtypes
@@ -30,6 +31,10 @@ class Message(NamedTuple):
     tag: int = 0  # keeps apart what a concurrent engine has in flight between two ranks
 
 
+Step: TypeAlias = tuple[Sequence[Message], Sequence[Message]]  # what to send, and what to receive
+Dialogue: TypeAlias = Iterator[Step]  # it goes on once the whole step has crossed
+
+
 class Engine(ABC):
     """One communicator. A call blocks until its work is done, or for `timeout` seconds at most.
 
@@ -41,7 +46,7 @@ class Engine(ABC):
     reducible: ClassVar[frozenset[str]]
     #: The most bytes that one call should be given.
     window: ClassVar[int] = 1 << 62
-    #: Whether threads may `exchange` beside each other, and beside a collective.
+    #: Whether threads may `converse` beside each other, and beside a collective.
     concurrent: ClassVar[bool] = False
     #: Whether it has let go of the buffers of a failed call after `abort`.
     cancels: ClassVar[bool] = True
@@ -73,8 +78,8 @@ class Engine(ABC):
         """`nbytes` is that of `src`."""
 
     @abstractmethod
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        """All at once. Between two ranks, messages pair up in order."""
+    def converse(self, dialogues: Sequence[Dialogue]) -> None:
+        """Run them side by side, to their ends. Between two ranks, messages of one tag pair up in order."""
 
     @abstractmethod
     def split(self, color: int | None, key: int) -> Engine | None:
@@ -107,6 +112,13 @@ class Engine(ABC):
                 os.sched_yield()
             else:
                 time.sleep(min(waited / 200, _LONGEST_PAUSE))
+
+
+def in_lockstep(dialogues: Sequence[Dialogue]) -> Dialogue:
+    """As one, for an engine that has no tags: both ends list the messages of a step in the same order."""
+    for steps in zip_longest(*dialogues):
+        sends, receives = ([message for step in steps if step for message in step[side]] for side in (0, 1))
+        yield sorted(sends, key=lambda message: message.tag), sorted(receives, key=lambda message: message.tag)
 
 
 def ranks(numbers: Sequence[int]) -> str:

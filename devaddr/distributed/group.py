@@ -7,7 +7,7 @@ import contextlib
 import operator
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from devaddr.address import DeviceAddress
@@ -22,6 +22,7 @@ from devaddr.runtime.task import Outcome, Task
 from devaddr.runtime.threads import LOCK, Lane
 
 _INT_MAX = 2**31 - 1
+_TOO_EARLY = "the calls of a grouped() block start when it ends; wait after the block"
 
 _open: set[ProcessGroup] = set()
 _callbacks = Lane("grouped callbacks")
@@ -192,7 +193,8 @@ class ProcessGroup:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error and any(line.last and not line.last.done for line in self._lines.values()):
+        failed = error.code if isinstance(error, SystemExit) else error
+        if failed and any(line.last and not line.last.done for line in self._lines.values()):
             self._engine.broken = self._engine.broken or f"this rank left it with {error!r}"
         self.close()
 
@@ -266,24 +268,42 @@ class _Block(Task[None]):
         self.stream = stream
 
     def wait(self, timeout: float | None = None) -> None:
-        if self._thread == threading.get_ident():
-            raise StateError("the calls of a grouped() block start when it ends; wait after the block")
+        self._refuse_within()
         super().wait(timeout)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        self._refuse_within()
+        return super().__await__()
+
+    def _refuse_within(self) -> None:
+        if self._thread == threading.get_ident():
+            raise StateError(_TOO_EARLY)
 
     def follow(self, issued: Op | None) -> None:
         self._thread, self.calls, own = None, [], self._op
         with LOCK:
-            if issued and not issued.done:
+            if issued and _waits_for(issued, own):  # through `Stream.wait`; failing the task lets that go
+                failure: Failure | None = Failure(StateError(_TOO_EARLY))
+            elif issued and not issued.done:
                 own.after.append(issued)
                 issued.hooks.append(lambda: own.finish(issued.failure))
                 return
-        own.finish(issued.failure if issued else None)
+            else:
+                failure = issued.failure if issued else None
+        own.finish(failure)
 
     def cancel(self) -> None:
         self._thread, self.calls = None, []
         failure = Failure(StateError("the grouped() block raised, so none of its calls was issued"))
         failure.report()
         self._op.finish(failure)
+
+
+def _waits_for(op: Op, earlier: Op) -> bool:
+    reached = {op}
+    while reached and earlier not in reached:
+        reached = {before for each in reached for before in each.after if before.serial >= earlier.serial}
+    return bool(reached)
 
 
 def _int32(name: str, value: Any, lowest: int) -> int:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from devaddr.distributed import agreement
 from devaddr.distributed.calls import Call
-from devaddr.distributed.engine import Engine, Message, ReduceOp
+from devaddr.distributed.engine import Dialogue, Engine, Message, ReduceOp
 from devaddr.distributed.errors import CommunicationError, MismatchError
 from devaddr.distributed.wire import Span, Wire, host_copy
 from devaddr.dtypes import DType
@@ -103,30 +102,27 @@ class Communication(Resident):
             case Call("reduce_scatter", Layout(stored_shape=shape, dtype=dtype)):
                 wire.reduce_scatter(outputs[0], inputs, math.prod(shape), dtype, call.op)
             case Call("gather" | "scatter" | "all_to_all"):
-                wire.exchange(_messages(call, call.inputs, inputs), _messages(call, call.outputs, outputs))
+                wire.engine.converse([_exchange(wire, call, inputs, outputs)])
             case Call("split", detail=(color, key)):
                 self._result = wire.engine.split(color, key)
 
     def _run_messages(self, wire: Wire, work: Work, calls: list[Call]) -> None:
-        """The first message to and from each rank, then the second: so the other end need not group them."""
-        waves: dict[int, list[Call]] = {}
-        seen: Counter[object] = Counter()
+        """Those to each rank in order, and those from each rank: so the other end need not group them."""
+        channels: dict[object, list[Call]] = {}
         for call in calls:
-            waves.setdefault(seen[call.operation, call.peer], []).append(call)
-            seen[call.operation, call.peer] += 1
-        mismatch = None
-        for wave in waves.values():
-            if self._check:
-                verdicts = agreement.check_messages(wire, wave)
-                mismatch = mismatch or next(filter(None, verdicts), None)
-                wave = [call for call, verdict in zip(wave, verdicts) if not verdict]  # whose other ends go on
-            sends, receives = [], []
-            for call, inputs, outputs in self._resolve(wire, work, wave):
-                sends += _messages(call, call.inputs, inputs, _PAIRWISE)
-                receives += _messages(call, call.outputs, outputs, _PAIRWISE)
-            wire.exchange(sends, receives, pairwise=True)
-        if mismatch:
-            raise mismatch
+            channels.setdefault((call.operation, call.peer), []).append(call)
+        mismatches = []
+
+        def dialogue(channel: list[Call]) -> Dialogue:
+            for call in channel:
+                if self._check and (mismatch := (yield from agreement.check_message(wire, call))):
+                    mismatches.append(mismatch)  # the other ends of the rest still count on them
+                else:
+                    yield from _exchange(wire, *self._resolve(wire, work, [call])[0])
+
+        wire.engine.converse([dialogue(channel) for channel in channels.values()])
+        if mismatches:
+            raise mismatches[0]
 
     def _resolve(self, wire: Wire, work: Work, calls: list[Call]) -> list[tuple[Call, list[Memory], list[Memory]]]:
         """The memory of each call's inputs and outputs, ready to be read and written."""
@@ -165,10 +161,15 @@ def _may_be_dirty(piece: Region) -> bool:
     return piece.storage.exposed and layout.nbytes * element.per_byte != math.prod(layout.shape) * element.step
 
 
-def _messages(call: Call, pieces: Sequence[Region], memories: list[Memory], tag: int = 0) -> list[Message]:
+def _exchange(wire: Wire, call: Call, inputs: list[Memory], outputs: list[Memory]) -> Dialogue:
     """A lone piece goes to or comes from the call's peer; otherwise each has the rank of its place."""
-    peers = [call.peer] if len(pieces) == 1 and call.peer is not None else range(len(pieces))
-    return [Message(peer, memory, piece.layout.nbytes, tag) for peer, memory, piece in zip(peers, memories, pieces)]
+
+    def messages(pieces: Sequence[Region], memories: list[Memory]) -> list[Message]:
+        peers = [call.peer] if len(pieces) == 1 and call.peer is not None else range(len(pieces))
+        tag = _PAIRWISE if call.is_pairwise else 0
+        return [Message(peer, memory, piece.layout.nbytes, tag) for peer, memory, piece in zip(peers, memories, pieces)]
+
+    return wire.exchange(messages(call.inputs, inputs), messages(call.outputs, outputs), call.is_pairwise)
 
 
 def _accesses(calls: Sequence[Call]) -> tuple[list[Access], set[int]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import closing
 
-from devaddr.distributed.engine import COMMON_DTYPES, Engine, Message, ReduceOp
+from devaddr.distributed.engine import COMMON_DTYPES, Dialogue, Engine, ReduceOp, in_lockstep
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import DType
 from devaddr.runtime.memory import Memory
@@ -30,11 +30,12 @@ class LocalEngine(Engine):
             work.copy(dst, src, nbytes)
             work.drain()
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        if [send.nbytes for send in sends] != [receive.nbytes for receive in receives]:
-            raise CommunicationError("the only rank does not receive what it sends")
-        for send, receive in zip(sends, receives):
-            self.all_gather(receive.memory, send.memory, send.nbytes)
+    def converse(self, dialogues: Sequence[Dialogue]) -> None:
+        for sends, receives in in_lockstep(dialogues):
+            if [send.nbytes for send in sends] != [receive.nbytes for receive in receives]:
+                raise CommunicationError("the only rank does not receive what it sends")
+            for send, receive in zip(sends, receives):
+                self.all_gather(receive.memory, send.memory, send.nbytes)
 
     def split(self, color: int | None, key: int) -> Engine | None:
         return None if color is None else LocalEngine(0, 1, self.device, self.timeout)

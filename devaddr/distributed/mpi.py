@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from devaddr.distributed.engine import COMMON_DTYPES, Engine, Message, ReduceOp, ranks
+from devaddr.distributed.engine import COMMON_DTYPES, Dialogue, Engine, Message, ReduceOp, ranks
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import Array, DType
 from devaddr.runtime.memory import HostMemory, Memory
@@ -107,15 +107,27 @@ class MpiEngine(Engine):
         buffers = _bytes(src, nbytes), _bytes(dst, nbytes * self.size)
         self._finish(self._comm.Iallgather(*buffers), buffers)
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        messages = [*receives, *sends]
-        starts = [self._comm.Irecv] * len(receives) + [self._comm.Isend] * len(sends)
-        requests = [start(_bytes(m.memory, m.nbytes), m.peer, m.tag) for start, m in zip(starts, messages)]
+    def converse(self, dialogues: Sequence[Dialogue]) -> None:
+        """Each at its own pace, since a rank may answer one only when another has ended."""
+        flying: dict[Dialogue, tuple[list[Any], list[Message]]] = {dialogue: ([], []) for dialogue in dialogues}
+
+        def advance() -> bool:
+            ready = [dialogue for dialogue, (requests, _) in flying.items() if self._mpi.Request.Testall(requests)]
+            for dialogue in ready:
+                del flying[dialogue]
+                if step := next(dialogue, None):
+                    sends, receives = step
+                    requests, _ = flying[dialogue] = [], [*receives, *sends]
+                    for start, side in (self._comm.Irecv, receives), (self._comm.Isend, sends):
+                        requests.extend(start(_bytes(m.memory, m.nbytes), m.peer, m.tag) for m in side)
+            return bool(ready)
 
         def late() -> str:
-            return ranks(sorted({message.peer for message, request in zip(messages, requests) if not request.Test()}))
+            pairs = (pair for step in flying.values() for pair in zip(*step))
+            return ranks(sorted({message.peer for request, message in pairs if not request.Test()}))
 
-        self._wait(lambda: self._mpi.Request.Testall(requests), (requests, messages), late)
+        while flying:
+            self._wait(advance, flying, late)
 
     def split(self, color: int | None, key: int) -> Engine | None:
         comm = self._comm.Split(self._mpi.UNDEFINED if color is None else color, key)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_void_p
 
 from devaddr.backends.cuda import nccl
-from devaddr.distributed.engine import COMMON_DTYPES, Engine, Message, ReduceOp
+from devaddr.distributed.engine import COMMON_DTYPES, Dialogue, Engine, ReduceOp, in_lockstep
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import DType
 from devaddr.errors import DeviceError, DTypeError
@@ -61,9 +61,10 @@ class NcclEngine(Engine):
     def all_gather(self, dst: Memory, src: Memory, nbytes: int) -> None:
         self._run(("ncclAllGather", _pointer(src), _pointer(dst), nbytes, _BYTE))
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        sides = ("ncclSend", sends), ("ncclRecv", receives)
-        self._run(*((name, _pointer(m.memory), m.nbytes, _BYTE, m.peer) for name, side in sides for m in side))
+    def converse(self, dialogues: Sequence[Dialogue]) -> None:
+        for sends, receives in in_lockstep(dialogues):
+            sides = ("ncclSend", sends), ("ncclRecv", receives)
+            self._run(*((name, _pointer(m.memory), m.nbytes, _BYTE, m.peer) for name, side in sides for m in side))
 
     def split(self, color: int | None, key: int) -> Engine | None:
         child, config = NcclEngine(0, 0, self.device, self.timeout), nccl.Config.nonblocking()
@@ -100,7 +101,11 @@ class NcclEngine(Engine):
         self._poll(lambda: self._is_ready() and self._gpu.is_idle(self._stream.handle))
 
     def _is_ready(self) -> bool:
-        return self._succeeded("NCCL", self._ask("ncclCommGetAsyncError"))
+        if ready := self._succeeded("NCCL", self._ask("ncclCommGetAsyncError")):
+            # Some versions keep a nonblocking call's state in the calling thread until the communicator is
+            # next used. That use could come from another thread, after this one has gone, so make it now.
+            self._ask("ncclCommCount")
+        return ready
 
     def _ask(self, name: str) -> int:
         self._call(name, self._comm, byref(answer := c_int()))

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from devaddr.distributed.engine import Engine, Message, ReduceOp
+from devaddr.distributed.engine import Dialogue, Engine, Message, ReduceOp
 from devaddr.dtypes import BYTE, DType
 from devaddr.engine import pointer
 from devaddr.layout.format import PLAIN
@@ -74,13 +74,12 @@ class Wire:
             ):
                 self.engine.all_gather(received, sent, nbytes)
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], pairwise: bool = False) -> None:
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], pairwise: bool = False) -> Dialogue:
         most = self.engine.window if pairwise else self._share
         longest = max((message.nbytes for message in (*sends, *receives)), default=0)
         for offset in range(0, longest, most):
             with ExitStack() as stack:
-                outgoing = self._next(stack, sends, offset, most, "r")
-                self.engine.exchange(outgoing, self._next(stack, receives, offset, most, "w"))
+                yield self._next(stack, sends, offset, most, "r"), self._next(stack, receives, offset, most, "w")
 
     def share(self, data: bytes) -> list[bytes]:
         """What each rank gave. All give the same length."""

@@ -3,9 +3,9 @@
 import asyncio
 import functools
 import gc
+import importlib
 import threading
 
-import ml_dtypes
 import numpy as np
 import pytest
 from support import PATIENCE, assert_holds, held_stream, still_running, tiled
@@ -29,10 +29,25 @@ def of_several(function):
     return check(function)
 
 
+def at_one_size(function):
+    """A check that is slow, and gains nothing from being repeated with each number of ranks."""
+    function.slow = True
+    return check(function)
+
+
+def chosen(brief):
+    return [name for name, check in CHECKS.items() if not (brief and hasattr(check, "slow"))]
+
+
+def numpy_dtype(name):
+    """Importing ml_dtypes takes each rank longer than most checks do."""
+    return np.dtype(name if hasattr(np, name) else getattr(importlib.import_module("ml_dtypes"), name))
+
+
 def values(rank, shape, dtype="float32"):
     """Small integers, so that sums and products are exact in any order."""
-    random = np.random.default_rng(rank)
-    kind = np.dtype(dtype).kind
+    random, dtype = np.random.default_rng(rank), numpy_dtype(dtype)
+    kind = dtype.kind
     numbers = random.integers(0 if kind in "ub" else -3, 2 if kind == "b" else 4, shape)
     return np.asarray(numbers + 1j * random.integers(-2, 3, shape) if kind == "c" else numbers).astype(dtype)
 
@@ -58,7 +73,8 @@ def reduced(op, arrays):
 def assert_reduced(address, op, arrays):
     got, expected = address.sync_device_to_host(), reduced(op, arrays)
     if op == "avg":  # an engine may divide before it adds
-        epsilon = float(ml_dtypes.finfo(expected.dtype).eps)
+        library = np if expected.dtype.kind in "fc" else importlib.import_module("ml_dtypes")
+        epsilon = float(library.finfo(expected.dtype).eps)
         np.testing.assert_allclose(got.astype("complex128"), expected.astype("complex128"), atol=4 * epsilon)
     else:
         np.testing.assert_array_equal(got, expected)
@@ -84,9 +100,11 @@ def every_reduction(group):
         assert_holds(source, arrays[group.rank])
 
 
-@check
+@at_one_size
 def every_kind_of_dtype(group):
     names = "bool int8 uint8 int16 uint16 int32 uint64 int4 float16 bfloat16 float8_e4m3fn float64 complex64"
+    if group.backend == "nccl":  # each compiles two kernels, and is widened as int4 is
+        names = names.replace(" int16 uint16", "")
     for dtype in names.split():
         arrays = everyone(group, (7,), dtype)
         complex_ops = ["sum", "avg"] + ["prod"] * (group.backend != "nccl")
@@ -99,12 +117,14 @@ def every_kind_of_dtype(group):
             assert_reduced(address, op, arrays)
 
 
-@check
+@at_one_size
 def narrow_floats_accumulate_in_float32_and_nan_wins(group):
     if group.backend == "nccl":
         return
     for dtype, big in (("float16", 2048), ("bfloat16", 256)):  # big + 1 rounds back to big
-        arrays = [np.where(np.arange(group.size) == rank, big, 1).astype(dtype) for rank in range(group.size)]
+        arrays = [
+            np.where(np.arange(group.size) == rank, big, 1).astype(numpy_dtype(dtype)) for rank in range(group.size)
+        ]
         group.all_reduce(address := put(group, arrays[group.rank]))
         assert_holds(address, reduced("sum", arrays))
     group.all_reduce(address := put(group, np.float16([60000])), "avg")
@@ -115,7 +135,7 @@ def narrow_floats_accumulate_in_float32_and_nan_wins(group):
         assert_holds(address, reduced(op, arrays[: group.size]))
 
 
-@check
+@at_one_size
 def padding_stays_zero(group):
     shape = (2, 3, 2, 2)
     arrays = everyone(group, shape)
@@ -134,30 +154,35 @@ def padding_stays_zero(group):
         assert address.read_bytes() == put(group, reduced("sum", arrays), format).read_bytes()
 
 
+def split_and_join(group, shape, dtype, format):
+    root = group.size // 2
+    arrays = everyone(group, shape, dtype)
+    whole, own = np.concatenate(arrays), put(group, arrays[group.rank], format)
+    gathered, at_root = (blank(group, whole.shape, dtype, format) for _ in range(2))
+    back, summed, copy = (blank(group, shape, dtype, format) for _ in range(3))
+    group.all_gather(gathered, own)
+    group.gather(own, at_root if group.rank == root else None, root)
+    group.scatter(back, at_root if group.rank == root else None, root)
+    group.reduce_scatter(summed, gathered, "max")
+    group.broadcast(own if group.rank == root else copy, root)
+    assert_holds(gathered, whole)
+    assert_holds(at_root, whole if group.rank == root else np.zeros_like(whole))
+    assert_holds(back, arrays[group.rank])
+    assert_holds(summed, arrays[group.rank])
+    assert_holds(own if group.rank == root else copy, arrays[root])
+
+
 @check
 def splitting_and_joining(group):
-    root = group.size // 2
-    for shape, dtype, format in [
-        ((2, 5), "int16", "DefaultFormat"),
-        ((2, 3, 2, 2), "float32", "NC1HWC0"),
-        ((1, 3, 2, 2), "float32", "NHWC"),
-        ((1, 6), "int4", "DefaultFormat"),
-        ((0, 3), "float32", "DefaultFormat"),
-    ]:
-        arrays = everyone(group, shape, dtype)
-        whole, own = np.concatenate(arrays), put(group, arrays[group.rank], format)
-        gathered, at_root = (blank(group, whole.shape, dtype, format) for _ in range(2))
-        back, summed, copy = (blank(group, shape, dtype, format) for _ in range(3))
-        group.all_gather(gathered, own)
-        group.gather(own, at_root if group.rank == root else None, root)
-        group.scatter(back, at_root if group.rank == root else None, root)
-        group.reduce_scatter(summed, gathered, "max")
-        group.broadcast(own if group.rank == root else copy, root)
-        assert_holds(gathered, whole)
-        assert_holds(at_root, whole if group.rank == root else np.zeros_like(whole))
-        assert_holds(back, arrays[group.rank])
-        assert_holds(summed, arrays[group.rank])
-        assert_holds(own if group.rank == root else copy, arrays[root])
+    split_and_join(group, (2, 5), "int16", "DefaultFormat")
+    split_and_join(group, (2, 3, 2, 2), "float32", "NC1HWC0")
+    split_and_join(group, (0, 3), "float32", "DefaultFormat")
+
+
+@at_one_size
+def splitting_nibbles_and_permuted_rows(group):
+    split_and_join(group, (1, 6), "int4", "DefaultFormat")
+    split_and_join(group, (1, 3, 2, 2), "float32", "NHWC")
 
 
 @check
@@ -211,7 +236,7 @@ def a_blank_address_counts_as_zeros(group):
     assert_holds(copy, 0)
 
 
-@check
+@at_one_size
 def tensors_of_several_windows(group):
     count, (after, before) = 600_001, neighbours(group)
     for dtype in ("float32", "float16"):
@@ -259,6 +284,25 @@ def messages_whole_and_in_part(group):
 
 
 @of_several
+def a_block_may_receive_the_answer_to_what_it_sends(group):
+    if group.backend != "mpi":
+        return
+    after, before = neighbours(group)
+    first, second = (put(group, values(group.rank + number, 5)) for number in (0, 10))
+    if group.rank == 0:
+        with group.grouped():
+            group.recv(answer := blank(group, 5), before)
+            group.send(first, after)
+            group.send(second, after)
+        assert_holds(answer, values(10, 5))
+        return
+    if group.rank == 1:
+        group.recv(first, before)
+    group.recv(second, before)
+    group.send(second, after).wait()
+
+
+@of_several
 def a_barrier_waits_for_the_last_rank(group):
     with group.split(0) as side:
         task = None if group.rank == 0 else group.barrier()
@@ -301,6 +345,24 @@ def a_block_is_one_operation(group):
         assert_reduced(address, "max" if number % 4 else "sum", everyone(group, shape))
     assert_reduced(large, "sum", everyone(group, 70_000))
     assert_holds(copy, values(0, 3))
+
+
+@check
+def a_block_never_waits_for_itself(group):
+    async def within():
+        with group.grouped() as task:
+            await asyncio.wait_for(task, PATIENCE)
+
+    with pytest.raises(devaddr.StateError, match="after the block"):
+        asyncio.run(within())
+    own, other = group.device.stream(), group.device.stream()
+    with group.grouped(stream=own) as task:
+        own.wait(group.barrier())
+    with pytest.raises(devaddr.StateError, match="after the block"):
+        task.wait(PATIENCE)
+    with group.grouped() as task:
+        other.wait(group.barrier())
+    task.wait(PATIENCE)
 
 
 @check

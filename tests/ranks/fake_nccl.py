@@ -5,9 +5,9 @@ messages have no tags. It shows that the engine's logic holds, and nothing about
 """
 
 import ctypes
+import threading
 import types
 
-import ml_dtypes
 import numpy as np
 from cuda.bindings import driver
 from mpi4py import MPI
@@ -15,11 +15,17 @@ from mpi4py import MPI
 from devaddr.backends.cuda import nccl
 
 SUCCESS, IN_PROGRESS = 0, 7
-DTYPES = [*map(np.dtype, ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]), np.dtype(ml_dtypes.bfloat16)]
+DTYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "bfloat16"]
 OPS = [np.sum, np.prod, np.max, np.min, np.mean]
 NAME = bytes(range(128))
 
 comms, pending, batch = {}, {}, []
+callers = {}  # by communicator: the thread that still holds the state of its last nonblocking call
+
+
+def settle(comm):
+    """NCCL 2.21 frees that state at the communicator's next use, which only the same thread may make."""
+    assert callers.pop(comm, threading.current_thread()) is threading.current_thread()
 
 
 def copy(function, *arguments):
@@ -54,6 +60,7 @@ def queued(routine):
     """Its last two arguments are the communicator and the stream."""
 
     def call(*arguments):
+        settle(arguments[-2])
         batch.append((arguments[-2], routine(*arguments)))
         return SUCCESS
 
@@ -106,6 +113,7 @@ def ncclGroupEnd():
     while batch:
         comm, routine = batch.pop(0)
         pending[comm].append(routine)
+        callers[comm] = threading.current_thread()
     return IN_PROGRESS
 
 
@@ -122,7 +130,7 @@ def answer(pointer, value):
 def create(pointer, comm):
     if comm != MPI.COMM_NULL:
         pointer[0] = handle = len(comms) + 1
-        comms[handle], pending[handle] = comm, []
+        comms[handle], pending[handle], callers[handle] = comm, [], threading.current_thread()
     return IN_PROGRESS
 
 
@@ -149,6 +157,7 @@ def ncclCommUserRank(comm, rank):
 
 
 def ncclCommCount(comm, size):
+    settle(comm)
     return answer(size, comms[comm].size)
 
 

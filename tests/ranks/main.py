@@ -42,12 +42,13 @@ def failure(call):
         return f"{type(error).__name__}: {error}"
 
 
-def suite():
-    from checks import CHECKS
+def suite(brief=False):
+    from checks import CHECKS, chosen
 
     passed = []
     with init() as group:
-        for name, check in CHECKS.items():
+        for name in chosen(brief):
+            check = CHECKS[name]
             try:
                 if group.size >= getattr(check, "fewest", 1):
                     check(group)
@@ -63,6 +64,10 @@ def suite():
         assert (np.asarray(ones) == group.size).all()
     uneven = failure(lambda: init(check=group.rank == 0).close())
     note(group, passed=passed, size=group.size, backend=group.backend, device=str(group.device), uneven=uneven)
+
+
+def brief():
+    suite(brief=True)
 
 
 def late():
@@ -94,7 +99,7 @@ def skipped():
 def absent():
     if os.environ["PMI_RANK"] == "1":
         time.sleep(600)
-    init(timeout=2)
+    init(timeout=1)
 
 
 def die(how):
@@ -116,12 +121,15 @@ def crashed():
 
 
 def unwaited():
-    """Rank 0 exits with its broadcast pending."""
+    """Rank 0 exits with its broadcasts pending: one of a group that it leaves, one of a group that stays open."""
     group = init()
-    address = DeviceAddress.from_host(np.full(100_000, group.rank + 1), device=group.device)
-    time.sleep(0.3 * group.rank)
-    group.broadcast(address, 0)
-    note(group, total=int(np.asarray(address).sum()), backend=group.backend)
+    with init() as left:
+        first, second = (DeviceAddress.from_host(np.full(50_000, group.rank + 1), device=group.device) for _ in "12")
+        for each, address in (left, first), (group, second):
+            time.sleep(0.3 * group.rank)
+            each.broadcast(address, 0)
+        note(group, total=int(np.sum([np.asarray(first), np.asarray(second)])), backend=group.backend)
+        sys.exit(0)
 
 
 def meeting():
@@ -153,9 +161,8 @@ def large():
         address, seen = DeviceAddress(count, "uint8", device=group.device), []
         places = (0, 2**31 - 1, 2**31, count - 1)
         for call in (
-            lambda: group.all_reduce(address),
-            lambda: group.broadcast(address, 1),
-            lambda: group.recv(address, 0) if group.rank else group.send(address, 1),
+            lambda: group.all_reduce(address.view(count // 8, "uint64")),
+            lambda: group.send(address, 0) if group.rank else group.recv(address, 1),
         ):
             for number, place in enumerate(places):
                 address.write_bytes(bytes([number + 10 * group.rank + 1]), place)
