@@ -59,19 +59,19 @@ def batch_to_device(
 
 def batch_to_host(addresses: Iterable[Any], *, stream: object = None) -> Task[list[Array]]:
     """Read addresses, of any devices, into new arrays. A host array among them is passed through."""
-    results, sources = _listed(addresses), {}
+    results, sources, devices = _listed(addresses), {}, list[Device]()
     for place, item in enumerate(results):
+        if isinstance(item, DeviceAddress) and (contents := item._contents).region:
+            sources[place] = contents
+            if contents.device not in devices:
+                devices.append(contents.device)
+            continue
         try:
-            if isinstance(item, DeviceAddress):
-                sources[place] = contents = item._contents
-                contents.live()
-            else:
-                results[place] = host.as_array(item)
+            results[place] = host.as_array(item)  # which a freed address refuses
         except Error as error:
             _name_item(error, place)
             raise
-    devices = {id(contents.device): contents.device for contents in sources.values()}  # a name is slow to hash
-    first, *others = devices.values() or [_device_of(stream)]
+    first, *others = devices or [_device_of(stream)]
     on = first._stream(stream, *others)
     rest = read_idle(sources, results) if on._idle() else sources
     return joined(on, Gather(rest, results).submit(on) if rest else [], lambda: results)

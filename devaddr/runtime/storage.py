@@ -267,10 +267,11 @@ class Region(NamedTuple):
             return 0
         if storage.blank and not (writes and self.is_whole):
             return 0
-        if type(block.memory) is not HostMemory or (writes and storage.read_only):
+        memory = block.memory
+        if type(memory) is not HostMemory or (writes and storage.read_only):
             return 0
         storage.touch()
-        return block.memory.pointer + self.offset
+        return memory.pointer + self.offset
 
     def peek(self) -> Tensor:
         """Where the values lie now."""

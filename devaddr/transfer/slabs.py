@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -91,24 +92,27 @@ def _outbound(layout: Layout) -> _core.Program:
 
 
 @lru_cache(maxsize=4096)
-def _tiny(layout: Layout) -> tuple[Index, np.dtype[Any], Callable[..., object]] | None:
+def _tiny(layout: Layout) -> tuple[np.dtype[Any], Callable[..., object]] | None:
     if layout.dtype is STRING or not 0 < layout.nbytes <= _TINY:
         return None
-    return layout.shape, layout.dtype.numpy, _outbound(layout).run
+    return layout.dtype.numpy, _outbound(layout).run
 
 
 def read_idle(sources: Mapping[int, Contents], results: list[Any]) -> Mapping[int, Contents]:
     """Read at once what is tiny, in host memory and at rest: queueing would cost more. Returns the rest."""
     if trace.recording:
         return sources
-    rest, items = {}, [(place, contents, _tiny(contents.layout)) for place, contents in sources.items()]
-    for start in range(0, len(items), _PER_LOCK):
+    rest, items, empty = {}, iter(sources.items()), np.empty
+    for _ in range(0, len(sources), _PER_LOCK):
         with LOCK:
-            for place, contents, recipe in items[start : start + _PER_LOCK]:
-                if recipe and (region := contents.region) and (pointer := region.idle_pointer(False)):
-                    shape, dtype, run = recipe
-                    results[place] = array = np.empty(shape, dtype)
-                    run(array, pointer, False)
+            last, start = None, 0  # the addresses of one batch share a storage, which is asked once
+            for place, contents in itertools.islice(items, _PER_LOCK):
+                storage, offset, layout = region = contents.live()
+                if storage is not last:
+                    last, start = storage, (pointer := region.idle_pointer(False)) and pointer - offset
+                if start and (recipe := _tiny(contents.layout)):
+                    results[place] = array = empty(layout.shape, recipe[0])
+                    recipe[1](array, start + offset, False)
                 else:
                     rest[place] = contents
     return rest

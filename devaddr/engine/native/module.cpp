@@ -12,15 +12,21 @@ namespace {
 
 constexpr i64 WORTH_THE_GIL = 64 << 10;  // bytes; less is done before another thread could wake
 
-// The first element of anything with a buffer; or an int, or None, as they are.
+struct Array {  // the start of PyArrayObject, which NumPy's ABI fixes
+  PyObject head;
+  char* data;
+  int rank;
+  void *shape, *strides, *base, *dtype;
+  int flags;
+};
+
+PyTypeObject* ndarray;
+
+// The first element of an array; or an int, or None, as they are.
 char* pointer(nb::handle memory) {
+  if (PyObject_TypeCheck(memory.ptr(), ndarray)) return reinterpret_cast<Array*>(memory.ptr())->data;
   if (memory.is_none()) return nullptr;
-  if (PyLong_Check(memory.ptr())) return reinterpret_cast<char*>(nb::cast<std::uintptr_t>(memory));
-  Py_buffer view;  // without PyBUF_FORMAT, which NumPy refuses for the types of ml_dtypes
-  if (PyObject_GetBuffer(memory.ptr(), &view, PyBUF_STRIDES)) throw nb::python_error();
-  char* first = static_cast<char*>(view.buf);
-  PyBuffer_Release(&view);
-  return first;
+  return reinterpret_cast<char*>(nb::cast<std::uintptr_t>(memory));
 }
 
 // Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which
@@ -44,13 +50,6 @@ class WithoutGil {
 
 // NumPy's setter can make an array read-only, but refuses to undo that for most borrowed memory.
 void set_writeable(nb::handle array, bool writeable) {
-  struct Array {  // the start of PyArrayObject, which NumPy's ABI fixes
-    PyObject head;
-    char* data;
-    int rank;
-    void *shape, *strides, *base, *dtype;
-    int flags;
-  };
   constexpr int WRITEABLE = 0x400;
   int& flags = reinterpret_cast<Array*>(array.ptr())->flags;
   flags = writeable ? flags | WRITEABLE : flags & ~WRITEABLE;
@@ -77,6 +76,7 @@ std::vector<Box> boxes(nb::handle sequence) {
 void bind_dlpack(nb::module_& m);
 
 NB_MODULE(_core, m) {
+  ndarray = reinterpret_cast<PyTypeObject*>(nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr());
   nb::set_leak_warnings(false);  // daemon threads may hold programs when the interpreter ends
 
   nb::class_<Program>(m, "Program")
