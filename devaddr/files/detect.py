@@ -104,7 +104,8 @@ def _checkpoint(descriptor: int, path: str, hints: Hints) -> list[Found]:
 
 
 def _sharded(path: str, hints: Hints) -> list[Found]:
-    index, held = shards.read_index(path), {}
+    index = shards.read_index(path)
+    held: dict[tuple[str, str], Found] = {}
     for shard in set(index.values()):
         with open(shard, "rb", buffering=0) as stream:
             held |= {(found.place.name, shard): found for found in _checkpoint(stream.fileno(), shard, hints)}
