@@ -52,3 +52,11 @@ def own_backends(monkeypatch):
     """The backends and formats that the test registers are forgotten after it."""
     for module, name in ((discovery, "_registered"), (catalogue, "_registered"), (registry, "_devices")):
         monkeypatch.setattr(module, name, dict(getattr(module, name)))
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The size of each write to a file."""
+    sizes, pwrite = [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: sizes.append(len(data)) or pwrite(fd, data, at))
+    return sizes

@@ -35,14 +35,6 @@ def index(checkpoint):
     return path
 
 
-@pytest.fixture
-def written(monkeypatch):
-    """The size of each write to a file."""
-    sizes, pwrite = [], os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: sizes.append(len(data)) or pwrite(fd, data, at))
-    return sizes
-
-
 def overwrite_last_weight(path):
     with open(path, "r+b") as file:
         file.seek(-4, os.SEEK_END)

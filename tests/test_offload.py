@@ -94,14 +94,6 @@ def failing(code):
     return fail
 
 
-@pytest.fixture
-def written(monkeypatch):
-    """The size of each write to a file."""
-    sizes, pwrite = [], os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: sizes.append(len(data)) or pwrite(fd, data, at))
-    return sizes
-
-
 def test_bytes_move_as_they_lie_between_any_two_tiers(device, taken):
     image = noise(2 * 9 * 5 * 16 * 2).tobytes()  # not even the padding is touched
     address = DeviceAddress((1, 17, 9, 5), "float16", "NC1HWC0", device=device)

@@ -50,7 +50,7 @@ def run(plan: Plan, dst: Array | int | None, src: Array | int | None, saturate: 
 
     Without `dst`, only find that out.
     """
-    return plan.compiled(_compile).run(dst, src, saturate)
+    return compiled(plan).run(dst, src, saturate)
 
 
 def compiled(plan: Plan) -> _core.Program:

@@ -39,10 +39,10 @@ class Contents:
     def free(self) -> None:
         with LOCK:
             region, self.region = self.region, None
-        if region:
-            with LOCK:
-                region.storage.known_pointers -= {region.span}
-            region.storage.drop()
+            if region is None:
+                return
+            region.storage.known_pointers -= {region.span}
+        region.storage.drop()
 
     def view(self, offset: int, layout: Layout) -> Contents:
         storage, start, _ = self._part(offset, layout.nbytes)

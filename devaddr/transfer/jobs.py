@@ -66,13 +66,10 @@ class Transfer(Job):
             raise
         return stream._submit(self)
 
-    def _resolve(self, dst: End, src: End) -> tuple[Tensor, Tensor]:
-        return dst.target() if isinstance(dst, Region) else dst, src.peek() if isinstance(src, Region) else src
-
     def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
         if not self._ends:
             return True
-        tensors = self._resolve(*self._ends)
+        tensors = _target(self._ends[0]), _source(self._ends[1])
         for end, tensor in zip(self._ends, tensors):
             if isinstance(end, Region) and not isinstance(tensor.memory, DeviceMemory):
                 return False
@@ -87,10 +84,10 @@ class Transfer(Job):
             return
         dst, src = self._ends
         work.reports_overflow = self._overflow in ("warn", "raise")
-        source = src.peek() if isinstance(src, Region) else src
+        source = _source(src)
         if self._must_check and not self._fresh:
             overflows.refuse(work, source, dst.layout.dtype)
-        route = self._route or Route(dst.target() if isinstance(dst, Region) else dst, source, in_place=True)
+        route = self._route or Route(_target(dst), source, in_place=True)
         if isinstance(dst, Region):
             dst.storage.before_write(work, replaces_all=dst.is_whole)
         route.run(work, self._overflow == "saturate")
@@ -115,6 +112,14 @@ class Transfer(Job):
             holding.unhold()
         while self.held:
             self.held.pop().release()
+
+
+def _target(dst: End) -> Tensor:
+    return dst.target() if isinstance(dst, Region) else dst
+
+
+def _source(src: End) -> Tensor:
+    return src.peek() if isinstance(src, Region) else src
 
 
 def _backlog(dst: End, src: End, fresh: bool) -> int:
