@@ -184,5 +184,5 @@ def test_register_refuses_with_the_reason(kind, changes, message):
 
 def test_the_example_is_short_and_the_guide_names_the_whole_protocol():
     assert len((TOY / "devaddr_toy.py").read_text().splitlines()) < 150
-    guide = (TOY.parents[1] / "porting.md").read_text()
+    guide = (TOY.parents[1] / "backends.md").read_text()
     assert [name for name in vars(backends.Backend) if not name.startswith("_") and f"`{name}" not in guide] == []

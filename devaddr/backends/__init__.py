@@ -1,4 +1,4 @@
-"""The protocol that a kind of device implements, and how to add one. See docs/porting.md."""
+"""The protocol that a kind of device implements, and how to add one. See docs/backends.md."""
 
 from devaddr.backends.discovery import register
 from devaddr.backends.protocol import PROTOCOL, Backend, Position

@@ -137,7 +137,7 @@ class Backend(ABC):
         """Clear `plan.zeros`, then cast `plan.copies`, within this device. With no `dst`, write neither.
 
         If a value overflows, store a nonzero 32-bit word at `flag`, where one is given. Of a plan, only
-        `src`, `dst`, `copies`, `zeros` and `compiled` are public; docs/porting.md describes them.
+        `src`, `dst`, `copies`, `zeros` and `compiled` are public; docs/backends.md describes them.
         """
         raise NotImplementedError
 

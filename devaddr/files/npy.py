@@ -1,4 +1,4 @@
-"""What surrounds the data of a .npy file: NumPy's header, and our trailer. docs/weights.md specifies the bytes."""
+"""What surrounds the data of a .npy file: NumPy's header, and our trailer. docs/files.md specifies the bytes."""
 
 from __future__ import annotations
 

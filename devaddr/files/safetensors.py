@@ -1,4 +1,4 @@
-"""The header of a safetensors file, with our metadata in it. docs/weights.md specifies the bytes."""
+"""The header of a safetensors file, with our metadata in it. docs/files.md specifies the bytes."""
 
 from __future__ import annotations
 
