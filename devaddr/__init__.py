@@ -1,4 +1,7 @@
-"""Tensor storage for deep-learning frameworks. Public are the names in `__all__`, and `devaddr.testing`."""
+"""Tensor storage for deep-learning frameworks.
+
+Public are the names in `__all__`, here and in the four packages among them. Every other module is private.
+"""
 
 import importlib
 import pkgutil
@@ -27,6 +30,7 @@ from devaddr.errors import (
 )
 from devaddr.layout.catalogue import formats, register_format
 from devaddr.layout.format import Format
+from devaddr.public import publish as _publish
 from devaddr.runtime import process as _process
 from devaddr.runtime.device import Device, MemoryStats
 from devaddr.runtime.registry import device, devices
@@ -36,7 +40,7 @@ from devaddr.runtime.trace import trace
 from devaddr.transfer.packing import pack, unpack
 from devaddr.weights import load_weights, save_weights
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
@@ -70,15 +74,21 @@ __all__ = [
     "register_format",
     "save_weights",
     "set_num_threads",
+    "testing",
     "trace",
     "unpack",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("debug", "distributed"):  # imported on first use
+    if name in ("debug", "distributed", "testing"):  # imported on first use
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+_publish(globals())
 _process.install()

@@ -28,8 +28,10 @@ from devaddr.transfer.contents import Contents, contents_for
 class DeviceAddress:
     """A tensor's storage: device memory, with a logical shape, a dtype and a format.
 
-    Memory is taken on first use. An address that was never written reads as zeros, and padding is
-    always zero. Every operation, from any thread or stream, sees the result of those called before.
+    Memory is taken on first use, and goes back on `free()`, at the end of a `with` block, or with the last
+    reference. An address that was never written reads as zeros, and padding is always zero. Every operation,
+    from any thread or stream, sees the result of those called before. A call that is refused changes nothing.
+    Copies and pickles have memory of their own.
     """
 
     __slots__ = ("__weakref__", "_contents", "_name")
@@ -98,7 +100,11 @@ class DeviceAddress:
 
     @classmethod
     def from_dlpack(cls, x: Any) -> Self:
-        """Share a dense tensor of another library. Channels-last strides become the format NHWC."""
+        """Share a dense tensor of another library. Channels-last strides become the format NHWC.
+
+        The tensor lives until the address is freed and its last copy has ended. Gaps, negative strides and
+        broadcast axes are a `ShapeError`; `from_host` copies such a tensor.
+        """
         if isinstance(x, DeviceAddress):
             return cls._of(x.view(x.shape, format=x.format)._contents)
         return cls._of(Contents(*exchange.from_dlpack(x)))
@@ -115,14 +121,17 @@ class DeviceAddress:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the values on the device, as a dtype of NumPy or ml_dtypes."""
         return self._contents.layout.dtype.numpy
 
     @property
     def format(self) -> Format:
+        """How the values lie in memory. Without options, it compares equal to its name."""
         return self._contents.layout.format
 
     @property
     def device(self) -> Device:
+        """The device that it belongs to, also while its data is offloaded."""
         return self._contents.device
 
     @property
@@ -132,11 +141,12 @@ class DeviceAddress:
 
     @property
     def name(self) -> str | None:
+        """What errors, traces, dumps and a recorder call it."""
         return self._name
 
     @property
     def location(self) -> Location:
-        """Where the data lies now: "none" before the first use and after `free`."""
+        """Where the data lies now: "device", "host" or "file"; "none" before the first use and after `free`."""
         region = self._contents.region
         return region.storage.location if region else "none"
 
@@ -144,15 +154,20 @@ class DeviceAddress:
     def ptr(self) -> int:
         """The device pointer, with the data in place and pending work done; 0 if there are no bytes.
 
-        It stays valid until `free()` or an explicit `offload()`. Work through it is not ordered:
-        for that, see `use`.
+        It stays valid until `free()` or an explicit `offload()`, so no memory limit evicts the address. Work
+        through it is not ordered: for that, see `use`. A device without pointers raises `DeviceError`.
         """
         return pointer_now(self._contents.live())
 
     def sync_host_to_device(
         self, array: Any, *, host_format: FormatLike | None = None, overflow: Overflow = "warn"
     ) -> None:
-        """Write `array`, which has the logical shape or else the device shape of `host_format`."""
+        """Write `array`, cast and laid out in one pass, and wait until it is there.
+
+        `array` is anything that NumPy or DLPack can view. It has the logical shape, or else the device shape of
+        `host_format`; nothing is broadcast. `overflow` is "warn", "ignore", "saturate" or "raise", and "raise"
+        leaves the address unchanged.
+        """
         self._contents.write(host.as_array(array), host_format, overflow)
 
     def sync_device_to_host(
@@ -163,11 +178,18 @@ class DeviceAddress:
         host_format: FormatLike | None = None,
         overflow: Overflow = "warn",
     ) -> Array:
-        """Read the values into `out`, or into a new array, and return it."""
+        """Wait for earlier writes, and read the values into `out` or a new array, which is returned.
+
+        They are in logical order, or else in `host_format`, and are cast to `dtype` or to that of `out`. `out`
+        may have any strides. Offloaded data is read where it lies.
+        """
         return self._contents.read(out, dtype, host_format, overflow)
 
     def sync_device_to_device(self, src: DeviceAddress, *, overflow: Overflow = "warn") -> None:
-        """Write the values of `src`, which has the same shape and any device, dtype and format."""
+        """Write the values of `src`, which has the same shape and any device, dtype and format, and wait.
+
+        Views that overlap are copied as if through a temporary.
+        """
         self._contents.copy(_contents_of(src), overflow)
 
     def async_host_to_device(
@@ -207,7 +229,7 @@ class DeviceAddress:
         return self._contents.copy_later(source, overflow, self.device._stream(stream, source.device))
 
     def write_bytes(self, data: Any, offset: int = 0) -> None:
-        """Write device bytes as they are, padding and all, from any contiguous buffer."""
+        """Write device bytes as they are, padding and all, from any contiguous buffer, and wait."""
         self._contents.write_bytes(host.as_bytes(data), exchange.integer("offset", offset))
 
     def read_bytes(self, offset: int = 0, nbytes: int | None = None) -> bytes:
@@ -218,7 +240,7 @@ class DeviceAddress:
     def to(
         self, device: DeviceLike = None, *, dtype: DTypeLike = None, format: FormatLike | None = None
     ) -> DeviceAddress:
-        """The values in a new address; or this one, if nothing would change."""
+        """The values in a new address; or this one, if nothing would change. None keeps what it has."""
         self._contents.live()
         now = self._contents.layout
         target = self.device if device is None else registry.device(device)
@@ -235,7 +257,11 @@ class DeviceAddress:
     def view(
         self, shape: ShapeLike, dtype: DTypeLike = None, format: FormatLike = "DefaultFormat", *, offset: int = 0
     ) -> DeviceAddress:
-        """An address on the same bytes, from `offset` on. It keeps them alive after this one is freed."""
+        """An address on the same bytes, from `offset` on. It keeps them alive after this one is freed.
+
+        `offset` counts bytes, and must be aligned for the dtype. A view that does not lie within this address
+        is a `ShapeError`. Operations on views are ordered wherever their bytes overlap.
+        """
         own = _numeric(self._contents.layout, "be viewed")
         layout = _numeric(_layout(shape, own.dtype if dtype is None else dtype, format), "be a view")
         return DeviceAddress._of(self._contents.view(exchange.integer("offset", offset), layout))
@@ -243,15 +269,17 @@ class DeviceAddress:
     def use(self, stream: object = None, mode: Literal["r", "w", "rw"] = "rw") -> AbstractContextManager[Any]:
         """Yield the pointer for the caller's own kernels, launched on `stream` within the block.
 
-        They run after earlier operations and before later ones, and the data stays in place. On a
-        device without pointers this yields the backend's (buffer, offset).
+        They run after earlier operations and before later ones, and the data stays in place. `mode` says
+        whether they read ("r"), write ("w") or do both; readers do not wait for each other. On a device without
+        pointers this yields a `backends.Position`.
         """
         return borrow(self._contents.live(), self.device._stream(stream), mode)
 
     def offload(self, to: Literal["host", "file"] = "host") -> Task[None]:
-        """Move the data off the device, with that of its views, after the operations already called.
+        """Move the data to "host" or "file", with that of its views, after the operations already called.
 
-        Earlier values of `ptr` become invalid. If the move fails, the data stays where it was.
+        Reads and writes go on working there. Earlier values of `ptr` become invalid. If the move fails, the
+        data stays where it was. Exported and foreign memory cannot move, and raises `StateError`.
         """
         if to not in ("host", "file"):
             raise ArgumentError(f"to={to!r} is not 'host' or 'file'; prefetch() brings data back")
@@ -275,7 +303,10 @@ class DeviceAddress:
         return target
 
     def free(self) -> None:
-        """Let go of the memory, once pending copies and views are done with it. Later use raises."""
+        """Let go of the memory, which goes back once pending copies, views and exports are done with it.
+
+        This does not wait, and may be repeated. Any later use of the data raises `StateError`.
+        """
         self._contents.free()
 
     def __enter__(self) -> Self:
@@ -286,6 +317,7 @@ class DeviceAddress:
         self.free()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """The logical values, in a new array, for `numpy.asarray`."""
         if copy is False:
             raise ArgumentError("reading an address always copies; numpy.from_dlpack shares CPU memory")
         try:
@@ -294,6 +326,7 @@ class DeviceAddress:
             return self.sync_device_to_host().astype(dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        """The device's type and index in DLPack."""
         return exchange.dlpack_device(self.device)
 
     def __dlpack__(
@@ -304,7 +337,11 @@ class DeviceAddress:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """Share the memory: in the logical shape if the format only reorders axes, else the device shape."""
+        """Share the memory: in the logical shape if the format only reorders axes, else the device shape.
+
+        The consumer follows pending work, and keeps the memory alive and on the device. What cannot be exported
+        is a `BufferError`.
+        """
         if self._contents.layout.dtype is STRING:
             raise BufferError("DLPack has no type for strings")
         source: DeviceAddress = self
@@ -319,6 +356,7 @@ class DeviceAddress:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Version 3 of the interface, on CUDA, with pending work done. It does not keep the memory alive."""
         if self._contents.layout.dtype is STRING:
             raise AttributeError("__cuda_array_interface__ has no type for strings")
         return exchange.cuda_array_interface(self._contents.live())

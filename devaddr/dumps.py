@@ -21,7 +21,7 @@ from devaddr.weights import stored_size
 def load_dump(path: PathLike, *, device: DeviceLike = None) -> DeviceAddress:
     """An address with the shape, dtype, format, name and bytes of a dump, or with the array of any .npy file.
 
-    As for `dump`, the suffix may be left out.
+    As for `dump`, the suffix may be left out. Nothing is unpickled, and a damaged file is a `FileFormatError`.
     """
     target, name = registry.device(device), os.fspath(path)
     if not os.path.isfile(name) and os.path.isfile(f"{name}.npy"):

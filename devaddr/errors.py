@@ -48,6 +48,14 @@ class CastOverflowWarning(RuntimeWarning):
     """A value did not fit the target dtype, under `overflow="warn"`."""
 
 
+def check_version(what: str, version: object, newest: int) -> None:
+    """Refuse a stored format that a later release wrote, before anything else of it is read."""
+    if type(version) is not int or version < 1:
+        raise FileFormatError(f"{what} lacks a valid version")
+    if version > newest:
+        raise FileFormatError(f"{what} has format version {version}, but this devaddr reads up to {newest}; upgrade it")
+
+
 def warn(warning: Warning) -> None:
     """Issue `warning` at the nearest line that is not ours, however deep the call is."""
     level, frame = 1, sys._getframe()

@@ -134,9 +134,10 @@ def warn_of(overflowed: list[str]) -> None:
 
 
 def save_weights(path: PathLike, addresses: Mapping[str, DeviceAddress]) -> None:
-    """Write addresses to a safetensors file as they lie, so that loading them converts nothing.
+    """Write a dict of addresses to a safetensors file as they lie, so that loading them converts nothing.
 
-    The file appears whole or not at all.
+    It waits for their pending writes, and leaves offloaded data where it is. The file appears whole or not at
+    all.
     """
     if not isinstance(addresses, Mapping):
         raise ArgumentError(f"expected a dict of addresses by name, not {type(addresses).__name__}")

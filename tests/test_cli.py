@@ -91,14 +91,14 @@ def test_demo(run, device):
 
 
 def test_formats_lists_those_that_fit(run):
-    assert [row["name"] for row in run("formats --json")] == devaddr.formats()
+    assert [row["name"] for row in run("formats --json")["formats"]] == devaddr.formats()
     names = run("formats --shape 1x8x2x2").split()
     assert "NC1HWC0" in names and "FRACTAL_Z_C04" not in names
 
 
 @pytest.mark.parametrize("shape", ["1,3,7,7", "1x3x7x7", "(1, 3, 7, 7)", "[1 3 7 7]"])
 def test_shapes_and_formats_are_read_as_people_type_them(run, shape):
-    (row,) = run(f"formats 'nc1hwc0(c0=4)' --shape '{shape}' --json")
+    (row,) = run(f"formats 'nc1hwc0(c0=4)' --shape '{shape}' --json")["formats"]
     assert (row["device_shape"], row["nbytes"], row["padding"]) == ([1, 1, 7, 7, 4], 392, 0.25)
 
 

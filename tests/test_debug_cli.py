@@ -111,7 +111,7 @@ def test_a_damaged_file_does_not_stop_a_run(run):
     for line in ("inspect a --json", "diff a a --json"):
         assert [row["name"] for row in run(line, 2)["tensors"]] == ["y"]
         assert "x.npy: not a .npy file" in run.stderr
-    assert list(run("convert a b/ --json", 2)["tensors"]) == ["y"]
+    assert [row["name"] for row in run("convert a b/ --json", 2)["tensors"]] == ["y"]
 
 
 def test_linked_directories_are_compared(run):
@@ -147,7 +147,7 @@ def test_a_sharded_checkpoint_is_read_by_its_index(run):
 
 
 def test_formats_describes_only_what_an_address_would_hold(run):
-    plain, grouped = run("formats FRACTAL_Z FRACTAL_Z(groups=2) --json")
+    plain, grouped = run("formats FRACTAL_Z FRACTAL_Z(groups=2) --json")["formats"]
     assert plain["pattern"] != grouped["pattern"]
     for line, cause in (("FRACTAL_Z(groups=2", "')'"), ("--shape 1x3x4x4 --dtype string", "strings")):
         run(f"formats {line}", 2)

@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 from devaddr import __version__
 from devaddr.cli import bench, conformance, convert, demo, diff, formats, info, inspect
@@ -29,8 +30,20 @@ _TABULAR = (formats, convert, inspect, diff)
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # or a new flag could break a script's abbreviation
+
     def error(self, message: str) -> NoReturn:
         raise ArgumentError(f"{message}; see '{self.prog} --help'")
+
+
+def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
+    command.configure(parser)
+    style = parser.add_mutually_exclusive_group()
+    style.add_argument("--json", action="store_true", help="print the result as JSON")
+    if command in _TABULAR:
+        style.add_argument("--csv", action="store_true", help="print the table as CSV")
+    parser.set_defaults(run=command.run)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,14 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"devaddr {__version__}")
     parser.set_defaults(run=lambda args: parser.print_help())
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in COMMANDS.items():
-        command = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.configure(command)
-        style = command.add_mutually_exclusive_group()
-        style.add_argument("--json", action="store_true", help="print the result as JSON")
-        if module in _TABULAR:
-            style.add_argument("--csv", action="store_true", help="print the table as CSV")
-        command.set_defaults(run=module.run)
+    for name, command in COMMANDS.items():
+        configure(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__), command)
     return parser
 
 

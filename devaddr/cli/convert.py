@@ -95,15 +95,13 @@ def _report(args: argparse.Namespace, tensors: Sized, overflowed: list[str]) -> 
     if overflowed:
         others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
         complain("warning", f"overflow in the cast of tensor {overflowed[0]!r}{others}; see --overflow")
-    described = {name: _describe(*tensor) for name, tensor in tensors.items()}
+    rows = [{"name": name, **_describe(*tensor)} for name, tensor in tensors.items()]
     if args.json:
-        print_json({"output": args.output, "tensors": described, "overflowed": overflowed})
+        print_json({"output": args.output, "tensors": rows, "overflowed": overflowed})
     elif args.csv:
-        print_csv([{"name": name, **fields} for name, fields in described.items()])
+        print_csv(rows)
     else:
-        what = f"{len(tensors)} tensors"
-        if len(tensors) == 1:
-            what = "{dtype} {shape} in {format}".format(**described[min(described)])
+        what = "{dtype} {shape} in {format}".format(**rows[0]) if len(rows) == 1 else f"{len(rows)} tensors"
         print(printable(f"{args.output}: {what}, {sum(nbytes for _, nbytes in tensors.values())} bytes"))
 
 

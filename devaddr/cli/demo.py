@@ -21,12 +21,14 @@ def run(args: argparse.Namespace) -> None:
     back = address.sync_device_to_host(dtype="float32")
     if wrong := np.count_nonzero(back != batch.astype(np.float16)):
         raise Error(f"{wrong} of {batch.size} values came back different from NumPy's cast")
-    steps = {
-        "host": f"{batch.dtype} {batch.shape} in NCHW",
-        str(address.device): f"{address.dtype} {address.device_shape} in {address.format}, {address.nbytes} bytes",
-        "back": f"{back.dtype} {back.shape} in NCHW, all {back.size} values equal to NumPy's cast",
-    }
     if args.json:
-        print_json(steps)
-    else:
-        print_table(steps.items())
+        facts = {key: getattr(address, key) for key in ("shape", "device_shape", "nbytes")}
+        print_json({key: str(getattr(address, key)) for key in ("device", "dtype", "format")} | facts)
+        return
+    print_table(
+        [
+            ("host", f"{batch.dtype} {batch.shape} in NCHW"),
+            (address.device, f"{address.dtype} {address.device_shape} in {address.format}, {address.nbytes} bytes"),
+            ("back", f"{back.dtype} {back.shape} in NCHW, all {back.size} values equal to NumPy's cast"),
+        ]
+    )

@@ -76,5 +76,5 @@ def _print(result: RunDiff, everything: bool) -> None:
         )
         print_table([heading, *rows])
         print(f"and {len(listed) - len(shown)} more; see --all\n" if len(shown) < len(listed) else "")
-    for line in result.lines():
+    for line in result._lines():
         print(printable(line))

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
             continue  # the listing shows the formats that can hold the shape
         rows.append({"name": str(format), "pattern": _pattern(format), **sizes})
     if args.json:
-        print_json(rows)
+        print_json({"formats": rows})
     elif args.csv:
         print_csv(rows)
     elif args.shape is None:

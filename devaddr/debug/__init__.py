@@ -15,6 +15,7 @@ from devaddr.debug.statistics import Stats
 from devaddr.debug.values import Values
 from devaddr.errors import FileFormatError
 from devaddr.files.found import Hints, Place
+from devaddr.public import publish as _publish
 
 __all__ = ["Diff", "Recorder", "RunDiff", "Stats", "diff", "stats"]
 
@@ -53,3 +54,6 @@ def _as_run(x: Any) -> Run:
     if isinstance(x, Mapping):
         return Run([Item(Place(str(name)), 0, partial(Values.of, tensor)) for name, tensor in x.items()])
     return Run([Item(Place("tensor"), 0, partial(Values.of, x))], lone=True)
+
+
+_publish(globals())

@@ -26,41 +26,41 @@ ONLY_STATISTICS = "only statistics were compared"
 class Diff:
     """True if `|a - b| <= atol + rtol * |b|` everywhere, and NaNs and infinities are in the same places.
 
-    The metrics are over the places where both are finite. Pairs have an entry for `a` and for `b`.
-    `passing_atol` passes with this `rtol`, and `passing_rtol` with this `atol`; infinity says that none does.
+    The metrics are over the places where both are finite. Pairs have an entry for `a` and for `b`. It prints as
+    a summary.
     """
 
-    passed: bool
-    shapes: tuple[Index, Index]
-    dtypes: tuple[str, str]
-    rtol: float = 0.0
-    atol: float = 0.0
-    count: int = 0
-    mismatches: int | None = None
-    first_index: Index | None = None
-    worst_index: Index | None = None
-    worst_values: tuple[str, str] | None = None
-    max_abs: float | None = None
-    mean_abs: float | None = None
-    max_rel: float | None = None
-    mean_rel: float | None = None
-    rmse: float | None = None
-    relative_l2: float | None = None
-    cosine: float | None = None
-    max_ulps: int | None = None
-    nan: tuple[int, int] = (0, 0)
-    inf: tuple[int, int] = (0, 0)
-    passing_atol: float = math.inf
-    passing_rtol: float = math.inf
-    diagnosis: tuple[str, ...] = ()
+    passed: bool  #: the verdict, which is also its truth value
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]  #: the logical shapes
+    dtypes: tuple[str, str]  #: the names of the dtypes
+    rtol: float = 0.0  #: as given, or the default that was used
+    atol: float = 0.0  #: likewise
+    count: int = 0  #: how many values were compared
+    mismatches: int | None = None  #: how many differ; None if they could not be compared one by one
+    first_index: tuple[int, ...] | None = None  #: the logical index of the first mismatch
+    worst_index: tuple[int, ...] | None = None  #: of the worst mismatch, or else of the largest error
+    worst_values: tuple[str, str] | None = None  #: the values of the worst mismatch, as text
+    max_abs: float | None = None  #: the largest absolute error
+    mean_abs: float | None = None  #: its mean
+    max_rel: float | None = None  #: the largest error relative to `b`; infinite for one where `b` is 0
+    mean_rel: float | None = None  #: its mean
+    rmse: float | None = None  #: the root mean square of the error
+    relative_l2: float | None = None  #: the norm of the error over that of `b`
+    cosine: float | None = None  #: the cosine similarity
+    max_ulps: int | None = None  #: the largest error, in steps of the narrower dtype
+    nan: tuple[int, int] = (0, 0)  #: how many values are NaN
+    inf: tuple[int, int] = (0, 0)  #: how many are infinite
+    passing_atol: float = math.inf  #: the least that passes with this `rtol`; infinite if none does
+    passing_rtol: float = math.inf  #: if it fails, the least that passes with this `atol`; likewise
+    diagnosis: tuple[str, ...] = ()  #: the likely causes, as sentences
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
-        return "\n".join(self.lines())
+        return "\n".join(self._lines())
 
-    def lines(self) -> list[str]:
+    def _lines(self) -> list[str]:
         lines = []
         if self.mismatches is not None:
             verdict = f"{self.mismatches} of {self.count} values differ" if self.mismatches else "all values agree"
@@ -139,7 +139,8 @@ def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) ->
         return replace(result, diagnosis=(_unlike(result),))
     first, second = (dtype_named(side.dtype) or STRING for side in (a, b))
     relative = tolerance.default_rtol(first, second) if rtol is None else float(rtol)
-    pairs = {name: (getattr(a, name), getattr(b, name)) for name in ("min", "max", "mean", "rms", "nan", "inf")}
+    pairs = {name: (getattr(a, name), getattr(b, name)) for name in ("min", "max", "mean", "nan", "inf")}
+    pairs["rms"] = a._rms, b._rms
     known = {name: pair for name, pair in pairs.items() if None not in pair}
     absolute = tolerance.default_atol(first, second, rtol, _size(b)) if atol is None else float(atol)
 
@@ -167,8 +168,8 @@ def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) ->
 
 def _size(stats: Stats) -> float:
     """Of its values, as far as statistics tell. A mask swamps the sums."""
-    if stats.rms and math.isfinite(stats.rms) and (stats.min or 0) > tolerance.MASKED:
-        return stats.rms
+    if stats._rms and math.isfinite(stats._rms) and (stats.min or 0) > tolerance.MASKED:
+        return stats._rms
     figures = np.array([stats.min, stats.max, stats.mean if (stats.min or 0) > tolerance.MASKED else None], np.float64)
     return tolerance.scale(figures[np.isfinite(figures)])
 

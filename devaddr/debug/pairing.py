@@ -18,31 +18,34 @@ from devaddr.files.found import Found, Place
 class RunDiff:
     """True if something was compared, and every tensor could be read, has a partner and agrees with it."""
 
-    tensors: dict[str, Diff]  # in the execution order of `a`
-    only_a: tuple[str, ...] = ()
-    only_b: tuple[str, ...] = ()
-    errors: tuple[str, ...] = ()
-    first_faulty_operator: str | None = None  # its inputs agree, and an output does not
+    tensors: dict[str, Diff]  #: by name, in the execution order of `a`
+    only_a: tuple[str, ...] = ()  #: the names in `a` that found no partner
+    only_b: tuple[str, ...] = ()  #: those in `b`
+    errors: tuple[str, ...] = ()  #: what could not be read, and why
+    first_faulty_operator: str | None = None  #: in a dump of operators: its inputs agree, and an output does not
 
     @property
     def passed(self) -> bool:
+        """The verdict, which is also its truth value."""
         return bool(self.tensors) and not (self.only_a or self.only_b or self.errors) and all(self.tensors.values())
 
     @property
     def first_divergence(self) -> str | None:
+        """The name of the first tensor that differs, or None."""
         return next((name for name, diff in self.tensors.items() if not diff), None)
 
     @property
     def first_nan(self) -> str | None:
+        """The name of the first tensor with a NaN on either side, or None."""
         return next((name for name, diff in self.tensors.items() if any(diff.nan)), None)
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
-        return "\n".join(self.lines())
+        return "\n".join(self._lines())
 
-    def lines(self) -> list[str]:
+    def _lines(self) -> list[str]:
         lines = [f"unreadable: {error}" for error in self.errors]
         lines += [f"only in {side}: {name}" for side, names in zip("AB", (self.only_a, self.only_b)) for name in names]
         failed, count = sum(not diff for diff in self.tensors.values()), len(self.tensors)
@@ -54,7 +57,7 @@ class RunDiff:
         if summarised := sum(ONLY_STATISTICS in diff.diagnosis for diff in self.tensors.values()):
             lines.append(f"{ONLY_STATISTICS} for {summarised} of them")
         if (name := self.first_divergence) is not None:
-            lines += [f"first to diverge: {name}", *(f"  {line}" for line in self.tensors[name].lines())]
+            lines += [f"first to diverge: {name}", *(f"  {line}" for line in self.tensors[name]._lines())]
         if self.first_faulty_operator is not None:
             lines.append(f"first operator whose inputs agree and whose output does not: {self.first_faulty_operator}")
         if (name := self.first_nan) is not None:

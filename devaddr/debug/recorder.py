@@ -53,8 +53,10 @@ class NotRecordedError(Error, KeyError):
 class Recorder:
     """Keeps each tensor as it is when `record` is called: in `directory`, or else its latest value in memory.
 
-    `names` are globs or compiled regular expressions, and `steps` is a collection of step numbers or a
-    function of one. Files are written in the background, and a failure is raised by a later call.
+    `names` are globs or compiled regular expressions, and `steps` is a step number, a collection of them or a
+    function of one. `stats_only` keeps `Stats` and no values, `raw` writes the device bytes, and
+    `keep_previous` allows `get(previous=True)`. Files are written in the background, and a failure is raised by
+    a later call. A directory that holds this rank's run already is refused.
     """
 
     def __init__(
@@ -115,7 +117,10 @@ class Recorder:
             return self._step
 
     def get(self, name: str, *, slot: int = 0, graph: int = 0, previous: bool = False) -> Array | Stats:
-        """The latest value or statistics of a tensor; with `previous`, the latest from before this step."""
+        """The latest value or statistics of a tensor; with `previous`, the latest from before this step.
+
+        One that was not recorded is a `KeyError`.
+        """
         if previous and not self._keep_previous:
             raise StateError("previous=True needs Recorder(keep_previous=True)")
         with self._lock:
@@ -129,7 +134,7 @@ class Recorder:
         return values.array() if values else item.stats()
 
     def close(self) -> None:
-        """Wait until everything is written. `get` still works afterwards."""
+        """Wait until everything is written, and raise what failed. `get` still works afterwards."""
         with self._lock:
             self._closed = True
             self._writer.shutdown()

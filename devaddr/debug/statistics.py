@@ -10,7 +10,6 @@ import numpy as np
 
 from devaddr.debug.values import Values, dot
 from devaddr.dtypes import STRING
-from devaddr.layout.pattern import Index
 
 
 @dataclass(frozen=True)
@@ -20,22 +19,22 @@ class Stats:
     Padding counts only in `nonzero_padding`. A figure that is not known, or that has no meaning, is None.
     """
 
-    shape: Index
-    dtype: str
-    format: str
-    device_shape: Index
-    count: int
-    min: float | None = None
-    max: float | None = None
-    mean: float | None = None
-    norm: float | None = None
-    nan: int | None = None
-    inf: int | None = None
-    zeros: int | None = None
-    nonzero_padding: int | None = None
+    shape: tuple[int, ...]  #: the logical shape
+    dtype: str  #: the dtype's name
+    format: str  #: the format's name, with its options
+    device_shape: tuple[int, ...]  #: the shape in memory
+    count: int  #: how many values it has
+    min: float | None = None  #: the least; exact for integers
+    max: float | None = None  #: the greatest; likewise
+    mean: float | None = None  #: summed in float64
+    norm: float | None = None  #: the L2 norm
+    nan: int | None = None  #: how many values are NaN
+    inf: int | None = None  #: how many are infinite
+    zeros: int | None = None  #: how many are zero
+    nonzero_padding: int | None = None  #: how many elements of padding have a bit set
 
     @property
-    def rms(self) -> float | None:
+    def _rms(self) -> float | None:
         return self.norm / math.sqrt(self.count) if self.norm is not None and self.count else None
 
 

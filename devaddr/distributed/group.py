@@ -46,10 +46,12 @@ class ProcessGroup:
 
     @property
     def rank(self) -> int:
+        """This process's number in the group, from 0."""
         return self._engine.rank
 
     @property
     def size(self) -> int:
+        """How many ranks the group has."""
         return self._engine.size
 
     @property
@@ -159,9 +161,9 @@ class ProcessGroup:
                 yield block
             finally:
                 del self._blocks[me]
-            block.follow(self._issue(block.calls, stream)._op if block.calls else None)
+            block._follow(self._issue(block._calls, stream)._op if block._calls else None)
         except BaseException:
-            block.cancel()
+            block._cancel()
             raise
 
     def split(self, color: int | None, key: int = 0) -> ProcessGroup | None:
@@ -222,11 +224,11 @@ class ProcessGroup:
     def _call(self, call: Call, stream: object) -> Task[None]:
         if (block := self._blocks.get(threading.get_ident())) is None:
             return self._issue([call], stream)
-        self._joined(block, stream).calls.append(call)
+        self._joined(block, stream)._calls.append(call)
         return block
 
     def _joined(self, block: _Block, stream: object) -> _Block:
-        if stream is not None and stream is not block.stream:
+        if stream is not None and stream is not block._stream:
             raise ArgumentError("the calls of a block run on one stream; pass it as grouped(stream=...)")
         return block
 
@@ -258,14 +260,14 @@ class ProcessGroup:
 class _Block(Task[None]):
     """The task of a `grouped()` block, which exists before the operation that it stands for."""
 
-    __slots__ = ("_thread", "calls", "stream")
+    __slots__ = ("_calls", "_stream", "_thread")
 
     def __init__(self, stream: object) -> None:
         super().__init__(Op(), Outcome(), _callbacks)
         self._op.enter()
         self._thread: int | None = threading.get_ident()
-        self.calls: list[Call] = []
-        self.stream = stream
+        self._calls: list[Call] = []
+        self._stream = stream
 
     def wait(self, timeout: float | None = None) -> None:
         self._refuse_within()
@@ -279,8 +281,8 @@ class _Block(Task[None]):
         if self._thread == threading.get_ident():
             raise StateError(_TOO_EARLY)
 
-    def follow(self, issued: Op | None) -> None:
-        self._thread, self.calls, own = None, [], self._op
+    def _follow(self, issued: Op | None) -> None:
+        self._thread, self._calls, own = None, [], self._op
         with LOCK:
             if issued and _waits_for(issued, own):  # through `Stream.wait`; failing the task lets that go
                 failure: Failure | None = Failure(StateError(_TOO_EARLY))
@@ -292,8 +294,8 @@ class _Block(Task[None]):
                 failure = issued.failure if issued else None
         own.finish(failure)
 
-    def cancel(self) -> None:
-        self._thread, self.calls = None, []
+    def _cancel(self) -> None:
+        self._thread, self._calls = None, []
         failure = Failure(StateError("the grouped() block raised, so none of its calls was issued"))
         failure.report()
         self._op.finish(failure)

@@ -33,7 +33,10 @@ def simd_level() -> str:
 
 
 def set_num_threads(n: int) -> None:
-    """Set how many threads the host engine may use for one transfer, the calling one included."""
+    """Set how many threads the host engine may use for one transfer, the calling one included.
+
+    The default is `DEVADDR_NUM_THREADS`, else the usable cores, up to 16. The bytes do not depend on it.
+    """
     if not hasattr(n, "__index__") or not 1 <= operator.index(n) <= _MOST_THREADS:
         raise ArgumentError(f"the number of threads must be an integer from 1 to {_MOST_THREADS}, not {n!r}")
     _core.set_num_threads(operator.index(n))

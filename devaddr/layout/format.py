@@ -10,13 +10,14 @@ from typing import Any, SupportsIndex, TypeAlias
 
 from devaddr import dtypes
 from devaddr.dtypes import DType, DTypeLike
-from devaddr.errors import FormatError, ShapeError
+from devaddr.errors import FormatError, ShapeError, check_version
 from devaddr.layout import catalogue
 from devaddr.layout.pattern import Digit, Index, Round, parse
 
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 MAX_RANK = 32
+_PICKLE_VERSION = 1
 _CUBE = 16  # the block of output channels in grouped weights
 
 
@@ -46,22 +47,29 @@ class Format:
 
     @property
     def name(self) -> str:
+        """As the catalogue spells it, without the options."""
         return self._definition.name
 
     @property
     def groups(self) -> int:
+        """The group count of a convolution weight."""
         return self._groups
 
     @property
     def c0(self) -> int | None:
+        """The channel block, or None if it follows the dtype."""
         return self._c0
 
     @property
     def axes(self) -> str | None:
+        """The axes that a shape of lower rank holds, or None if it starts at C."""
         return self._axes
 
     def device_shape(self, shape: ShapeLike, dtype: DTypeLike) -> tuple[int, ...]:
-        """The shape that lies in memory for a tensor of logical `shape`, padding included."""
+        """The shape that lies in memory for a tensor of logical `shape`, padding included.
+
+        A shape that this format cannot hold is a `FormatError`.
+        """
         return rounds(self, as_shape(shape), dtypes.resolve(dtype))[-1].result
 
     def _options(self) -> dict[str, Any]:
@@ -86,8 +94,13 @@ class Format:
         options = ", ".join(f"{key}={value}" for key, value in self._options().items())
         return f"{self.name}({options})" if options else self.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return from_record, (to_record(self),)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _PICKLE_VERSION, **to_record(self)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        check_version("the pickle", state.get("version"), _PICKLE_VERSION)
+        stored = from_record(state)
+        self._set(stored._definition, stored._groups, stored._c0, stored._axes)
 
 
 FormatLike: TypeAlias = Format | str
@@ -108,10 +121,7 @@ def to_record(format: Format) -> dict[str, Any]:
 
 
 def from_record(record: Mapping[str, Any]) -> Format:
-    """The inverse of `to_record`. The stored pattern wins over what the name means here.
-
-    Pickles name this function, so it must stay importable from this module.
-    """
+    """The inverse of `to_record`. The stored pattern wins over what the name means here."""
     name, pattern = record.get("name"), record.get("pattern")
     if not isinstance(name, str) or not isinstance(pattern, str):
         raise FormatError(f"a stored format needs a name and a pattern, got {dict(record)!r}")

@@ -41,7 +41,7 @@ class MemoryStats(NamedTuple):
 
 
 class Device:
-    """A place where addresses live. There is one object for each: get it from `device()`."""
+    """A place where addresses live. Get it from `device()`. It prints as its name, and compares equal to it."""
 
     def __init__(self, name: str, backend: Backend) -> None:
         self._name, self._backend, self._description = name, backend, str(backend.description)
@@ -88,6 +88,7 @@ class Device:
             raise failures[0]  # a marker fails only if the device has
 
     def memory_stats(self) -> MemoryStats:
+        """What this device's addresses and caches hold now. It does not wait for pending work."""
         with LOCK:
             memory, offloaded = self._memory, self._residency.offloaded
             pinned = sum(pool.reserved for pool in (self._staging, self._host, self._residency.host)) * self._pins

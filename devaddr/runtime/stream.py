@@ -55,11 +55,12 @@ class Stream:
 
     @property
     def device(self) -> Device:
+        """The device that its operations run on."""
         return self._device
 
     @property
     def handle(self) -> Any:
-        """The backend's own queue: a `CUstream` as an int on CUDA, None on the CPU."""
+        """The backend's own queue: a `CUstream` as an int, a `pyopencl.CommandQueue`, or None on the CPU."""
         return self._queue
 
     def record(self) -> Task[None]:

@@ -83,6 +83,7 @@ class Task(Generic[T]):
         fn(self)
 
     def __await__(self) -> Generator[Any, None, T]:
+        """`wait()` for asyncio. Cancelling leaves the task running."""
         import asyncio
         import contextlib
 

@@ -53,7 +53,10 @@ def _nvtx() -> Any:
 
 @contextlib.contextmanager
 def trace(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Record every allocation, copy and kernel that ends within the block, and write them to `path`."""
+    """Record every allocation, copy and kernel that ends within the block, and write them to `path`.
+
+    The file is JSON that Perfetto opens. Times are as the host saw them.
+    """
     import json
 
     entries: list[_Entry] = []

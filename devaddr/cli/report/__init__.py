@@ -58,7 +58,7 @@ def of_diff(a: str, b: str, pairing: Pairing, result: RunDiff) -> str:
     points = [Point(name, diff.relative_l2, not diff) for name, diff in tensors.items()]
     verdict = "The runs agree" if result else "The runs differ" if tensors else "Nothing was compared"
     plot = "Relative L2 error"
-    return _page(verdict, bool(result), f"A: {a}   B: {b}", result.lines(), plot, points, rows, cards)
+    return _page(verdict, bool(result), f"A: {a}   B: {b}", result._lines(), plot, points, rows, cards)
 
 
 def of_run(path: str, items: Mapping[str, Item], results: Mapping[str, Stats], notes: Sequence[str]) -> str:
@@ -68,7 +68,7 @@ def of_run(path: str, items: Mapping[str, Item], results: Mapping[str, Stats], n
     rows = {
         name: {key: value for key, value in vars(stats).items() if key != "count"} for name, stats in results.items()
     }
-    points = [Point(name, stats.rms, suspect[name]) for name, stats in results.items()]
+    points = [Point(name, stats._rms, suspect[name]) for name, stats in results.items()]
     verdict = f"{len(results)} tensor{'s' * (len(results) != 1)}"
     return _page(verdict, not any(suspect.values()), path, notes, "Root mean square", points, rows, cards)
 
@@ -88,7 +88,7 @@ def _diff_card(first: Item, second: Item, diff: Diff) -> str:
             figures.append(plots.histogram("Absolute error", errors))
             where = pictures.heat_map(pictures.error_blocks(a, b), a.shape)
             figures.append(plots.heat_map("Where the error lies", where, a.shape))
-    return _lines(diff.lines()) + f'<div class="figures">{"".join(figures)}</div>'
+    return _lines(diff._lines()) + f'<div class="figures">{"".join(figures)}</div>'
 
 
 def _stats_card(values: Values | None, stats: Stats) -> str:

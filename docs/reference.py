@@ -1,0 +1,197 @@
+"""Write docs/api.md from the docstrings, and tests/public.txt, which pins the public surface.
+
+Run it after a change to either: `python docs/reference.py`. A line that leaves public.txt breaks a promise.
+"""
+
+import argparse
+import ast
+import contextlib
+import importlib
+import inspect
+import io
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import devaddr
+from devaddr import cli
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE, PIN = ROOT / "docs/api.md", ROOT / "tests/public.txt"
+MODULES = ("devaddr", "devaddr.debug", "devaddr.distributed", "devaddr.backends", "devaddr.testing")
+CONSTRUCTED = ("DeviceAddress", "Format", "Recorder", "Backend", "Position")  # the other classes are only handed out
+PLAN = ("src", "dst", "copies", "zeros", "compiled")  # all that a backend may use of one
+PROTOCOLS = re.compile(r"__(array|await|bool|cuda_array_interface|dlpack|dlpack_device|enter|exit)__")
+
+INTRODUCTION = """# API reference
+
+<!-- Written by docs/reference.py from the docstrings. -->
+
+**What this page names is public, and later releases keep it working.** So are the [commands](cli.md), the \
+[environment variables](guide.md#environment-variables) and the [stored formats](files.md).
+
+Every other module is private, with or without an underscore: import nothing from `devaddr.runtime` or \
+`devaddr.debug.recorder`, say. So are the wording of messages and `repr`, and the constructor of a class that is \
+shown without one. Only `backends.Backend` is meant to be subclassed. Records may gain fields, so read them by name.
+
+| Argument | Takes |
+|---|---|
+| `shape` | a sequence of integers, or one integer |
+| `dtype` | a [name](dtypes.md), or a dtype of NumPy, ml_dtypes or PyTorch |
+| `format`, `host_format` | a [name](formats.md) or a `Format` |
+| `device` | a name such as `"cuda:1"`, a `Device`, or None for the default |
+| `stream` | a `Stream`, [another library's stream](memory.md#foreign-streams), or None for the default |
+| `overflow` | a [policy](dtypes.md#overflow) |
+| `timeout` | seconds |
+"""
+
+
+def exports(module):
+    """Its public names and their values: the classes, the functions, and the errors last."""
+    package = importlib.import_module(module)
+    found = [(name, getattr(package, name)) for name in package.__all__ if f"{module}.{name}" not in MODULES]
+    return sorted(found, key=lambda item: (is_error(item[1]), not inspect.isclass(item[1]), item[0] != "DeviceAddress"))
+
+
+def is_error(value):
+    return inspect.isclass(value) and issubclass(value, BaseException)
+
+
+def members(cls):
+    fields = [*getattr(cls, "__annotations__", ()), *vars(cls)]
+    names = [name for name in dict.fromkeys(fields) if not name.startswith("_") or PROTOCOLS.fullmatch(name)]
+    return [name for name in names if name in PLAN or cls.__name__ != "Plan"]
+
+
+def signature(value):
+    """Without the annotations, whose aliases are private; empty for what users do not call."""
+    if not callable(value) or (inspect.isclass(value) and value.__name__ not in CONSTRUCTED):
+        return ""
+    parameters = inspect.signature(value).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"]))
+
+
+def definition(module, name):
+    """The statement that defines a name, behind any imports, and the lines of its file."""
+    source = inspect.getsource(importlib.import_module(module))
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
+            return definition(node.module, name)
+    return next(node for node in tree.body if defined_by(node) == name), source.splitlines()
+
+
+def defined_by(node):
+    match node:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.AnnAssign(ast.Name(name)) | ast.Assign([ast.Name(name)]):
+            return name
+
+
+def words(node, lines):
+    """The docstring; or for a variable, the `#:` comment beside or above it."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return re.sub(r"(?<=\S)\n(?=\S)", " ", ast.get_docstring(node) or "")
+    above = lines[node.lineno - 2].strip()
+    return lines[node.lineno - 1].partition("#: ")[2] or (above[3:] if above.startswith("#: ") else "")
+
+
+def heading(name, value, node):
+    returns = ast.unparse(node.returns) if getattr(node, "returns", None) else "None"
+    returns = re.sub(r"\bArray\b", "ndarray", returns.replace("[Any]", ""))
+    shown = signature(value) and not re.search(r"^(None|Any|Self|T|object)$|Iterator|Generator|Context", returns)
+    return f"`{name}{signature(value)}{f' -> {returns}' if shown else ''}`"
+
+
+def title(name, value):
+    return f"class {name}" if inspect.isclass(value) else name
+
+
+def section(module, name, value):
+    node, lines = definition(module, name)
+    yield f"\n### {title(name, value)}\n"
+    if signature(value):
+        yield heading(name, value, node) + "\n"
+    yield words(node, lines)
+    if not inspect.isclass(value):
+        return
+    inner = {defined_by(each): each for each in node.body if defined_by(each) in members(value)}
+    described = {member: words(each, lines) for member, each in inner.items()}
+    fields = [member for member in inner if not callable(getattr(value, member, None))]
+    if fields:
+        yield "\n| Attribute | Meaning |\n|---|---|"
+        yield from (f"| `{field}` | {' '.join(described[field].split())} |" for field in fields)
+    for method in inner:
+        if method not in fields and (described[method] or not method.startswith("_")):
+            yield f"\n**{heading(f'{name}.{method}', getattr(value, method), inner[method])}**\n\n{described[method]}"
+
+
+def page():
+    parts = [INTRODUCTION.rstrip()]
+    for module in MODULES:
+        titles = {name: title(name, value) for name, value in exports(module) if not is_error(value)}
+        links = (f"[`{name}`](#{text.lower().replace(' ', '-')})" for name, text in titles.items())
+        parts += [f"\n## {module}\n", ", ".join(links)]
+        errors = []
+        for name, value in exports(module):
+            if is_error(value):
+                errors.append(f"| `{name}` | {', '.join(f'`{base}`' for base in bases(value))} | {value.__doc__} |")
+            else:
+                parts += section(module, name, value)
+        if errors:
+            parts += [f"\n### Errors of {module}\n", "| Name | Derives from | Meaning |\n|---|---|---|", *errors]
+    return "\n".join(parts) + "\n"
+
+
+def bases(error):
+    return [base.__name__ for base in error.__bases__]
+
+
+def python_surface():
+    for module in MODULES:
+        for name, value in exports(module):
+            yield f"{module}.{name}" + (f"({', '.join(bases(value))})" if is_error(value) else signature(value))
+            for member in sorted(members(value)) if inspect.isclass(value) else ():
+                required = " required" * (member in getattr(value, "__abstractmethods__", ()))
+                yield f"{module}.{name}.{member}{signature(getattr(value, member, None))}{required}"
+
+
+def command_surface():
+    for name, command in cli.COMMANDS.items():
+        parser = argparse.ArgumentParser(add_help=False)
+        cli.configure(parser, command)
+        for action in parser._actions:
+            values = f" {'|'.join(action.choices)}" if action.choices else "" if action.nargs == 0 else " VALUE"
+            yield f"devaddr {name} " + (
+                "/".join(action.option_strings) + values if action.option_strings else action.dest
+            )
+
+
+def json_surface():
+    """The keys that each command prints, and those of a row of its table."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(devaddr.DeviceAddress((1,), "int8", device="cpu").dump(f"{folder}/x"))
+        commands = {"formats": ["ND", "--shape=1"], "convert": [path, path], "inspect": [path], "diff": [path, path]}
+        for name, arguments in {"info": [], "demo": ["--device=cpu"], **commands}.items():
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                cli.main([name, *arguments, "--json"])
+            result = json.loads(output.getvalue())
+            for key, value in result.items():
+                rows = value if key in ("tensors", "formats") else [None]
+                yield from (
+                    f"devaddr {name} --json: {key}" + (f"[].{each}" if each else "") for each in rows[0] or [""]
+                )
+
+
+def variables():
+    sources = (path.read_text() for path in Path(devaddr.__file__).parent.rglob("*.py"))
+    return sorted({name for text in sources for name in re.findall(r"environ\W+(?:get\W+)?(DEVADDR_\w+)", text)})
+
+
+def pin():
+    return "".join(f"{line}\n" for line in (*python_surface(), *command_surface(), *json_surface(), *variables()))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
+    PIN.write_text(pin())
