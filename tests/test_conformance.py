@@ -120,17 +120,15 @@ class Pinning(Toy):
     """Raises `OSError` where `MemoryError` is due."""
 
     def allocate_pinned(self, nbytes):
-        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
-
-    def free_pinned(self, memory):
-        pass
+        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8), lambda: None
 
 
 class PinnedLeak(Pinning):
     kept = ()
 
-    def free_pinned(self, memory):
-        self.kept += (memory,)
+    def allocate_pinned(self, nbytes):
+        self.kept += (super().allocate_pinned(nbytes),)
+        return self.kept[-1]
 
 
 class Converting(Toy):
@@ -144,9 +142,6 @@ class Converting(Toy):
 
     def zero(self, *arguments):
         super().zero(*arguments)
-
-    def converts(self):
-        return True
 
     def convert(self, queue, plan, dst, src, saturate, flag):
         def kernel():
@@ -190,7 +185,7 @@ def test_the_command_passes_a_backend_that_converts(capsys):
     assert cli.main(["conformance", "sound:1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     absent = [result["name"] for result in report["results"] if result["status"] != "kept"]
-    assert report["conforms"] and absent == ["pinned", "peers", "host_view", "pointers", "foreign_queues"]
+    assert report["conforms"] and absent == ["pinned", "peers", "pointers", "foreign_queues"]
 
 
 @pytest.mark.parametrize(

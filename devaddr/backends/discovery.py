@@ -20,7 +20,7 @@ GROUP = "devaddr.backends"
 BUILT_IN = ("cpu", "cuda", "opencl")
 
 _KIND = re.compile("[a-z][a-z0-9_]*")
-_ALL_OR_NONE = (("create_queue", "record", "synchronize"), ("allocate_pinned", "free_pinned"), ("converts", "convert"))
+_FOR_QUEUES = {"create_queue", "record", "synchronize"}  # all or none
 _registered: dict[str, type[Backend]] = {}
 _malformed: set[str] = set()  # the names of packages
 
@@ -55,12 +55,8 @@ def _check(backend: object) -> None:
         raise DeviceError(f"{name} needs protocol {version}, but this devaddr has {PROTOCOL}; upgrade devaddr")
     if not isinstance(backend.formats, Mapping):
         raise ArgumentError(f"{name}.formats must be a dict of names and patterns, not {backend.formats!r}")
-    missing = set(backend.__abstractmethods__)
-    for group in _ALL_OR_NONE:
-        absent = {method for method in group if getattr(backend, method) is getattr(Backend, method)}
-        if len(absent) < len(group):
-            missing |= absent
-    if missing:
+    absent = {method for method in _FOR_QUEUES if getattr(backend, method) is getattr(Backend, method)}
+    if missing := backend.__abstractmethods__ | (absent if absent < _FOR_QUEUES else set()):
         raise ArgumentError(f"{name} does not define {', '.join(sorted(missing))}")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
@@ -23,12 +23,18 @@ Buffer: TypeAlias = Any
 Queue: TypeAlias = Any
 Event: TypeAlias = Any
 
+HOST = 1  # the `dlpack_type` of the host's own memory
+
 
 class Position(NamedTuple):
     """A byte of device memory. Not every device has pointers, so nothing above adds to a buffer."""
 
     buffer: Buffer
     offset: int
+
+
+# (queue, plan, dst, src, saturate, flag)
+Convert: TypeAlias = Callable[[Queue, "Plan", Position | None, Position, bool, Position | None], None]
 
 
 class Backend(ABC):
@@ -43,12 +49,14 @@ class Backend(ABC):
     protocol: ClassVar[int]
     #: Formats that come with the backend: names, and patterns as for `register_format`.
     formats: ClassVar[Mapping[str, str]] = {}
-    #: The device's type in DLPack, if its pointers can be exchanged.
+    #: The device's type in DLPack, if its pointers can be exchanged. With 1, the host works on them in place.
     dlpack_type: ClassVar[int | None] = None
     #: What `devaddr info` prints.
     description: str = ""
     #: The most bytes that one buffer could ever have, if known. A larger request spills nothing.
     capacity: int | None = None
+    #: A method that runs any plan within the device, as docs/backends.md says. Without one, the host converts.
+    convert: Convert | None = None
 
     @classmethod
     @abstractmethod
@@ -106,12 +114,9 @@ class Backend(ABC):
 
     # Optional: faster copies.
 
-    def allocate_pinned(self, nbytes: int) -> Array | None:
-        """Host memory that the device copies to and from fastest, aligned to a page. Raises `MemoryError`."""
+    def allocate_pinned(self, nbytes: int) -> tuple[Array, Callable[[], object]] | None:
+        """Host memory that copies fastest, aligned to 64 bytes, and the call that frees it. Raises `MemoryError`."""
         return None
-
-    def free_pinned(self, memory: Array) -> None:
-        raise NotImplementedError
 
     def is_pinned(self, pointer: int, nbytes: int) -> bool:
         """Whether this range of host memory is pinned, by whichever library. If not, it is staged."""
@@ -120,26 +125,6 @@ class Backend(ABC):
     def reaches(self, other: Backend) -> bool:
         """Whether `copy` can read the memory of `other`, and `wait` can take its events."""
         return other is self
-
-    def host_view(self, buffer: Buffer) -> Array | None:
-        """The buffer's bytes, if the host can read and write them in place at full speed."""
-        return None
-
-    # Optional: conversion on the device.
-
-    def converts(self) -> bool:
-        """Whether `convert` works, for every plan. If not, the host engine converts."""
-        return False
-
-    def convert(
-        self, queue: Queue, plan: Plan, dst: Position | None, src: Position, saturate: bool, flag: Position | None
-    ) -> None:
-        """Clear `plan.zeros`, then cast `plan.copies`, within this device. With no `dst`, write neither.
-
-        If a value overflows, store a nonzero 32-bit word at `flag`, where one is given. Of a plan, only
-        `src`, `dst`, `copies`, `zeros` and `compiled` are public; docs/backends.md describes them.
-        """
-        raise NotImplementedError
 
     # Optional: sharing with other libraries.
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from devaddr import dtypes, engine
-from devaddr.backends.protocol import Backend, Buffer, Position, Queue
+from devaddr.backends.protocol import HOST, Backend, Buffer, Position, Queue
 from devaddr.dtypes import Array, DTypeLike
 from devaddr.engine.memory import bytes_at, map_pages
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, OutOfMemoryError
@@ -50,7 +50,7 @@ class Device:
         self._staging = Allocator(f"{name} staging", self._grant_host, backend.synchronize_all)
         self._host = Allocator(f"{name} pinned", self._grant_host, backend.synchronize_all)
         self._residency = Residency(self, Allocator(f"{name} offload", self._grant_host, backend.synchronize_all))
-        self._shares_host = False  # whether its memory is the host's
+        self._shares_host = backend.dlpack_type == HOST
         self._staging.ceiling = STAGING_LIMIT
         self._pins = type(backend).allocate_pinned is not Backend.allocate_pinned
         self._has_pointers = type(backend).pointer is not Backend.pointer
@@ -197,19 +197,17 @@ class Device:
         return Foreign(HostMemory(engine.pointer(pages)), None, pages, None)
 
     def _memory_of(self, buffer: Buffer) -> HostMemory | DeviceMemory:
-        view = self._backend.host_view(buffer)
-        self._shares_host = view is not None
-        return DeviceMemory(self, Position(buffer, 0)) if view is None else HostMemory(engine.pointer(view))
+        if self._shares_host:
+            return HostMemory(self._backend.pointer(buffer) or 0)
+        return DeviceMemory(self, Position(buffer, 0))
 
     def _grant(self, nbytes: int) -> Grant:
         buffer = self._backend.allocate(nbytes)
         return Grant(self._memory_of(buffer), buffer, partial(self._backend.free, buffer))
 
     def _grant_host(self, nbytes: int) -> Grant:
-        if (pinned := self._backend.allocate_pinned(nbytes)) is None:
-            pages = map_pages(nbytes)
-            return Grant(HostMemory(engine.pointer(pages)), pages, lambda: None)
-        return Grant(HostMemory(engine.pointer(pinned)), pinned, partial(self._backend.free_pinned, pinned))
+        memory, free = self._backend.allocate_pinned(nbytes) or (map_pages(nbytes), lambda: None)
+        return Grant(HostMemory(engine.pointer(memory)), memory, free)
 
 
 def _limit(name: str, value: Any) -> int | None:

@@ -120,6 +120,7 @@ class Work:
             assert isinstance(src, DeviceMemory) and (dst is None or isinstance(dst, DeviceMemory))
             device, to = src.device, dst.position if dst else None
             flag = self._flag(device).position if plan.can_overflow and self.reports_overflow else None
+            assert device._backend.convert
             device._backend.convert(self.queue(device), plan, to, src.position, saturate, flag)
         if span:
             self._end(span, src)

@@ -8,8 +8,9 @@ import itertools
 import numpy as np
 
 from devaddr import dtypes, engine
-from devaddr.backends.protocol import Position, Queue
+from devaddr.backends.protocol import HOST, Convert, Position, Queue
 from devaddr.dtypes import Array, DType
+from devaddr.engine.memory import bytes_at
 from devaddr.layout.format import PLAIN, Format
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.plan import Plan, plan
@@ -35,13 +36,14 @@ _LAYOUTS = (
 
 
 def pinned(rig: Rig) -> None:
-    """Pinned memory is whole pages that copies can use and `free_pinned` gives back; `is_pinned` knows no other."""
+    """Pinned memory is aligned, serves copies and is given back; `is_pinned` knows no other."""
     backend, nbytes = rig.backend, 8192
-    if (memory := backend.allocate_pinned(nbytes)) is None:
+    if (granted := backend.allocate_pinned(nbytes)) is None:
         raise NotOffered("no allocate_pinned")
+    memory, free = granted
     usable = memory.dtype == np.uint8 and (memory.shape, memory.strides) == ((nbytes,), (1,)) and memory.flags.writeable
     require(usable, f"allocate_pinned({nbytes}) is not a writable, contiguous uint8 array of that size")
-    require(engine.pointer(memory) % 4096 == 0, "pinned memory does not start on a page, which direct file I/O needs")
+    require(engine.pointer(memory) % 64 == 0, "pinned memory is not aligned to 64 bytes")
     memory[:] = data = rig.noise(nbytes)
     buffer = rig.allocate(nbytes)
     backend.upload(rig.queue, Position(buffer, 0), memory[:4000])
@@ -51,13 +53,14 @@ def pinned(rig: Rig) -> None:
     if rig.overrides("is_pinned"):
         require(backend.is_pinned(engine.pointer(memory) + 1, nbytes - 1), "is_pinned denies part of a pinned array")
         require(not backend.is_pinned(engine.pointer(data), nbytes), "is_pinned claims an ordinary array")
-    backend.free_pinned(memory)
+    free()
 
     def cycle() -> None:
         with contextlib.suppress(MemoryError):
-            if (memory := backend.allocate_pinned(TOO_LARGE_TO_CACHE)) is not None:
+            if granted := backend.allocate_pinned(TOO_LARGE_TO_CACHE):
+                memory, free = granted
                 memory[::4096] = 1
-                backend.free_pinned(memory)
+                free()
 
     expect_no_leak(f"pinned arrays of {TOO_LARGE_TO_CACHE}", cycle)
     with contextlib.suppress(MemoryError):
@@ -80,16 +83,6 @@ def peers(rig: Rig) -> None:
             rig.expect_write(f"copy from {device}", 5, data, backend.copy, source, data.size)
 
 
-def host_view(rig: Rig) -> None:
-    """`host_view` is the buffer's own memory."""
-    buffer = rig.holding(data := rig.noise(4096))
-    if (view := rig.backend.host_view(buffer)) is None:
-        raise NotOffered("no host_view")
-    same(view[:4096], data, "the view after an upload")
-    view[:4096] = data = rig.noise(4096)
-    same(rig.read(buffer, 4096), data, "a download after a write to the view")
-
-
 def pointers(rig: Rig) -> None:
     """Pointers are aligned to 64 bytes, and `adopt` gives a buffer on the memory that one points to."""
     backend = rig.backend
@@ -99,6 +92,8 @@ def pointers(rig: Rig) -> None:
         raise NotOffered("no pointer")
     for each in (pointer, *(backend.pointer(rig.allocate(nbytes)) for nbytes in (1, 24, 100, 5000))):
         require(type(each) is int and each and each % 64 == 0, f"the pointer {each!r} is not a multiple of 64")
+    if backend.dlpack_type == HOST:
+        same(bytes_at(pointer, data.size), data, "the host's memory at the pointer, after an upload")
     if rig.overrides("adopt") or backend.dlpack_type is not None:
         adopted = backend.adopt(pointer + 100, 1000 + MARGIN)
         require(backend.pointer(adopted) == pointer + 100, "an adopted buffer has another pointer")
@@ -119,10 +114,10 @@ def foreign_queues(rig: Rig) -> None:
 
 def layouts(rig: Rig) -> None:
     """`convert` moves every box of a plan, clears its padding, and writes nothing else."""
-    _need_convert(rig)
+    kernel = _kernel(rig)
 
     def convert(queue: Queue, dst: Position, src: Position, steps: Plan) -> None:
-        rig.backend.convert(queue, steps, dst, src, False, None)
+        kernel(queue, steps, dst, src, False, None)
 
     for shape, name, *formats in _LAYOUTS:
         src, dst = (device_layout(shape, dtypes.resolve(name), format) for format in formats)
@@ -135,7 +130,6 @@ def layouts(rig: Rig) -> None:
 
 def casts(rig: Rig) -> None:
     """`convert` casts to the bits of the host engine, and sets the flag exactly when a value overflows."""
-    _need_convert(rig)
     numbers = [dtype for dtype in dtypes.every() if dtype is not dtypes.STRING]
     pairs = itertools.product(numbers, numbers) if rig.thorough else (map(dtypes.resolve, pair) for pair in _CASTS)
     for source, target in pairs:
@@ -147,22 +141,23 @@ def casts(rig: Rig) -> None:
 
 
 def _cast(rig: Rig, data: Array, src: Layout, dst: Layout) -> None:
-    steps, source = plan(src, dst), Position(rig.holding(data), 0)
+    kernel, steps, source = _kernel(rig), plan(src, dst), Position(rig.holding(data), 0)
     for saturate, writes in ((False, True), (True, True), (False, False)):
         what = f"{src.dtype} to {dst.dtype}" + ", saturating" * saturate + ", with no dst" * (not writes)
         expected, flag = rig.noise(dst.nbytes), Position(rig.holding(np.zeros(8, np.uint8)), 4)
         target = Position(rig.holding(expected), 0) if writes else None
         overflowed = engine.run(steps, expected, data, saturate)
-        rig.backend.convert(rig.queue, steps, target, source, saturate, flag)
+        kernel(rig.queue, steps, target, source, saturate, flag)
         flagged = bool(rig.read(flag.buffer, 8)[4:].any())
         require(flagged == overflowed, f"{what}: the flag is {'set without' if flagged else 'clear despite'} overflow")
         if target:
             same(_one_nan(rig.read(target.buffer, dst.nbytes), dst.dtype), _one_nan(expected, dst.dtype), what)
 
 
-def _need_convert(rig: Rig) -> None:
-    if not rig.backend.converts():
+def _kernel(rig: Rig) -> Convert:
+    if rig.backend.convert is None:
         raise NotOffered("the host converts")
+    return rig.backend.convert
 
 
 def _samples(rig: Rig, dtype: DType) -> Array:

@@ -29,7 +29,7 @@ _STAGES: tuple[tuple[Promise, ...], ...] = (
     (required.copy, required.zero, required.host_arrays),
     (required.queue_order, required.wait, required.threads, required.free),
     (required.large,),
-    (required.out_of_memory, optional.pinned, optional.peers, optional.host_view, optional.pointers),
+    (required.out_of_memory, optional.pinned, optional.peers, optional.pointers),
     (optional.foreign_queues, optional.layouts, optional.casts),
     (addresses.formats, addresses.ordering, addresses.offload, addresses.dumps, addresses.pools),
 )

@@ -26,7 +26,7 @@ def refuse(work: Work, src: Tensor, dtype: DType) -> None:
     """Raise `CastOverflowError` if a value of `src` does not fit `dtype`."""
     shape, own = src.layout.shape, src.layout.dtype
     cast, move = (plan(src.layout, host_layout(shape, Element(to), PLAIN)) for to in (dtype, own))
-    if isinstance(src.memory, DeviceMemory) and src.memory.device._backend.converts():
+    if isinstance(src.memory, DeviceMemory) and src.memory.device._backend.convert:
         work.convert(cast, None, src.memory)
         work.drain()
         if not work.overflowed:

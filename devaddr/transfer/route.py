@@ -220,7 +220,7 @@ def _one_hop(dst: Memory, src: Memory) -> bool:
 
 
 def _converts(memory: Memory) -> bool:
-    return memory.device._backend.converts() if isinstance(memory, DeviceMemory) else type(memory) is HostMemory
+    return bool(memory.device._backend.convert) if isinstance(memory, DeviceMemory) else type(memory) is HostMemory
 
 
 def _needs_staging(end: Tensor, other: Memory) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from devaddr.backends.protocol import Backend, Position, Queue
+from devaddr.backends.protocol import HOST, Backend, Position, Queue
 from devaddr.dtypes import Array
 from devaddr.engine.memory import bytes_at, map_pages
 
@@ -13,7 +13,7 @@ class CpuBackend(Backend):
     protocol = 1
     description = os.uname().machine
     capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    dlpack_type = 1
+    dlpack_type = HOST
 
     @classmethod
     def count(cls) -> int:
@@ -42,9 +42,6 @@ class CpuBackend(Backend):
 
     def adopt(self, pointer: int, nbytes: int) -> Array:
         return bytes_at(pointer, nbytes)
-
-    def host_view(self, buffer: Array) -> Array:
-        return buffer
 
 
 def _range(start: Position, nbytes: int) -> Array:

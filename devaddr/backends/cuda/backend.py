@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devaddr.backends.cuda import driver
 from devaddr.backends.cuda.driver import call, cu
-from devaddr.backends.protocol import Backend, Position
+from devaddr.backends.protocol import Backend, Convert, Position
 from devaddr.dtypes import Array
 from devaddr.engine import pointer as host_pointer
 from devaddr.engine.memory import bytes_at
@@ -201,11 +201,9 @@ class CudaBackend(Backend):
             raise DeviceError(f"stream={stream!r} does not belong to cuda:{self.index}")
         return handle
 
-    def allocate_pinned(self, nbytes: int) -> Array:
-        return bytes_at(int(self._in_context(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE)), nbytes)
-
-    def free_pinned(self, memory: Array) -> None:
-        self._in_context(cu.cuMemFreeHost, host_pointer(memory))
+    def allocate_pinned(self, nbytes: int) -> tuple[Array, Callable[[], object]]:
+        pointer = int(self._in_context(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE))
+        return bytes_at(pointer, nbytes), partial(self._in_context, cu.cuMemFreeHost, pointer)
 
     def is_pinned(self, pointer: int, nbytes: int) -> bool:
         kind, _, available = self._describe(pointer)
@@ -233,21 +231,19 @@ class CudaBackend(Backend):
         return True
 
     @cached_property
-    def _kernels(self) -> Kernels | str:
-        """Or why there are none."""
+    def convert(self) -> Convert | None:  # type: ignore[override]
         from devaddr.backends.cuda import kernels, nvrtc
 
-        return nvrtc.unusable() or kernels.Kernels(self._in_context)
-
-    def converts(self) -> bool:
-        if isinstance(self._kernels, str) and not CudaBackend._warned:
+        if not (reason := nvrtc.unusable()):
+            return partial(_convert, kernels.Kernels(self._in_context))
+        if not CudaBackend._warned:
             CudaBackend._warned = True
-            warn(RuntimeWarning(f"converting on the host, which is slower: {self._kernels}"))
-        return not isinstance(self._kernels, str)
+            warn(RuntimeWarning(f"converting on the host, which is slower: {reason}"))
+        return None
 
-    def convert(
-        self, queue: int, plan: Plan, dst: Position | None, src: Position, saturate: bool, flag: Position | None
-    ) -> None:
-        assert not isinstance(self._kernels, str)
-        to, report = (_address(position) if position else 0 for position in (dst, flag))
-        self._kernels.launch(queue, plan, to, _address(src), saturate, report)
+
+def _convert(
+    kernels: Kernels, queue: int, plan: Plan, dst: Position | None, src: Position, saturate: bool, flag: Position | None
+) -> None:
+    to, report = (_address(position) if position else 0 for position in (dst, flag))
+    kernels.launch(queue, plan, to, _address(src), saturate, report)

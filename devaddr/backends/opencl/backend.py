@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
+import math
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -20,7 +20,6 @@ from devaddr.errors import ArgumentError, DeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from devaddr.dtypes import Array
-    from devaddr.layout.plan import Plan
 
 
 class Event(NamedTuple):
@@ -42,12 +41,12 @@ class OpenCLBackend(Backend):
         self._largest = self.capacity = int(device.max_mem_alloc_size)
         self.description = f"{device.name.strip()}, {device.global_mem_size / 2**30:.1f} GiB ({device.platform.name})"
         has_long = device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions.split()
-        self._converts = bool(device.compiler_available and device.endian_little and has_long)
+        if device.compiler_available and device.endian_little and has_long:
+            self.convert = Kernel().launch
         self._lock = threading.RLock()
         self._upkeep: cl.CommandQueue | None = None
-        self._kernel = Kernel()
         self._copies: deque[cl.Event] = deque()
-        self._pinned: dict[int, tuple[int, cl.MemoryMap]] = {}  # pointer -> size and mapping
+        self._pinned: dict[int, int] = {}  # sizes, by pointer
 
     @property
     def _own_queue(self) -> cl.CommandQueue:
@@ -99,7 +98,7 @@ class OpenCLBackend(Backend):
 
     @checked()
     def zero(self, queue: cl.CommandQueue, dst: Position, nbytes: int) -> None:
-        width = np.gcd.reduce([dst.offset, nbytes, 16])  # the pattern must divide both
+        width = math.gcd(dst.offset, nbytes, 16)  # the pattern must divide both
         cl.enqueue_fill_buffer(queue, dst.buffer, np.zeros(width, np.uint8), dst.offset, nbytes)
 
     @checked()
@@ -121,37 +120,22 @@ class OpenCLBackend(Backend):
             event.marker.wait()
 
     @checked()
-    def allocate_pinned(self, nbytes: int) -> Array:
+    def allocate_pinned(self, nbytes: int) -> tuple[Array, Callable[[], object]]:
         """OpenCL has no call for it, but drivers pin a mapped buffer of this kind."""
-        buffer = self._buffer(nbytes + mmap.PAGESIZE, cl.mem_flags.ALLOC_HOST_PTR)
+        buffer = self._buffer(nbytes, cl.mem_flags.ALLOC_HOST_PTR)
         access = cl.map_flags.READ | cl.map_flags.WRITE
-        mapped, _ = cl.enqueue_map_buffer(self._own_queue, buffer, access, 0, (buffer.size,), np.uint8)
-        memory: Array = mapped[-host_pointer(mapped) % mmap.PAGESIZE :][:nbytes]
-        self._pinned[host_pointer(memory)] = nbytes, mapped.base
-        return memory
+        memory, _ = cl.enqueue_map_buffer(self._own_queue, buffer, access, 0, (nbytes,), np.uint8)
+        self._pinned[host_pointer(memory)] = nbytes
 
-    @checked()
-    def free_pinned(self, memory: Array) -> None:
-        _, mapping = self._pinned.pop(host_pointer(memory))
-        mapping.release(self._own_queue).wait()
+        @checked()
+        def free() -> None:
+            del self._pinned[host_pointer(memory)]
+            memory.base.release(self._own_queue).wait()
+
+        return memory, free
 
     def is_pinned(self, pointer: int, nbytes: int) -> bool:
-        return any(0 <= pointer - start <= size - nbytes for start, (size, _) in self._pinned.copy().items())
-
-    def converts(self) -> bool:
-        return self._converts
-
-    @checked()
-    def convert(
-        self,
-        queue: cl.CommandQueue,
-        plan: Plan,
-        dst: Position | None,
-        src: Position,
-        saturate: bool,
-        flag: Position | None,
-    ) -> None:
-        self._kernel.launch(queue, plan, dst, src, saturate, flag)
+        return any(0 <= pointer - start <= size - nbytes for start, size in self._pinned.copy().items())
 
     @checked()
     def adopt_queue(self, stream: object) -> cl.CommandQueue:

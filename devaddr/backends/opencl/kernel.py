@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devaddr.backends.opencl.driver import cl
+from devaddr.backends.opencl.driver import checked, cl
 from devaddr.backends.protocol import Position
 from devaddr.layout.box import Box, Dim
 from devaddr.layout.layout import Element
@@ -35,6 +35,7 @@ class Kernel:
         self._lock = threading.Lock()  # a kernel's arguments are state that all threads share
         self._kernel: cl.Kernel | None = None
 
+    @checked()
     def launch(
         self,
         queue: cl.CommandQueue,
