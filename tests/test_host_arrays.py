@@ -159,3 +159,27 @@ def test_a_tensor_with_no_values_in_memory_is_refused():
     for tensor in (released, torch.ones(2, device="meta"), torch.ones(2).to_sparse()):
         with pytest.raises(devaddr.ArgumentError):
             devaddr.pack(tensor, "ND")
+
+
+def test_a_repeated_pack_is_checked_like_the_first():
+    values, out = np.arange(16, dtype="float32").reshape(2, 2, 2, 2), np.empty((2, 2, 2, 2), "float16")
+    for _ in range(2):
+        for source in (values, values.T, values.astype(">f4"), values.astype("int32")):
+            assert np.array_equal(devaddr.pack(source, "NHWC", out=out), source.transpose(0, 2, 3, 1))
+            assert np.array_equal(devaddr.pack(source, "HWCN", out=out), source.transpose(2, 3, 1, 0))
+            for shape in (source.shape, list(source.shape)):
+                assert np.array_equal(devaddr.unpack(source, "NHWC", shape, out=out), source.transpose(0, 3, 1, 2))
+        with pytest.warns(devaddr.CastOverflowWarning):
+            assert np.isinf(devaddr.pack(values + 1e6, "NHWC", out=out)).all()
+        assert (devaddr.pack(values + 1e6, "NHWC", out=out, overflow="saturate") == 65504).all()
+        devaddr.pack(values, "NHWC", out=out, overflow="raise")
+        with pytest.raises(devaddr.CastOverflowError):
+            devaddr.pack(values + 1e6, "NHWC", out=out, overflow="raise")
+        with pytest.raises(devaddr.DTypeError):
+            devaddr.pack(values, "NHWC", dtype="int8", out=out)
+    out.flags.writeable = False
+    with pytest.raises(devaddr.ArgumentError, match="read-only"):
+        devaddr.pack(values, "NHWC", out=out)
+    large = np.arange(1 << 18, dtype="int32").reshape(1, 64, 64, 64)
+    expected = devaddr.pack(large, "NHWC", out=np.empty_like(large))
+    assert np.array_equal(devaddr.pack(large, "NHWC", out=large), expected)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import TypeAlias
 
 from devaddr import _core, dtypes, engine
-from devaddr.dtypes import Overflow
+from devaddr.dtypes import DType, Overflow
 from devaddr.layout.layout import Layout
 from devaddr.layout.plan import plan
+from devaddr.runtime import trace
 from devaddr.runtime.memory import Tensor
 from devaddr.runtime.storage import Region
 from devaddr.runtime.threads import LOCK
+
+# The program; the distances from source to destination between which the two may overlap; and the cast.
+Conversion: TypeAlias = tuple[_core.Program, int, int, tuple[DType, DType]]
 
 _QUICK = 128 << 10  # bytes that are converted sooner than an operation is entered
 
@@ -36,14 +41,30 @@ def at_once(dst: Region | Tensor, src: Region | Tensor, overflow: Overflow) -> b
             first.unhold()
 
 
+def first_write(dst: Region, src: Tensor) -> bool | None:
+    """`at_once` into a new storage that only the caller knows of, and so at any size."""
+    storage = dst.storage
+    try:
+        storage.hold()
+        with LOCK:
+            to = not trace.recording and dst.idle_pointer(True)
+        if not to:
+            return None
+        overflowed = conversion(src.layout, dst.layout)[0].run(to, src.idle_pointer(False), False)
+        storage.blank = False
+        return overflowed
+    finally:
+        storage.unhold()
+
+
 def _convert(dst: Region | Tensor, src: Region | Tensor, overflow: Overflow) -> bool | None:
     to, source = dst.idle_pointer(True), src.idle_pointer(False)
     if not to or not source:
         return None
-    program, low, high = _program(src.layout, dst.layout)
+    program, low, high, _ = conversion(src.layout, dst.layout)
     return None if low < to - source < high else program.run(to, source, overflow == "saturate")
 
 
 @lru_cache(maxsize=2048)
-def _program(src: Layout, dst: Layout) -> tuple[_core.Program, int, int]:
-    return engine.compiled(plan(src, dst)), *dst.clash(src)
+def conversion(src: Layout, dst: Layout) -> Conversion:
+    return engine.compiled(plan(src, dst)), *dst.clash(src), (src.dtype, dst.dtype)
