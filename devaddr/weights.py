@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from devaddr import dtypes, engine
 from devaddr.address import DeviceAddress
-from devaddr.dtypes import STRING, DTypeLike, Overflow
-from devaddr.errors import ArgumentError, CastOverflowWarning, Error, FileFormatError, warn
+from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
+from devaddr.engine.memory import map_pages
+from devaddr.errors import ArgumentError, CastOverflowWarning, Error, warn
 from devaddr.files import safetensors, shards
 from devaddr.files.atomic import PathLike, replacing
 from devaddr.files.safetensors import Entry
@@ -26,10 +27,14 @@ from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.storage import Region, storages
 from devaddr.transfer.contents import contents_for
 from devaddr.transfer.jobs import Transfer, transfer_silently
+from devaddr.transfer.route import WINDOW
+from devaddr.transfer.shortcut import first_write
 
+T = TypeVar("T")
+_Stored: TypeAlias = dict[str, tuple[Checkpoint, Entry]]
 Choice: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
 
-_READ_WHOLE = 64 << 10  # bytes: less is read sooner than a transfer from a file is set up
+_SMALL = 64 << 10  # bytes: up to here, a second copy costs less than an operation does
 
 
 def load_weights(
@@ -46,60 +51,56 @@ def load_weights(
     the file open, and falls back on it when it is offloaded unchanged.
     """
     target = registry.device(device)
-    files, entries = _open(os.fsdecode(path))
-    layouts = choose_layouts(entries, dtype, format)
-    sizes = {name: stored_size(entries[name], layout) for name, layout in layouts.items()}
+    path = os.fsdecode(path)
+    stored = shards.read_sharded(path, _open) if path.lower().endswith(".json") else _open(path)
+    layouts = _choose_layouts(stored, dtype, format)
+    sizes = {name: stored_size(entry, layouts[name]) for name, (_, entry) in stored.items()}
+    spare = map_pages(WINDOW) if target == "cpu" else np.empty(_SMALL, np.uint8)
     addresses, overflowed = {}, []
-    for (name, entry), storage in zip(entries.items(), storages(target, sizes)):
+    for (name, (file, entry)), storage in zip(stored.items(), storages(target, sizes)):
         contents = contents_for(storage, 0, layouts[name])
         with naming(name):
-            if entry.nbytes and entry.layout.same(layouts[name]) and files[name].may_stay_open:
-                extent = Extent.within(files[name], entry.offset, entry.nbytes, target._residency.disk)
-                copy_entry(contents.live(), extent, entry._replace(offset=0))
+            if entry.nbytes and entry.layout.same(contents.layout) and file.may_stay_open:
+                extent = Extent.within(file, entry.offset, entry.nbytes, target._residency.disk)
+                _load(contents.live(), extent, entry._replace(offset=0), spare[:_SMALL])
                 storage.fall_back_on(extent)
-            elif copy_entry(contents.live(), files[name], entry):
+            elif _load(contents.live(), file, entry, spare):
                 overflowed.append(name)
         addresses[name] = DeviceAddress._of(contents, name)
-    warn_of(overflowed)
+    if overflowed:
+        others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
+        warn(CastOverflowWarning(f"overflow in the cast of tensor {overflowed[0]!r}{others}"))
     return addresses
 
 
-def _open(path: str) -> tuple[dict[str, Checkpoint], dict[str, Entry]]:
-    """Each tensor's file, and its entry there."""
-    index = shards.read_index(path) if path.lower().endswith(".json") else None
-    opened = {shard: Checkpoint(shard) for shard in ([path] if index is None else set(index.values()))}
-    headers = {shard: safetensors.read_header(file.descriptor, shard).entries for shard, file in opened.items()}
-    if index is None:
-        index = dict.fromkeys(headers[path], path)
-    for name, shard in index.items():
-        if name not in headers[shard]:
-            raise FileFormatError(f"{path} puts tensor {name!r} in {shard}, which does not hold it")
-    return {name: opened[shard] for name, shard in index.items()}, {
-        name: headers[shard][name] for name, shard in index.items()
-    }
+def _open(path: str) -> _Stored:
+    file = Checkpoint(path)
+    return {name: (file, entry) for name, entry in safetensors.read_header(file.descriptor, path).entries.items()}
 
 
-def choose_layouts(entries: Mapping[str, Entry], dtype: object, format: object) -> dict[str, Layout]:
+def _choose_layouts(stored: _Stored, dtype: object, format: object) -> dict[str, Layout]:
     """What each tensor is to become. Every choice is checked before any data is read."""
-    dtype = dtype if dtype is None or _is_function(dtype) else dtypes.resolve(dtype)
-    format = format if format is None or _is_function(format) else as_format(format)  # type: ignore[arg-type]
-
-    def chosen(choice: Any, name: str, layout: Layout, kept: object) -> Any:
-        value = choice(name, layout.shape, layout.dtype.numpy) if _is_function(choice) else choice
-        return kept if value is None else value
-
+    dtype_of, format_of = _as_function(dtype, dtypes.resolve), _as_function(format, as_format)
     layouts = {}
-    for name, (layout, _, _) in entries.items():
+    for name, (_, (old, _, _)) in stored.items():
         with naming(name):
-            to = chosen(dtype if layout.dtype.kind == "float" else None, name, layout, layout.dtype)
-            into = chosen(format if layout.dtype is not STRING else None, name, layout, layout.format)
-            layouts[name] = device_layout(layout.shape, dtypes.resolve(to), as_format(into))
-            dtypes.check_cast(layout.dtype, layouts[name].dtype)
+            to = dtype_of(name, old) if old.dtype.kind == "float" else None
+            into = format_of(name, old) if old.dtype is not STRING else None
+            layouts[name] = new = device_layout(old.shape, to or old.dtype, into or old.format)
+            dtypes.check_cast(old.dtype, new.dtype)
     return layouts
 
 
-def _is_function(choice: object) -> bool:
-    return callable(choice) and not isinstance(choice, type)  # numpy.float16 is callable too
+def _as_function(choice: Any, resolve: Callable[[Any], T]) -> Callable[[str, Layout], T | None]:
+    if not callable(choice) or isinstance(choice, type):  # numpy.float16 is callable too
+        constant = None if choice is None else resolve(choice)
+        return lambda name, layout: constant
+
+    def choose(name: str, layout: Layout) -> T | None:
+        chosen = choice(name, layout.shape, layout.dtype.numpy)
+        return None if chosen is None else resolve(chosen)
+
+    return choose
 
 
 @contextlib.contextmanager
@@ -117,20 +118,25 @@ def stored_size(entry: Entry, layout: Layout) -> int:
 
 
 def copy_entry(dst: Region | Tensor, file: File, entry: Entry, overflow: Overflow = "warn") -> bool:
-    """Read one tensor of a file into `dst`, and return whether to warn of overflow."""
-    layout = byte_layout(entry.nbytes) if entry.layout.dtype is STRING else entry.layout
-    source: Memory = FileMemory(file, entry.offset)
-    if 0 < entry.nbytes <= _READ_WHOLE:
-        data = np.empty(entry.nbytes, np.uint8)
-        file.read(entry.offset, data)
-        source = HostMemory(engine.pointer(data), data)
-    return transfer_silently(dst, Tensor(source, layout, clean=True), overflow) is not None
+    """Stream one tensor of a file into `dst`, and return whether to warn of overflow."""
+    return transfer_silently(dst, _tensor(FileMemory(file, entry.offset), entry), overflow) is not None
 
 
-def warn_of(overflowed: list[str]) -> None:
-    if overflowed:
-        others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
-        warn(CastOverflowWarning(f"overflow in the cast of tensor {overflowed[0]!r}{others}"))
+def _load(dst: Region, file: File, entry: Entry, spare: Array) -> bool:
+    """`copy_entry` into a new storage. What fits in `spare` is read sooner than a stream of it is set up.
+
+    The file is read, not mapped: mapping its pages costs as much, and a file that shrank would be fatal.
+    """
+    if not 0 < entry.nbytes <= spare.size:
+        return copy_entry(dst, file, entry)
+    file.read(entry.offset, spare[: entry.nbytes])
+    source = _tensor(HostMemory(engine.pointer(spare), spare), entry)
+    overflowed = first_write(dst, source)
+    return transfer_silently(dst, source, "warn") is not None if overflowed is None else overflowed
+
+
+def _tensor(memory: Memory, entry: Entry) -> Tensor:
+    return Tensor(memory, byte_layout(entry.nbytes) if entry.layout.dtype is STRING else entry.layout, clean=True)
 
 
 def save_weights(path: PathLike, addresses: Mapping[str, DeviceAddress]) -> None:

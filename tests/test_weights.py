@@ -96,6 +96,16 @@ def test_a_tensor_of_several_windows_is_converted_and_outlives_its_file(device, 
     assert_same(loaded["x"].read_bytes(), oracle.image(values, "FRACTAL_NZ"))
 
 
+def test_tensors_of_every_size_are_converted_into_used_memory(device, path):
+    shapes = [(0, 3), (3, 5), (130, 127), (1024, 1024), (7, 1)]  # read whole or streamed, by device
+    arrays = {str(shape): oracle.noise(shape, "float32") for shape in shapes}
+    safetensors.numpy.save_file(arrays, path)
+    for format in ("FRACTAL_NZ", "ND", "FRACTAL_NZ"):
+        for name, address in load_weights(path, device=device, format=format).items():
+            assert_same(address.read_bytes(), oracle.image(arrays[name], format))
+            address.write_bytes(b"\xff" * address.nbytes)
+
+
 def test_loaded_tensors_are_independent(device, path):
     safetensors.numpy.save_file({name: np.full(3, 1, "int8") for name in "abc"}, path)
     loaded = load_weights(path, device=device)
@@ -196,6 +206,10 @@ LIES = [
     ({"x": entry(), "__metadata__": {"a": 1}}, "metadata"),
     (b'{"x":%s,"x":%s}' % ((json.dumps(entry()).encode(),) * 2), "duplicate"),
     (b'{"\xff":1}', "JSON"),
+    (json.dumps({"x": entry()}).encode("utf-16-le"), "JSON"),
+    ({"\ud800": entry()}, "surrogate"),
+    ({"x": entry(), "__metadata__": []}, "metadata"),
+    ({"x": entry("F4", [15])}, "whole bytes"),
     (b'{"x":' + b"[" * 100_000, "JSON"),
     (b"PK", "not a safetensors file"),
     (ours(version=2), "version 2.*upgrade"),

@@ -104,14 +104,11 @@ def _checkpoint(descriptor: int, path: str, hints: Hints) -> list[Found]:
 
 
 def _sharded(path: str, hints: Hints) -> list[Found]:
-    index = shards.read_index(path)
-    held: dict[tuple[str, str], Found] = {}
-    for shard in set(index.values()):
+    def read_shard(shard: str) -> dict[str, Found]:
         with open(shard, "rb", buffering=0) as stream:
-            held |= {(found.place.name, shard): found for found in _checkpoint(stream.fileno(), shard, hints)}
-    if missing := [item for item in index.items() if item not in held]:
-        raise FileFormatError("it puts tensor {!r} in {}, which does not hold it".format(*missing[0]))
-    return [held[item] for item in index.items()]
+            return {found.place.name: found for found in _checkpoint(stream.fileno(), shard, hints)}
+
+    return list(shards.read_sharded(path, read_shard).values())
 
 
 def _operator(descriptor: int, path: str, hints: Hints) -> list[Found]:

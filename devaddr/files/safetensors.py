@@ -6,11 +6,12 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from devaddr import dtypes
-from devaddr.dtypes import STRING
-from devaddr.errors import ArgumentError, Error, FileFormatError
+from devaddr.dtypes import STRING, DType
+from devaddr.errors import ArgumentError, Error, FileFormatError, check_version
 from devaddr.layout.format import MAX_RANK, PLAIN, as_shape
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.record import holds, layout_from_record, layout_to_record
@@ -62,10 +63,12 @@ def _parse(descriptor: int) -> Header:
     length = int.from_bytes(start[:8], "little")
     if start[8:] not in b"{ \t\r\n":
         raise FileFormatError("not a safetensors file: it does not start with a length and a JSON header")
-    if length > min(size - 8, _LONGEST_HEADER):
+    if _LONGEST_HEADER < length <= size - 8:
+        raise FileFormatError(f"the header takes {length} bytes, and safetensors allows {_LONGEST_HEADER}")
+    if length > size - 8:
         raise FileFormatError(f"truncated or corrupt: the header claims {length} bytes, and the file has {size}")
     fields = _json_object(os.pread(descriptor, length, 8), "the header")
-    metadata = fields.pop(_METADATA, None) or {}
+    metadata = {} if (given := fields.pop(_METADATA, None)) is None else given
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise FileFormatError("the metadata does not map strings to strings")
     records = _our_records(metadata.pop(_OURS)) if _OURS in metadata else {}
@@ -97,7 +100,10 @@ def _json_object(text: bytes | str, what: str) -> dict[str, Any]:
         return found
 
     try:
+        text = text.decode() if isinstance(text, bytes) else text  # json would guess, and take UTF-16 too
         value = json.loads(text, object_pairs_hook=without_repeats)
+        if "\\ud" in text.lower():
+            json.dumps(value, ensure_ascii=False).encode()  # which fails on half a surrogate pair
     except (ValueError, RecursionError) as error:
         raise FileFormatError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -107,34 +113,38 @@ def _json_object(text: bytes | str, what: str) -> dict[str, Any]:
 
 def _our_records(text: str) -> dict[str, Any]:
     ours = _json_object(text, "the devaddr metadata")
-    version, records = ours.get("version"), ours.get("tensors")
-    if type(version) is int and version > VERSION:
-        raise FileFormatError(f"it has format version {version}, but this devaddr reads up to {VERSION}; upgrade it")
-    if version != VERSION or not isinstance(records, dict):
-        raise FileFormatError("the devaddr metadata lacks a valid version or its tensors")
+    check_version("the devaddr metadata", ours.get("version"), VERSION)
+    if not isinstance(records := ours.get("tensors"), dict):
+        raise FileFormatError("the devaddr metadata lacks its tensors")
     return records
 
 
-def _sizes(value: object, what: str) -> list[int]:
-    if not isinstance(value, list) or not all(type(size) is int and 0 <= size < 1 << 64 for size in value):
-        raise FileFormatError(f"{what} is {value!r:.80}, not a list of unsigned 64-bit integers")
-    return value
+def _sizes(value: object, what: str) -> tuple[int, ...]:
+    if type(value) is list:
+        for size in value:
+            if type(size) is not int or not 0 <= size < 1 << 64:
+                break
+        else:
+            return tuple(value)
+    raise FileFormatError(f"{what} is {value!r:.80}, not a list of unsigned 64-bit integers")
 
 
 def _entry(field: Any, record: Any, data_start: int) -> Entry:
     if not isinstance(field, dict) or not isinstance(code := field.get("dtype"), str):
         raise FileFormatError("expected an object with a dtype, a shape and data_offsets")
     if code not in _DTYPES:
-        raise FileFormatError(f"dtype {code!r:.40} is not one of {', '.join(_DTYPES)}")
+        raise FileFormatError(f"devaddr does not read dtype {code!r:.40}, only {', '.join(_DTYPES)}")
     shape, offsets = _sizes(field.get("shape"), "shape"), _sizes(field.get("data_offsets"), "data_offsets")
     dtype = dtypes.resolve(_DTYPES[code])
     if len(shape) > 2 * MAX_RANK:
         raise FileFormatError(f"its shape has rank {len(shape)}")
-    nbytes = -(-math.prod(shape) * dtype.itemsize // (2 if dtype.bits == 4 else 1))
+    nbytes, odd = divmod(math.prod(shape) * dtype.itemsize, 2 if dtype.bits == 4 else 1)
+    if odd:
+        raise FileFormatError(f"shape {shape} of {code} does not fill whole bytes")
     if len(offsets) != 2 or offsets[1] - offsets[0] != nbytes:
         raise FileFormatError(f"shape {shape} of {code} takes {nbytes} bytes, but data_offsets is {offsets}")
     if record is None:
-        layout = device_layout(as_shape(shape), dtype, PLAIN)
+        layout = _plain(shape, dtype)
     else:
         layout = layout_from_record(record)
         if _as_stored(layout, nbytes) != (code, shape) or not holds(layout, nbytes):
@@ -143,11 +153,16 @@ def _entry(field: Any, record: Any, data_start: int) -> Entry:
     return Entry(layout, data_start + offsets[0], nbytes)
 
 
-def _as_stored(layout: Layout, nbytes: int) -> tuple[str, list[int]]:
+@lru_cache(maxsize=256)
+def _plain(shape: tuple[int, ...], dtype: DType) -> Layout:
+    return device_layout(as_shape(shape), dtype, PLAIN)
+
+
+def _as_stored(layout: Layout, nbytes: int) -> tuple[str, tuple[int, ...]]:
     """The dtype and shape that other readers see: plain bytes, where safetensors has no such dtype."""
-    shape = list(layout.stored_shape)
+    shape = layout.stored_shape
     if layout.dtype.name not in _CODES or (layout.element.packed and (not shape or shape[-1] % 2)):
-        return "U8", [nbytes]
+        return "U8", (nbytes,)
     return _CODES[layout.dtype.name], shape
 
 

@@ -4,13 +4,27 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from devaddr.errors import FileFormatError
+
+T = TypeVar("T")
 
 _LARGEST = 100_000_000
 
 
-def read_index(path: str) -> dict[str, str]:
+def read_sharded(path: str, read_shard: Callable[[str], Mapping[str, T]]) -> dict[str, T]:
+    """The tensors that the index lists, in its order. `read_shard` gives those of one file, by name."""
+    index = _read_index(path)
+    held = {shard: read_shard(shard) for shard in dict.fromkeys(index.values())}
+    for name, shard in index.items():
+        if name not in held[shard]:
+            raise FileFormatError(f"{path}: it puts tensor {name!r} in {shard}, which does not hold it")
+    return {name: held[shard][name] for name, shard in index.items()}
+
+
+def _read_index(path: str) -> dict[str, str]:
     """The path of each tensor's shard. Shards lie in the index's folder, or below it."""
     try:
         if os.path.getsize(path) > _LARGEST:
