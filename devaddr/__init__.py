@@ -5,15 +5,13 @@ Public are the names in `__all__`, here and in the four packages among them. Eve
 
 import importlib
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # After `pip install .`, a checkout would otherwise hide the installed package and its compiled core.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from devaddr import backends
 from devaddr.address import DeviceAddress
-from devaddr.batch import batch_to_device, batch_to_host
-from devaddr.dumps import load_dump
 from devaddr.engine import set_num_threads
 from devaddr.errors import (
     ArgumentError,
@@ -38,7 +36,11 @@ from devaddr.runtime.stream import Stream
 from devaddr.runtime.task import Task
 from devaddr.runtime.trace import trace
 from devaddr.transfer.packing import pack, unpack
-from devaddr.weights import load_weights, save_weights
+
+if TYPE_CHECKING:
+    from devaddr.batch import batch_to_device, batch_to_host
+    from devaddr.dumps import load_dump
+    from devaddr.weights import load_weights, save_weights
 
 __version__ = "0.1.0"
 
@@ -79,11 +81,23 @@ __all__ = [
     "unpack",
 ]
 
+# What a first transfer does not need is imported on first use.
+_LAZY = {
+    "batch_to_device": "batch",
+    "batch_to_host": "batch",
+    "load_dump": "dumps",
+    "load_weights": "weights",
+    "save_weights": "weights",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("debug", "distributed", "testing"):  # imported on first use
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_LAZY.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _LAZY else module
+    _publish(globals())
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

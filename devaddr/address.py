@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from devaddr import dtypes
 from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
 from devaddr.errors import ArgumentError, DTypeError
-from devaddr.files.atomic import PathLike
 from devaddr.layout.format import Format, FormatLike, ShapeLike, as_format, as_shape
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.runtime import registry
@@ -21,8 +19,13 @@ from devaddr.runtime.loan import borrow, pointer_now
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.storage import Location, Storage
 from devaddr.runtime.task import Task
-from devaddr.transfer import dumping, exchange, host, pickling, strings
+from devaddr.transfer import exchange, host, pickling, strings
 from devaddr.transfer.contents import Contents, contents_for
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from devaddr.files.atomic import PathLike
 
 
 class DeviceAddress:
@@ -295,6 +298,8 @@ class DeviceAddress:
         In a directory, the file is named after the address. It appears whole or not at all, and
         offloaded data stays where it is.
         """
+        from devaddr.transfer import dumping  # slow to import
+
         region, own = self._contents.live(), self._contents.layout
         layout = _layout(own.shape, own.dtype if dtype is None else dtype, own.format)
         dtypes.check_cast(own.dtype, layout.dtype)

@@ -1,5 +1,6 @@
 """Exit and `fork`, with work pending."""
 
+import oracle
 from support import has_pointers, run_script
 
 FORK = """
@@ -138,3 +139,15 @@ def test_many_checkpoints_do_not_use_up_the_descriptors(tmp_path):
         print(sum(np.asarray(weights["w"])[0] for weights in [devaddr.load_weights(path) for _ in range(100)]))
     """
     assert output(script, "cpu") == ["100"]
+
+
+def test_a_first_transfer_imports_nothing_for_files_or_batches():
+    code = """
+        import sys, numpy
+        before = set(sys.modules)
+        import devaddr
+        devaddr.DeviceAddress.from_host([1.0], "float16", "NC1HWC0", device="cpu").sync_device_to_host()
+        slow = "json pathlib logging tempfile asyncio ml_dtypes xxhash devaddr.files devaddr.batch".split()
+        print([name for name in slow if name in set(sys.modules) - before], devaddr.load_weights.__module__)
+    """
+    assert oracle.run_python(code).strip() == "[] devaddr"
