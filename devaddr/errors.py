@@ -56,6 +56,11 @@ def check_version(what: str, version: object, newest: int) -> None:
         raise FileFormatError(f"{what} has format version {version}, but this devaddr reads up to {newest}; upgrade it")
 
 
+def describe(error: Exception) -> str:
+    """Its message for people, with no errno in front."""
+    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+
+
 def warn(warning: Warning) -> None:
     """Issue `warning` at the nearest line that is not ours, however deep the call is."""
     level, frame = 1, sys._getframe()

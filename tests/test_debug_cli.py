@@ -214,6 +214,31 @@ def test_a_table_is_read_after_a_spreadsheet_saved_it(run):
     assert (row["shape"], row["max"], row["min"], row["norm"]) == ([1, 2], 4, None, 5)
 
 
+def test_a_table_names_the_cell_that_is_not_a_number(run):
+    Path("statistic.csv").write_text(TABLE.replace("output,0,", "output,1.0,"))
+    assert run("inspect statistic.csv --json")["tensors"][0]["slot"] == 1
+    for old, new, cause in ((",4,", ',"4,5",', "'max value' has '4,5'"), (",30,", ",1.6E+15,", "'timestamp' has")):
+        Path("statistic.csv").write_text(TABLE.replace(old, new))
+        run("inspect statistic.csv", 2)
+        assert f"line 2: column {cause}" in run.stderr
+
+
+def test_a_line_of_a_map_that_names_nothing_is_reported(run):
+    record("a", {"conv": X, "fc": X})
+    record("b", {"stem": X, "head": -X})
+    Path("map.csv").write_text("conv,stem\nfc,haed")
+    run("diff a b --map map.csv --common")
+    assert "B lacks 'haed'" in run.stderr and "for A" not in run.stderr
+    Path("map.csv").write_text("conv,stem\nfc,head")
+    run("diff a b --map map.csv", 1)
+    assert not run.stderr
+
+
+def test_the_options_of_a_format_may_be_typed_as_in_python(run):
+    (row,) = run("""formats "FRACTAL_Z(groups = 2, C0=8, axes='NC')" --json""")["formats"]
+    assert row["name"] == "FRACTAL_Z(groups=2, c0=8, axes=NC)"
+
+
 def test_a_blocked_dump_takes_its_shape_from_the_user(run):
     name = "Conv2D.conv.0.0.12.output.0.FracZ.float16.npy"
     save(name, oracle.pack(X, "FRACTAL_Z"))

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from devaddr import __version__
 from devaddr.cli import bench, conformance, convert, demo, diff, formats, info, inspect
 from devaddr.cli.output import complain
-from devaddr.errors import ArgumentError, Error
+from devaddr.errors import ArgumentError, Error, describe
 
 COMMANDS = {
     "info": info,
@@ -70,7 +70,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
         return 128 + signal.SIGPIPE
     except (Error, OSError, MemoryError) as error:
-        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
-        complain("error", named or str(error) or "out of memory")
+        complain("error", describe(error) or "out of memory")
         return 2
     return status

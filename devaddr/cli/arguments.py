@@ -41,11 +41,11 @@ def parse_format(text: str) -> Format:
     if opened and not rest.endswith(")"):
         raise FormatError(f"{text!r} does not end with the ')' of its options")
     options: dict[str, Any] = {}
-    for option in rest.removesuffix(")").replace(",", " ").split():
+    for option in re.sub(r"\s*=\s*", "=", rest.removesuffix(")")).replace(",", " ").split():
         key, _, value = option.partition("=")
-        if key not in ("groups", "c0", "axes"):
+        if key.lower() not in ("groups", "c0", "axes"):
             raise FormatError(f"{option!r} is not an option of a format: expected groups=, c0= or axes=")
-        options[key] = int(value) if value.isdecimal() else value
+        options[key.lower()] = int(value) if value.isdecimal() else value.strip("'\"")
     return Format(name.strip(), **options)
 
 

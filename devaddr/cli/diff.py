@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from devaddr.cli import report, sources
+from devaddr.cli import output, report, sources
 from devaddr.cli.output import complain, figure, print_csv, print_json, print_table, printable, progress
 from devaddr.debug.comparison import Diff, check_tolerances
 from devaddr.debug.pairing import RunDiff, compare_runs, pair
+from devaddr.debug.runs import Run
 from devaddr.files.tables import read_pairs
 
 _COLUMNS = ("mismatches", "max_abs", "relative_l2", "cosine", "max_ulps")
@@ -31,9 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_tolerances(rtol=args.rtol, atol=args.atol)
-    report.check_path(args.html)
+    output.check_path("--html", args.html, ".html", ".htm")
     renames = read_pairs(args.map) if args.map else {}
-    pairing = pair(sources.opened(args.a, args, loose=True), sources.opened(args.b, args, loose=True), renames)
+    runs = sources.opened(args.a, args, loose=True), sources.opened(args.b, args, loose=True)
+    _warn_of_unknown(args.map, renames, *runs)
+    pairing = pair(*runs, renames)
     if args.common:
         pairing = pairing._replace(only_a=(), only_b=())
     with progress(sum(a.nbytes for a, _ in pairing.pairs.values())) as bar:
@@ -51,8 +54,19 @@ def run(args: argparse.Namespace) -> int:
     for message in result.errors or ([] if result.tensors else [f"{args.a} and {args.b} have no tensor in common"]):
         complain("error", message)
     if args.html:
-        report.write(args.html, report.of_diff(args.a, args.b, pairing, result))
+        output.write_text(args.html, report.of_diff(args.a, args.b, pairing, result))
     return 2 if result.errors or not result.tensors else 0 if result else 1
+
+
+def _warn_of_unknown(path: str, renames: dict[str, str], a: Run, b: Run) -> None:
+    """Not an error: a map may have a heading, or be meant for a larger run."""
+    for side, run, column in (("A", a, renames), ("B", b, renames.values())):
+        names = {*run.labelled(), *(item.place.name for item in run.items)} if renames else ()
+        if unknown := [name for name in column if name not in names]:
+            others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
+            complain(
+                "warning", f"{path} names {unknown[0]!r}{others} in its column for {side}, which has no such tensor"
+            )
 
 
 def _flat(name: str, diff: Diff) -> dict[str, Any]:

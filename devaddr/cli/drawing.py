@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from devaddr import dtypes
+from devaddr.debug.values import index_of
 from devaddr.dtypes import DType
 from devaddr.layout.format import PLAIN, Format
 from devaddr.layout.layout import Element, Layout, host_layout
@@ -30,14 +31,14 @@ def draw(format: Format, shape: Index, dtype: DType) -> Iterator[str]:
     count = math.prod(outer)
     shown = sorted({*range(min(count, _FIRST_ROWS)), *range(max(count - _LAST_ROWS, 0), count)})
     rows = {row: _positions(*units, row * length, min(length, _COLUMNS)) for row in shown}
-    labels = {row: str([*_index(row, tuple(outer)), ":"]).replace("'", "") for row in shown}
+    labels = {row: str([*index_of(row, tuple(outer)), ":"]).replace("'", "") for row in shown}
     width = max(len(str(position)) for cells in rows.values() for position in cells if position is not None)
     yield f"{format} in memory. A number is an element's position in logical order, and a dot is padding."
     for row, cells in rows.items():
         if row and row - 1 not in rows:
             yield "  ..."
         text = " ".join(("." if position is None else str(position)).rjust(width) for position in cells)
-        real = [_index(position, shape) for position in cells if position is not None]
+        real = [index_of(position, shape) for position in cells if position is not None]
         span = f"   {real[0]}" + (f" to {real[-1]}" if real[1:] else "") if real else ""
         yield f"  {labels[row].ljust(max(map(len, labels.values())))}  {text}{' ...' * (length > _COLUMNS)}{span}"
 
@@ -50,7 +51,3 @@ def _positions(plain: Layout, laid_out: Layout, start: int, count: int) -> list[
             at = box.dst + sum(i * dim.dst for i, dim in zip(index, box.dims))
             cells[at] = box.src + sum(i * dim.src for i, dim in zip(index, box.dims))
     return cells
-
-
-def _index(position: int, shape: Index) -> Index:
-    return tuple(map(int, np.unravel_index(position, shape)))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from devaddr.cli import report, sources
+from devaddr.cli import output, report, sources
 from devaddr.cli.output import complain, figure, print_csv, print_json, print_table, printable, progress
-from devaddr.debug.runs import describe
-from devaddr.errors import Error, FileFormatError
+from devaddr.errors import Error, FileFormatError, describe
 from devaddr.files.found import Place
 
 _COLUMNS = ("dtype", "shape", "format", "device_shape", "min", "max", "mean", "norm", "nan", "inf", "zeros")
@@ -20,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    report.check_path(args.html)
+    output.check_path("--html", args.html, ".html", ".htm")
     source = sources.opened(args.path, args)
     items, errors, results = source.labelled(), source.errors, {}
     if not items and not errors:
@@ -60,5 +59,5 @@ def run(args: argparse.Namespace) -> int:
     for message in errors:
         complain("error", message)
     if args.html:
-        report.write(args.html, report.of_run(args.path, items, results, [*notes, *errors]))
+        output.write_text(args.html, report.of_run(args.path, items, results, [*notes, *errors]))
     return 2 if errors else 0

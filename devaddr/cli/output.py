@@ -1,13 +1,17 @@
-"""What the commands print: plain text on stdout, and progress and complaints on stderr."""
+"""What the commands put out: plain text on stdout, progress and complaints on stderr, and pages in files."""
 
 from __future__ import annotations
 
 import csv
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from devaddr.errors import ArgumentError
+from devaddr.files.atomic import replacing
 
 
 def printable(value: object) -> str:
@@ -58,6 +62,21 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def check_path(option: str, path: str | None, *suffixes: str) -> None:
+    """Refuse a file that `write_text` could not write before the work, which may be long."""
+    if path is None:
+        return
+    if not path.lower().endswith(suffixes):
+        raise ArgumentError(f"{option} {path!r} must end in {suffixes[0]}")
+    if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+        raise ArgumentError(f"{option} {path!r} is not a file in a folder that can be written")
+
+
+def write_text(path: str, text: str) -> None:
+    with replacing(path) as descriptor, open(descriptor, "w", encoding="utf-8", closefd=False) as file:
+        file.write(text)
 
 
 def progress(nbytes: int) -> Any:

@@ -6,10 +6,11 @@ import argparse
 
 from devaddr import dtypes
 from devaddr.cli.arguments import parse_format, parse_shape, typed
-from devaddr.debug.runs import Run, open_run
+from devaddr.debug.opening import open_run
+from devaddr.debug.runs import Run
 from devaddr.errors import FileFormatError
-from devaddr.files.detect import UndescribedError
 from devaddr.files.found import Hints
+from devaddr.files.npy import UntypedError
 
 KINDS = "a directory of dumps, or a .npy, safetensors, CANN, ATB or raw file"
 
@@ -26,5 +27,5 @@ def configure(parser: argparse.ArgumentParser, prefix: str = "--") -> None:
 def opened(path: str, args: argparse.Namespace, loose: bool = False) -> Run:
     try:
         return open_run(path, Hints(args.shape, args.from_dtype, args.from_format, loose))
-    except UndescribedError as error:
+    except UntypedError as error:
         raise FileFormatError(f"{error}; name the type with {args.dtype_option}") from None

@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 from devaddr.debug.comparison import Diff, check_tolerances
+from devaddr.debug.opening import open_run
 from devaddr.debug.pairing import RunDiff, compare_items, compare_runs, pair
 from devaddr.debug.recorder import Recorder
-from devaddr.debug.runs import Item, Run, open_run
+from devaddr.debug.runs import Item, Run
 from devaddr.debug.statistics import Stats
 from devaddr.debug.values import Values
 from devaddr.errors import FileFormatError

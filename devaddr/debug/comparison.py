@@ -12,11 +12,10 @@ import numpy as np
 from devaddr.debug import diagnosis, tolerance
 from devaddr.debug.metrics import Metrics, locate
 from devaddr.debug.statistics import Stats, measure
-from devaddr.debug.values import Values
+from devaddr.debug.values import Values, index_of
 from devaddr.dtypes import STRING
 from devaddr.errors import ArgumentError
 from devaddr.files.mindspore import dtype_named
-from devaddr.layout.pattern import Index
 from devaddr.transfer.host import both_scalars
 
 ONLY_STATISTICS = "only statistics were compared"
@@ -120,8 +119,8 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Dif
         atol=absolute,
         count=a.size,
         mismatches=found.count,
-        first_index=_index(found.first, a.shape) if found.count else None,
-        worst_index=_index(worst, a.shape) if found.count or metrics.max_abs else None,
+        first_index=index_of(found.first, a.shape) if found.count else None,
+        worst_index=index_of(worst, a.shape) if found.count or metrics.max_abs else None,
         worst_values=(_shown(a, worst), _shown(b, worst)) if found.count else None,
         nan=(metrics.nan[0], metrics.nan[1]),
         inf=(metrics.inf[0], metrics.inf[1]),
@@ -186,12 +185,8 @@ def _strings(a: Values, b: Values, result: Diff) -> Diff:
     first, second = a.array().ravel(), b.array().ravel()
     if not (at := np.flatnonzero(first != second)).size:
         return replace(result, passed=True, count=a.size, mismatches=0, passing_atol=0.0, passing_rtol=0.0)
-    index, shown = _index(at[0], a.shape), (f"{first[at[0]]!r:.80}", f"{second[at[0]]!r:.80}")
+    index, shown = index_of(at[0], a.shape), (f"{first[at[0]]!r:.80}", f"{second[at[0]]!r:.80}")
     return replace(result, count=a.size, mismatches=at.size, first_index=index, worst_index=index, worst_values=shown)
-
-
-def _index(position: int, shape: Index) -> Index:
-    return tuple(map(int, np.unravel_index(position, shape)))
 
 
 def _shown(values: Values, position: int) -> str:

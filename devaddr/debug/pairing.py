@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from devaddr.debug.comparison import ONLY_STATISTICS, Diff, compare, compare_stats
-from devaddr.debug.runs import Item, Run, describe
+from devaddr.debug.runs import Item, Run
 from devaddr.debug.values import Report
-from devaddr.errors import Error
+from devaddr.errors import Error, describe
 from devaddr.files.found import Found, Place
 
 

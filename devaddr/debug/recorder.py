@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import json
 import logging
 import os
 import re
@@ -18,7 +17,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from devaddr.address import DeviceAddress
-from devaddr.debug.runs import JOURNAL, VERSION, Item, Run, in_order, journal_line, open_run
+from devaddr.debug import journal
+from devaddr.debug.opening import open_run
+from devaddr.debug.runs import Item, Run, in_order
 from devaddr.debug.statistics import Stats, measure
 from devaddr.debug.values import IN_MEMORY, Values, as_source, new_memory
 from devaddr.dtypes import STRING, Array
@@ -72,7 +73,9 @@ class Recorder:
         self._wants_name, self._wants_step = _name_filter(names), _step_filter(steps)
         self._stats_only, self._raw, self._keep_previous = stats_only, bool(raw), keep_previous
         self._rank, self._step, self._order, self._closed = _rank(), 0, 0, False
-        self._folder = None if directory is None else _claim(Path(directory).absolute() / f"rank_{self._rank}")
+        self._folder = None if directory is None else Path(directory).absolute() / f"rank_{self._rank}"
+        if self._folder:
+            journal.start(self._folder)
         self._kept: dict[tuple[str, int, int], dict[int, Future[Item]]] = {}  # by step, the latest last
         self._pending: deque[tuple[Future[Item], int]] = deque()
         self._backlog = 0
@@ -174,8 +177,7 @@ class Recorder:
     def _keep(self, place: Place, order: int, source: End, layout: Layout, values: Callable[[], Values]) -> Item:
         item = Item(place, order, measure(values()) if self._stats_only else values)
         if self._folder and self._stats_only:
-            with open(self._folder / JOURNAL, "a") as journal:
-                journal.write(journal_line(item))
+            journal.append(self._folder, item)
         elif self._folder:
             port = f"#{place.slot}.{place.graph}" if place.slot or place.graph else ""
             path = self._folder / f"step_{place.step}" / f"{file_stem(place.name)}{port}.npy"
@@ -206,19 +208,6 @@ def _snapshot(source: End, layout: Layout) -> Callable[[], Values]:
 def _reopened(path: str) -> Values:
     (found,), _ = read_file(path)
     return Values.in_file(found)
-
-
-def _claim(folder: Path) -> Path:
-    """Two runs in one directory would pass for one, so only the first gets it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with open(folder / JOURNAL, "x") as journal:
-            journal.write(json.dumps({"version": VERSION}) + "\n")
-    except FileExistsError:
-        raise ArgumentError(
-            f"{folder} holds a run already; remove it, choose another directory, or give each process its own RANK"
-        ) from None
-    return folder
 
 
 def _rank() -> int:

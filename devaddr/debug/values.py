@@ -180,6 +180,10 @@ def new_memory(nbytes: int) -> HostMemory:
     return HostMemory(engine.pointer(data), data)
 
 
+def index_of(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(position, shape)))
+
+
 def offsets(layout: Layout, positions: Array) -> Array:
     """Where these positions of the logical order lie, in the unit of the layout's strides."""
     index: list[Any] = list(np.unravel_index(positions, layout.shape)) if layout.shape else []

@@ -17,10 +17,6 @@ from devaddr.layout.layout import device_layout
 _NO_HINTS = Hints()
 
 
-class UndescribedError(FileFormatError):
-    """The file can be read only if the user says what it holds."""
-
-
 def read_file(path: str, hints: Hints = _NO_HINTS, name: str | None = None) -> tuple[list[Found], bool]:
     """Its tensors, and whether it is a kind of file that holds just one. `name` is what it was meant to be called."""
     if not stat.S_ISREG(os.stat(path).st_mode):
@@ -29,8 +25,9 @@ def read_file(path: str, hints: Hints = _NO_HINTS, name: str | None = None) -> t
         try:
             found = _read(stream.fileno(), path, name or os.path.basename(path), hints)
         except Error as error:
-            kind = UndescribedError if isinstance(error, npy.UntypedError | UndescribedError) else FileFormatError
-            raise kind(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+            if not str(error).startswith(path):
+                error.args = (f"{path}: {error}",)
+            raise error if isinstance(error, FileFormatError) else FileFormatError(*error.args) from None
     return ([found], True) if isinstance(found, Found) else (found, False)
 
 
@@ -58,7 +55,7 @@ def _read(descriptor: int, path: str, name: str, hints: Hints) -> Found | list[F
     try:
         return _operator(descriptor, path, hints)
     except Error:
-        raise UndescribedError(
+        raise npy.UntypedError(
             f"its {size} bytes are not .npy, safetensors or an operator dump; if they are raw, give --shape"
         ) from None
 

@@ -73,10 +73,11 @@ class Found:
     def labelled(self, name: str, shape: Index | None = None, groups: int = 1) -> Found:
         """Apply the format that the writer named, if the logical `shape` is known or follows from it."""
         stored = self.entry.layout.stored_shape
+        name = "FRACTAL_Z" if name == "FracZ" else name  # as early MindSpore calls it
         if name.upper() in _PERMUTED and len(name) == len(stored):
             shape = _logical(stored, name.upper())
         with contextlib.suppress(Error):
-            format = Format("FRACTAL_Z" if name == "FracZ" else name, groups=groups)
+            format = Format(name, groups=groups)
             if to_record(format)["pattern"] == to_record(PLAIN)["pattern"]:
                 return self
             if shape is not None:
@@ -90,9 +91,7 @@ class Found:
             return self
         if hints.loose and not self.blocked and (hints.format is None or self.layout.shape == hints.shape):
             return self
-        format = hints.format or (
-            Format(self.blocked.replace("FracZ", "FRACTAL_Z")) if self.blocked else self.layout.format
-        )
+        format = hints.format or (Format(self.blocked) if self.blocked else self.layout.format)
         if hints.shape is None:
             if format.name not in _PERMUTED or len(format.name) != len(stored):
                 raise FileFormatError(f"the format {format} needs --shape, the logical shape, which padding hides")

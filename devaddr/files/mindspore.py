@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from devaddr import dtypes
@@ -82,14 +82,26 @@ def _row(cells: dict[str, str]) -> Row:
         raise ValueError(f"{cells['io']!r} is neither input nor output")
     if not cells["op name"]:
         raise ValueError("the operator has no name")
-    place = Place(_op(cells["op name"]), int(cells["slot"]), cells["io"].lower())
-    shape = as_shape([int(size) for size in cells["shape"].strip("()[]").split(",") if size.strip()])
-    figures: dict[str, Any] = {key: _number(cells[name]) for key, name in _FIGURES.items() if name in cells}
+    place = Place(_op(cells["op name"]), _parsed(cells, "slot", _whole), cells["io"].lower())
+    shape = _parsed(cells, "shape", lambda text: as_shape(map(int, text.strip("()[]").replace(",", " ").split())))
+    figures: dict[str, Any] = {key: _parsed(cells, name, _number) for key, name in _FIGURES.items() if name in cells}
     for key, names in _COUNTS.items():
         if all(cells.get(name, "").lower() not in _UNKNOWN for name in names):
-            figures[key] = sum(int(cells[name]) for name in names)
+            figures[key] = sum(_parsed(cells, name, _whole) for name in names)
     dtype = str(dtype_named(cells["data type"]) or cells["data type"])
-    return Row(place, int(cells.get("timestamp", 0)), shape, dtype, figures | {"count": math.prod(shape)})
+    time = _parsed(cells, "timestamp", _whole) if "timestamp" in cells else 0
+    return Row(place, time, shape, dtype, figures | {"count": math.prod(shape)})
+
+
+def _parsed(cells: dict[str, str], column: str, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(cells[column])
+    except ValueError:
+        raise ValueError(f"column {column!r} has {cells[column]!r}; expected the plain digits of the dump") from None
+
+
+def _whole(text: str) -> int:
+    return int(text.removesuffix(".0"))  # as pandas saves a column that has a gap
 
 
 def _number(text: str) -> float | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from devaddr import dtypes
 from devaddr.dtypes import STRING, DType
-from devaddr.errors import Error, FileFormatError
+from devaddr.errors import Error, FileFormatError, check_version
 from devaddr.files.safetensors import Entry
 from devaddr.layout.format import PLAIN, as_shape
 from devaddr.layout.layout import Element, Layout, c_strides, device_layout, host_layout
@@ -169,10 +169,9 @@ def _read_trailer(descriptor: int, start: int, size: int) -> object:
 
 
 def _described(array: _Array, start: int, nbytes: int, trailer: object) -> Header:
+    check_version("it", trailer.get("version") if isinstance(trailer, dict) else None, VERSION)
     match trailer:
-        case {"version": int(version)} if version > VERSION:
-            raise FileFormatError(f"it has format version {version}, but this devaddr reads up to {VERSION}; upgrade")
-        case {"version": 1, "tensor": record, "raw": bool(raw), "metadata": dict(metadata)} if all(
+        case {"tensor": record, "raw": bool(raw), "metadata": dict(metadata)} if all(
             isinstance(value, str) for value in metadata.values()
         ):
             layout = layout_from_record(record)
@@ -181,4 +180,4 @@ def _described(array: _Array, start: int, nbytes: int, trailer: object) -> Heade
                 described = f"{layout.dtype} {layout.shape} in {layout.format}"
                 raise FileFormatError(f"the metadata says {described}, but the array is {array.descr} {array.shape}")
             return Header(layout, Entry(stored, start, nbytes), metadata, ours=True)
-    raise FileFormatError("the metadata after the array lacks a valid version, tensor, raw or metadata")
+    raise FileFormatError("the metadata after the array lacks a valid tensor, raw or metadata")

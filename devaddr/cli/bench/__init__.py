@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import importlib
-import os
 import sys
 from types import ModuleType
 
@@ -13,7 +12,7 @@ from devaddr import set_num_threads
 from devaddr.cli import info
 from devaddr.cli.bench import chart, report
 from devaddr.cli.bench.measure import Case, Options
-from devaddr.cli.output import print_json
+from devaddr.cli.output import check_path, print_json, write_text
 from devaddr.errors import ArgumentError, Error
 
 # A suite is a module of this package with `CASES: dict[str, Case]`. It is imported only to be run.
@@ -46,8 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = Options(args.threads, args.device, args.quick, args.weights or ())
-    if args.chart is not None:
-        _check_chart(args.chart)
+    check_path("--chart", args.chart, ".svg")
     suites = {suite: cases for suite in args.suites or SUITES if (cases := _cases(suite, args.case or ["*"], options))}
     if not suites:
         raise ArgumentError(f"no case matches {' or '.join(map(repr, args.case))}")
@@ -79,16 +77,7 @@ def run(args: argparse.Namespace) -> None:
         torch = getattr(sys.modules.get("torch"), "__version__", None)
         print_json({"machine": machine | {"torch": torch}, "options": options._asdict(), "suites": records})
     if args.chart:
-        with open(args.chart, "w", encoding="utf-8") as file:
-            file.write(chart.draw(records, machine, options))
-
-
-def _check_chart(path: str) -> None:
-    """Before the run, which is long."""
-    if not path.lower().endswith(".svg"):
-        raise ArgumentError(f"--chart {path!r} must end in .svg")
-    if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
-        raise ArgumentError(f"--chart {path!r} is not a file in a folder that can be written")
+        write_text(args.chart, chart.draw(records, machine, options))
 
 
 def _module(suite: str) -> ModuleType:

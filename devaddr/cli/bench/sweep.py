@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from devaddr import DTypeError, Format, FormatError, dtypes, formats, pack, unpack
+from devaddr import Format, FormatError, dtypes, formats, pack, unpack
 from devaddr.cli.bench.measure import Call, Case, Options, Result, check
 from devaddr.dtypes import Array
 from devaddr.layout.box import Box, Side
@@ -29,12 +29,7 @@ _DTYPES = (("float32", "float16"), ("float32", "float32"), ("int8", "int8"))
 def _casts(options: Options) -> Iterator[_Entry]:
     # Powers of two that every dtype but the 1- and 2-bit integers holds; those wrap, as in NumPy.
     values = np.random.default_rng(0).choice([1, 2, 4], 64 if options.quick else _ELEMENTS)
-    known = []
-    for dtype in dtypes.NUMERIC:
-        try:
-            known.append((dtype, values.astype(dtype.numpy)))
-        except DTypeError:  # ml_dtypes is too old for it
-            continue
+    known = [(dtype, values.astype(dtype.numpy)) for dtype in dtypes.every() if dtype is not dtypes.STRING]
     for (src, source), (dst, out) in ((pair, (dst, np.zeros_like(like))) for pair in known for dst, like in known):
         wraps = src.is_float and dst.kind == "int" and dst.bounds[1] < 4  # where we clamp
         if (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from string import Template
@@ -19,24 +18,8 @@ from devaddr.debug.runs import Item
 from devaddr.debug.statistics import Stats, measure
 from devaddr.debug.values import Values
 from devaddr.dtypes import STRING
-from devaddr.errors import ArgumentError
-from devaddr.files.atomic import replacing
-from devaddr.runtime.memory import PlainFile
 
 _MOST_PICTURED = 24  # tensors: each is read again, and adds to the page
-
-
-def check_path(path: str | None) -> None:
-    """Before the work, which may be long."""
-    if path is not None and not path.lower().endswith((".html", ".htm")):
-        raise ArgumentError(f"--html {path!r} must end in .html")
-    if path is not None and not os.access(os.path.dirname(path) or ".", os.W_OK):
-        raise ArgumentError(f"--html {path!r} is not in a folder that can be written")
-
-
-def write(path: str, page: str) -> None:
-    with replacing(path) as descriptor:
-        PlainFile(descriptor, path).write(0, np.frombuffer(page.encode(), np.uint8))
 
 
 def of_diff(a: str, b: str, pairing: Pairing, result: RunDiff) -> str:

@@ -1,0 +1,70 @@
+"""The journal of a recorded run: a line with the version, then one for each tensor that has only statistics."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from devaddr.debug.runs import Item
+from devaddr.debug.statistics import Stats
+from devaddr.errors import ArgumentError, FileFormatError, check_version
+from devaddr.files.found import Place
+
+NAME = "devaddr-run.jsonl"
+_VERSION = 1
+
+
+def start(folder: Path) -> None:
+    """Two runs in one directory would pass for one, so only the first gets it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(folder / NAME, "x") as file:
+            file.write(json.dumps({"version": _VERSION}) + "\n")
+    except FileExistsError:
+        raise ArgumentError(
+            f"{folder} holds a run already; remove it, choose another directory, or give each process its own RANK"
+        ) from None
+
+
+def append(folder: Path, item: Item) -> None:
+    with open(folder / NAME, "a") as file:
+        file.write(json.dumps({"place": item.place._asdict(), "order": item.order, "stats": vars(item.source)}) + "\n")
+
+
+def read(path: str) -> Iterable[Item]:
+    items = {}
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):  # the run was killed while writing it
+                break
+            try:
+                record = json.loads(line)
+                if number > 1:
+                    item = _item(record)
+                    items[item.place] = item
+                else:
+                    check_version("it", record["version"], _VERSION)
+            except (ValueError, TypeError, KeyError, RecursionError) as error:
+                raise FileFormatError(f"{path}, line {number}: {error}") from None
+    return items.values()
+
+
+def _item(record: Any) -> Item:
+    place, stats = Place(**record["place"]), Stats(**record["stats"])
+    stats = replace(stats, shape=tuple(stats.shape), device_shape=tuple(stats.device_shape))
+    texts = place.name, place.io, stats.dtype, stats.format
+    counts = place.slot, *place[3:], record["order"], stats.count, *stats.shape
+    figures = stats.min, stats.max, stats.mean, stats.norm, stats.nan, stats.inf, stats.zeros, stats.nonzero_padding
+    if not (
+        all(type(text) is str for text in texts)
+        and all(type(count) is int and 0 <= count < 1 << 64 for count in counts)
+        and all(
+            figure is None or type(figure) is float or (type(figure) is int and abs(figure) < 1 << 64)
+            for figure in figures
+        )
+    ):
+        raise ValueError("a field has the wrong type")
+    return Item(place, record["order"], stats)
