@@ -192,6 +192,15 @@ def test_strings_pass_through(run):
     assert np.asarray(devaddr.load_weights("back.safetensors", device="cpu")["words"]).tolist() == ["né", ""]
 
 
+@pytest.mark.parametrize("descr", ["f4", "float32", "<f", ">d", "|?", "B"])
+def test_a_header_may_spell_its_dtype_in_any_of_numpys_ways(run, descr):
+    with open("other.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": (2,)})
+        file.write(np.array([0, 1], descr).tobytes())
+    run("convert other.npy y.npy")
+    assert np.load("y.npy").tolist() == [0, 1] and np.load("y.npy").dtype.name == np.dtype(descr).name
+
+
 @pytest.mark.parametrize(
     "array",
     [np.asfortranarray(X), X.astype(">f8"), np.asfortranarray(X, ">i2"), X > 0, np.array(3), np.zeros((0, 2))],

@@ -64,9 +64,7 @@ def _warn_of_unknown(path: str, renames: dict[str, str], a: Run, b: Run) -> None
         names = {*run.labelled(), *(item.place.name for item in run.items)} if renames else ()
         if unknown := [name for name in column if name not in names]:
             others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
-            complain(
-                "warning", f"{path} names {unknown[0]!r}{others} in its column for {side}, which has no such tensor"
-            )
+            complain("warning", f"{side} lacks {unknown[0]!r}{others}, which {path} has in its column for {side}")
 
 
 def _flat(name: str, diff: Diff) -> dict[str, Any]:

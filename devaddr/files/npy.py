@@ -150,12 +150,14 @@ def _items(descr: object) -> tuple[np.dtype[Any], DType | None]:
     match descr:
         case str() if descr[1:2] == "O":
             raise FileFormatError("it holds pickled Python objects, which are never loaded")
-        case str() if re.fullmatch(r"[<>|=][biufcV][0-9]{1,2}", descr):
+        case str() if re.fullmatch(r"[<>|=]?[\w?]{1,16}", descr):
             try:
-                items = np.dtype(descr)
-            except TypeError:
+                with warnings.catch_warnings(action="ignore"):  # of deprecated spellings
+                    items = np.dtype(descr)
+            except (TypeError, ValueError, SyntaxError):
                 raise FileFormatError(f"NumPy has no dtype {descr!r}") from None
-            return items, None if items.kind == "V" else named or dtypes.resolve(items)
+            if items.kind in "biufcV" and not items.subdtype:
+                return items, None if items.type is np.void else named or dtypes.resolve(items)
     raise FileFormatError(f"its dtype {descr!r:.80} is not a number")
 
 
