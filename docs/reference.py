@@ -29,7 +29,7 @@ INTRODUCTION = """# API reference
 <!-- Written by docs/reference.py from the docstrings. -->
 
 **What this page names is public, and later releases keep it working.** So are the [commands](cli.md), the \
-[environment variables](guide.md#environment-variables) and the [stored formats](files.md).
+[environment variables](guide.md#environment-variables) and the [stored formats](files.md#stored-formats).
 
 Every other module is private, with or without an underscore: import nothing from `devaddr.runtime` or \
 `devaddr.debug.recorder`, say. So are the wording of messages and `repr`, and the constructor of a class that is \

@@ -1,9 +1,11 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 import devaddr
+from devaddr import cli
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,10 +22,28 @@ def test_the_code_of_a_page_runs(page, own_backends, tmp_path, monkeypatch):
         exec(compile(lines_above + block[1], str(page), "exec"), namespace)
 
 
-def test_links_lead_to_files():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
-    assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda p: p.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_pictures_of_formats_are_what_the_command_draws(capsys):
+    pictures = re.findall(r"^\$ devaddr (.*)\n([^$`]+)", (ROOT / "docs/formats.md").read_text(), re.MULTILINE)
+    assert pictures
+    for line, picture in pictures:
+        cli.main(shlex.split(line))
+        assert capsys.readouterr().out.strip() == picture.strip()
 
 
 def test_the_formats_page_names_the_whole_catalogue(monkeypatch):
