@@ -4,32 +4,22 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
-
-import numpy as np
+from typing import Any, get_args
 
 from devaddr import dtypes
 from devaddr.cli import sources
 from devaddr.cli.arguments import choose, parse_format, rule_of, selects
 from devaddr.cli.output import complain, print_csv, print_json, printable, progress
-from devaddr.dtypes import STRING, Array, Overflow
+from devaddr.cli.rewriting import FRAMINGS, Rewriter, Sized
+from devaddr.dtypes import STRING, Overflow
 from devaddr.errors import ArgumentError, FileFormatError
-from devaddr.files import npy, safetensors
-from devaddr.files.atomic import replacing
-from devaddr.files.detect import place_metadata
 from devaddr.files.found import Found
-from devaddr.files.names import file_stem
 from devaddr.layout.format import PLAIN
-from devaddr.layout.layout import Layout, byte_layout, device_layout
-from devaddr.runtime.memory import FileMemory, PlainFile, Tensor
-from devaddr.weights import copy_entry, naming, stored_size
-
-Sized: TypeAlias = Mapping[str, tuple[Layout, int]]
-Framing: TypeAlias = tuple[bytes, dict[str, int], bytes]  # the header, each tensor's offset, the trailer
+from devaddr.layout.layout import Layout, device_layout
+from devaddr.weights import naming, stored_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,14 +40,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     to_folder = args.output.endswith(os.sep) or os.path.isdir(args.output)
-    framing = _FRAMINGS.get(Path(args.output).suffix.lower())
-    if not to_folder and not framing:
-        raise ArgumentError(f"{args.output}: the output's name must end in {', '.join(_FRAMINGS)} or {os.sep}")
-    if (
-        to_folder
-        and os.path.isdir(args.input)
-        and Path(args.output).resolve().is_relative_to(Path(args.input).resolve())
-    ):
+    if not to_folder and Path(args.output).suffix.lower() not in FRAMINGS:
+        raise ArgumentError(f"{args.output}: the output's name must end in {', '.join(FRAMINGS)} or {os.sep}")
+    from_folder = os.path.isdir(args.input)
+    if to_folder and from_folder and Path(args.output).resolve().is_relative_to(Path(args.input).resolve()):
         raise ArgumentError(f"{args.output} is within {args.input}, which would then hold each tensor twice")
     source = sources.opened(args.input, args)
     found = {
@@ -65,21 +51,16 @@ def run(args: argparse.Namespace) -> int:
         for name, item in source.labelled().items()
         if isinstance(item.source, Found)
     }
-    if not found and (source.errors or source.items or os.path.isdir(args.input)):
+    if not found and (source.errors or source.items or from_folder):
         raise FileFormatError(next(iter(source.errors), f"{args.input} holds the values of no tensor"))
     tensors = _targets(found, source.lone, args)
     with progress(sum(nbytes for _, nbytes in tensors.values())) as bar:
-        write = partial(_write, found, args.overflow, bar.update)
-        if framing and not to_folder:
-            metadata = {} if os.path.isdir(args.input) else next((each.metadata for each in found.values()), {})
-            overflowed = write(args.output, tensors, framing(tensors, metadata), durable=True)
+        rewriter = Rewriter(found, args.overflow, bar.update)
+        if to_folder:
+            overflowed = rewriter.to_folder(args.output, tensors)
         else:
-            os.makedirs(args.output, exist_ok=True)
-            overflowed = []
-            for order, (name, tensor) in enumerate(tensors.items()):
-                path, one = os.path.join(args.output, f"{file_stem(name)}.npy"), {name: tensor}
-                metadata = found[name].metadata | place_metadata(found[name].place, order)
-                overflowed += write(path, one, _as_npy(one, metadata), durable=os.path.exists(path))
+            metadata = {} if from_folder else next((each.metadata for each in found.values()), {})
+            overflowed = rewriter.to_file(args.output, tensors, metadata)
     _report(args, tensors, overflowed)
     for name in tensors:
         if found[name].note:
@@ -125,57 +106,6 @@ def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -
             new = device_layout(old.shape, dtype, format)
         tensors[name] = new, stored_size(found[name].entry, new)
     return tensors
-
-
-def _as_safetensors(tensors: Sized, metadata: Mapping[str, str]) -> Framing:
-    return *safetensors.write_header(tensors, metadata), b""
-
-
-def _as_npy(tensors: Sized, metadata: Mapping[str, str]) -> Framing:
-    if len(tensors) != 1:
-        raise ArgumentError(f"a .npy file holds one tensor, not {len(tensors)}; choose one with --only")
-    ((name, (layout, nbytes)),) = tensors.items()
-    header, entry, trailer = npy.frame(layout, nbytes, metadata, raw=True)
-    return header, {name: entry.offset}, trailer
-
-
-_FRAMINGS = {".safetensors": _as_safetensors, ".npy": _as_npy}
-
-
-class _WatchedFile(PlainFile):
-    """Reports each write, so that the bar also moves within a tensor."""
-
-    def __init__(self, descriptor: int, name: str, report: Callable[[int], object]) -> None:
-        super().__init__(descriptor, name)
-        self._report = report
-
-    def write(self, offset: int, data: Array) -> None:
-        super().write(offset, data)
-        self._report(data.size)
-
-
-def _write(
-    found: Mapping[str, Found],
-    overflow: Overflow,
-    report: Callable[[int], object],
-    path: str,
-    tensors: Sized,
-    framing: Framing,
-    durable: bool,
-) -> list[str]:
-    """Stream the tensors from file to file, and return the names of those that overflowed."""
-    header, offsets, trailer = framing
-    overflowed = []
-    with replacing(path, durable=durable) as descriptor:
-        plain, watched = PlainFile(descriptor, path), _WatchedFile(descriptor, path, report)
-        plain.write(0, np.frombuffer(header, np.uint8))
-        for name, (layout, nbytes) in tensors.items():
-            dst = Tensor(FileMemory(watched, offsets[name]), byte_layout(nbytes) if layout.dtype is STRING else layout)
-            with naming(name), open(found[name].path, "rb", buffering=0) as stream:
-                if copy_entry(dst, PlainFile(stream.fileno(), stream.name), found[name].entry, overflow):
-                    overflowed.append(name)
-        plain.write(len(header) + sum(nbytes for _, nbytes in tensors.values()), np.frombuffer(trailer, np.uint8))
-    return overflowed
 
 
 def _describe(layout: Layout, nbytes: int) -> dict[str, Any]:
