@@ -218,7 +218,7 @@ def test_a_pickle_from_a_missing_device_loads_on_cpu(owner):
     "damage", [{"version": 2}, {"version": None}, {"bytes": b"short"}, {"bytes": None}, {"shape": None}, {"name": 3}]
 )
 def test_a_damaged_or_newer_pickle_is_refused(owner, damage):
-    with pytest.raises(devaddr.FileFormatError):
+    with pytest.raises(devaddr.FileFormatError, match="upgrade" if damage.get("version") else None):
         restored(owner, **damage)
 
 

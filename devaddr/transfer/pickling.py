@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from devaddr.errors import DeviceError, FileFormatError, warn
+from devaddr.errors import DeviceError, FileFormatError, check_version, warn
 from devaddr.layout.record import holds, layout_from_record, layout_to_record
 from devaddr.runtime import registry
 from devaddr.runtime.storage import Storage
@@ -26,13 +26,12 @@ def state(contents: Contents, name: str | None) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> tuple[Contents, str | None]:
+    check_version("the pickle", state.get("version"), VERSION)
     match state:
-        case {"version": int(version)} if version > VERSION:
-            raise FileFormatError(f"the pickle has version {version}, but this devaddr reads up to {VERSION}")
-        case {"version": int(), "device": str(place), "name": str() | None as name, "bytes": bytes(image)}:
+        case {"device": str(place), "name": str() | None as name, "bytes": bytes(image)}:
             layout, data = layout_from_record(state), np.frombuffer(image, np.uint8)
         case _:
-            raise FileFormatError("the pickle is damaged: expected a version, a device, a name and bytes")
+            raise FileFormatError("the pickle is damaged: expected a device, a name and bytes")
     if not holds(layout, data.size):
         raise FileFormatError(f"the pickle holds {data.size} bytes, but its tensor needs {layout.nbytes}")
     try:
