@@ -8,14 +8,20 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
+from devaddr.errors import StateError
 from devaddr.runtime import trace
+from devaddr.runtime.finalizers import Finalizer
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.memory import Memory
-from devaddr.runtime.threads import LOCK, finalize, finalizer, log_failure
+from devaddr.runtime.threads import LOCK
 
 ALIGNMENT = 256
 _PAGE = 4096
@@ -47,33 +53,57 @@ class _Segment:
         self.hole_ends: dict[int, int] = {}  # stop -> start
 
 
-class Block:
-    """Memory that goes back to its allocator on `release`, or else with the last reference."""
+class _Lease(weakref.ref):  # type: ignore[type-arg]
+    """The allocator's record of a block. It refers to the block's token."""
 
-    __slots__ = ("_allocator", "_segment", "buffer", "memory", "offset", "shared", "size")
+    __slots__ = ("noted", "offset", "segment", "shared", "size")
+
+    segment: _Segment
+    offset: int
+    size: int
+    shared: bool
+    noted: bool  # its end is in the trace
+
+
+class Block:
+    """Memory that goes back to its allocator on `release`, or else with the last reference.
+
+    It has no `__del__`, which Ctrl-C could cut short, and which the collector could call while another
+    finalizer of the same cycle has yet to read the memory. Its token is an object that the collector does
+    not track, so it goes only when the block really does, and its lease is then handed in by C code alone.
+    """
+
+    __slots__ = ("_allocator", "_lease", "_token", "buffer", "memory", "offset", "size")
 
     def __init__(self, allocator: Allocator, segment: _Segment, offset: int, size: int) -> None:
-        self.offset, self.size = offset, size
-        self.shared = False  # another library has had it, and may still have work queued on it
-        self._allocator = allocator
-        self._segment: _Segment | None = segment
+        self._allocator, self.offset, self.size = allocator, offset, size
         self.memory, self.buffer = segment.grant.memory.at(offset), segment.grant.buffer
+        self._token: object = np.empty(0)
+        self._lease = lease = _Lease(self._token, allocator.returned.append)
+        lease.segment, lease.offset, lease.size, lease.shared, lease.noted = segment, offset, size, False, False
+        allocator.leases[id(lease)] = lease
+
+    @property
+    def shared(self) -> bool:
+        """Whether another library has had it, and may still have work queued on it."""
+        return self._lease.shared
+
+    @shared.setter
+    def shared(self, shared: bool) -> None:
+        self._lease.shared = shared
 
     def split(self, size: int) -> Block:
         """Cut off the first `size` bytes, a multiple of the alignment, as a block of their own."""
-        assert self._segment and size <= self.size
-        start, self.offset, self.size = self.offset, self.offset + size, self.size - size
-        self.memory = self.memory.at(size)
-        return Block(self._allocator, self._segment, start, size)
+        assert self._token is not None and size <= self.size
+        first = Block(self._allocator, self._lease.segment, self.offset, size)
+        self.offset, self.size, self.memory = self.offset + size, self.size - size, self.memory.at(size)
+        self._lease.offset, self._lease.size = self.offset, self.size
+        return first
 
     def release(self) -> None:
-        segment, self._segment = self._segment, None
-        if segment and self.size:  # no lock: this may be a finalizer
-            self._allocator.returned.append((segment, self.offset, self.size, self.shared))
-            self._allocator.note("free", self.size)
-        self.buffer = None
-
-    __del__ = finalizer(release)
+        if trace.recording and self._token is not None:
+            self._allocator.note_end(self._lease)
+        self._token = self.buffer = None
 
 
 class Foreign:
@@ -82,24 +112,22 @@ class Foreign:
     offset = 0
 
     def __init__(self, memory: Memory, buffer: object, owner: object, deleter: Callable[[], object] | None) -> None:
-        self.memory, self.buffer, self.shared = memory, buffer, False
-        self._held: list[tuple[object, Callable[[], object] | None]] = [(owner, deleter)]
+        self._memory, self.buffer, self.shared = memory, buffer, False
+        self._end = Finalizer(partial(_let_go, owner, deleter))
+
+    @property
+    def memory(self) -> Memory:
+        if not self._end.pending:  # the collector calls the finalizers of a cycle in any order
+            raise StateError("the address was freed")
+        return self._memory
 
     def release(self) -> None:
-        held, self._held = self._held, []
-        if held:
-            finalize(partial(_let_go, held))
-
-    __del__ = finalizer(release)
+        self._end.run()
 
 
-def _let_go(held: list[tuple[object, Callable[[], object] | None]]) -> None:
-    _owner, deleter = held.pop()
-    try:
-        if deleter:
-            deleter()
-    except Exception as error:
-        log_failure("a deleter failed", error)
+def _let_go(owner: object, deleter: Callable[[], object] | None) -> None:
+    if deleter:
+        deleter()
 
 
 class Allocator:
@@ -111,7 +139,8 @@ class Allocator:
         self.limit: int | None = None  # on what is allocated
         self.ceiling: int | None = None  # idle segments are given back rather than reserve more
         self.peak = self.reserved = self._allocated = 0
-        self.returned: deque[tuple[_Segment, int, int, bool]] = deque()
+        self.leases: dict[int, _Lease] = {}  # by id: a weak reference must be alive to be called back
+        self.returned: deque[_Lease] = deque()
         self._unsettled: list[tuple[_Segment, int, int]] = []
         self._holes: list[tuple[int, int, int, _Segment]] = []  # (size, serial, start, segment), sorted
         self._idle: dict[_Segment, None] = {}  # the segments that are one hole, oldest first
@@ -122,13 +151,16 @@ class Allocator:
             self._collect()
             return self._allocated
 
+    @guarded
     def allocate(self, nbytes: int) -> Block:
         """Raises `MemoryError` if the driver has no more, or the limit forbids it."""
         size = aligned(nbytes)
         block = self._reuse(size) or (self._settle_shared() and self._reuse(size)) or self._grow(size)
-        self.note("allocate", size)
+        if trace.recording:
+            trace.instant(self.name, "allocate", size)
         return block
 
+    @guarded
     def trim(self, keep: int = 0) -> None:
         """Give idle segments back, oldest first, until at most `keep` bytes are reserved."""
         self._settle_shared()
@@ -142,9 +174,10 @@ class Allocator:
                 self.reserved -= segment.size
             segment.grant.free()
 
-    def note(self, what: str, nbytes: int) -> None:
-        if trace.recording:
-            trace.instant(self.name, what, nbytes)
+    def note_end(self, lease: _Lease) -> None:
+        if lease.size and not lease.noted:
+            lease.noted = True
+            trace.instant(self.name, "free", lease.size)
 
     def _reuse(self, size: int) -> Block | None:
         with LOCK:
@@ -190,23 +223,32 @@ class Allocator:
 
     def _collect(self) -> None:
         while self.returned:
-            segment, start, size, shared = self.returned.popleft()
-            self._allocated -= size
-            if shared:
-                self._unsettled.append((segment, start, start + size))
-            else:
-                self._add_hole(segment, start, start + size)
+            lease = self.leases.pop(id(self.returned.popleft()))
+            self._allocated -= lease.size
+            if trace.recording:
+                self.note_end(lease)
+            hole = lease.segment, lease.offset, lease.offset + lease.size
+            if lease.shared:
+                self._unsettled.append(hole)
+            elif lease.size:
+                self._add_hole(*hole)
 
     def _settle_shared(self) -> bool:
         with LOCK:
             self._collect()
             waiting, self._unsettled = self._unsettled, []
-        if waiting:
+        if not waiting:
+            return False
+        try:
             self._settle()
+        except BaseException:
             with LOCK:
-                for hole in waiting:
-                    self._add_hole(*hole)
-        return bool(waiting)
+                self._unsettled += waiting
+            raise
+        with LOCK:
+            for hole in waiting:
+                self._add_hole(*hole)
+        return True
 
     def _add_hole(self, segment: _Segment, start: int, stop: int) -> None:
         if start in segment.hole_ends:

@@ -19,6 +19,7 @@ from devaddr.errors import ArgumentError, DeviceError, DTypeError, OutOfMemoryEr
 from devaddr.layout.format import PLAIN, ShapeLike
 from devaddr.runtime import order
 from devaddr.runtime.allocator import Allocator, Block, Foreign, Grant
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.memory import DeviceMemory, HostMemory
 from devaddr.runtime.residency import Residency
 from devaddr.runtime.stream import Stream
@@ -60,6 +61,7 @@ class Device:
         self._streams: weakref.WeakValueDictionary[object, Stream] = weakref.WeakValueDictionary()
         self._default: Stream | None = None
 
+    @guarded
     def stream(self) -> Stream:
         """A new stream. Its operations run in order, and beside those of other streams."""
         stream = Stream(self, self._borrow_queue(self._spare_streams))
@@ -76,6 +78,7 @@ class Device:
                 self._default = self._default or stream
         return self._default
 
+    @guarded
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until every operation given to this device so far has ended, or raise `TimeoutError`."""
         check_timeout(timeout)
@@ -87,14 +90,16 @@ class Device:
         if failures := [marker.failure.report() for marker in markers if marker.failure]:
             raise failures[0]  # a marker fails only if the device has
 
+    @guarded
     def memory_stats(self) -> MemoryStats:
         """What this device's addresses and caches hold now. It does not wait for pending work."""
         with LOCK:
-            memory, offloaded = self._memory, self._residency.offloaded
+            memory, offloaded = self._memory, map(self._residency.rosters.nbytes, ("host", "file"))
             pinned = sum(pool.reserved for pool in (self._staging, self._host, self._residency.host)) * self._pins
             reserved = memory.reserved + self._scratch.reserved
-            return MemoryStats(memory.allocated, memory.peak, reserved, pinned, offloaded["host"], offloaded["file"])
+            return MemoryStats(memory.allocated, memory.peak, reserved, pinned, *offloaded)
 
+    @guarded
     def empty_cache(self) -> None:
         """Give unused device memory, host memory and spill space back to the system."""
         while self._residency.drop_spare():
@@ -158,12 +163,16 @@ class Device:
             if stream.device is not self and stream.device not in others:
                 raise DeviceError(f"the stream belongs to {stream.device}, but the address is on {self}")
             return stream
+        return self._adopt(stream, *others)
+
+    @guarded
+    def _adopt(self, stream: object, *others: Device) -> Stream:
         try:
             queue = self._backend.adopt_queue(stream)
         except (DeviceError, ValueError):
             if not others:
                 raise
-            return others[0]._stream(stream, *others[1:])
+            return others[0]._adopt(stream, *others[1:])
         adopted = self._streams.get(queue) or Stream(self, queue, foreign=stream)
         with LOCK:
             return self._streams.setdefault(queue, adopted)

@@ -9,9 +9,10 @@ import heapq
 import mmap
 import os
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -19,14 +20,17 @@ from devaddr import engine
 from devaddr.dtypes import Array
 from devaddr.errors import FileFormatError
 from devaddr.runtime.allocator import SEGMENT, Allocator, Grant, aligned
+from devaddr.runtime.finalizers import Finalizer
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.memory import FileMemory, PlainFile
-from devaddr.runtime.threads import LOCK, finalizer, in_parallel
+from devaddr.runtime.threads import LOCK, in_parallel
 
 CHUNK = SEGMENT
 _SECTOR = 4096  # what direct I/O must be aligned to, at most
 _DIRECT = getattr(os, "O_DIRECT", 0)
 
-_bounce = threading.local()
+_bounce_buffers: deque[Array] = deque(maxlen=8)  # shared mappings, so a forked child makes its own
+os.register_at_fork(after_in_child=_bounce_buffers.clear)
 
 
 def default_directory() -> str:
@@ -47,18 +51,18 @@ def default_directory() -> str:
 class OwnedFile(PlainFile):
     """Closed with the last chunk that lies in it."""
 
-    @finalizer
-    def __del__(self) -> None:
-        if hasattr(self, "descriptor"):
-            os.close(self.descriptor)
+    def __init__(self, opened: IO[bytes], name: str) -> None:
+        super().__init__(os.dup(opened.fileno()), name)
+        self._close = Finalizer(partial(os.close, self.descriptor))
 
 
 class Checkpoint(OwnedFile):
     """A user's file of weights, which unchanged weights fall back on."""
 
+    @guarded
     def __init__(self, path: str) -> None:
         with open(path, "rb", buffering=0) as opened:
-            super().__init__(os.dup(opened.fileno()), path)
+            super().__init__(opened, path)
         self._stamp = self._current_stamp()
         # Descriptors are given out lowest first, so this leaves half of them to the rest of the program.
         self.may_stay_open = self.descriptor < os.sysconf("SC_OPEN_MAX") // 2
@@ -80,9 +84,9 @@ class SpillFile(OwnedFile):
         import tempfile
 
         with tempfile.TemporaryFile(dir=directory, prefix="devaddr-") as opened:
-            super().__init__(os.dup(opened.fileno()), f"the spill file in {directory}")
+            super().__init__(opened, f"the spill file in {directory}")
         self.generation = SpillFile.generation
-        self._resizing = threading.Lock()
+        self._resizing = threading.RLock()  # a finalizer may come back here; the tables are under the one lock
         self._slots, self._spare = 0, set[int]()
         self._lowest: list[int] = []  # a heap of the spare slots, and of some that no longer are
         self._set_direct(True)
@@ -95,7 +99,7 @@ class SpillFile(OwnedFile):
         self._direct = direct and bool(_DIRECT)
 
     def grant(self, nbytes: int) -> Grant:
-        with self._resizing:
+        with self._resizing, LOCK:
             while self._lowest and self._lowest[0] not in self._spare:
                 heapq.heappop(self._lowest)
             slot = heapq.heappop(self._lowest) if self._lowest else self._slots
@@ -105,25 +109,26 @@ class SpillFile(OwnedFile):
 
     def _free(self, slot: int) -> None:
         with self._resizing:
-            self._spare.add(slot)
-            heapq.heappush(self._lowest, slot)
-            while self._slots - 1 in self._spare:
-                self._slots -= 1
-                self._spare.remove(self._slots)
+            with LOCK:
+                self._spare.add(slot)
+                heapq.heappush(self._lowest, slot)
+                while self._slots - 1 in self._spare:
+                    self._slots -= 1
+                    self._spare.remove(self._slots)
             if self.generation == SpillFile.generation and os.fstat(self.descriptor).st_size > self._slots * CHUNK:
                 os.ftruncate(self.descriptor, self._slots * CHUNK)
 
     def read(self, offset: int, into: Array) -> None:
         if not self._in_place(super().read, offset, into):
-            sectors = _sectors(into.size)
-            self._retrying(super().read, offset, sectors)
-            into[:] = sectors[: into.size]
+            with _sectors(into.size) as sectors:
+                self._retrying(super().read, offset, sectors)
+                into[:] = sectors[: into.size]
 
     def write(self, offset: int, data: Array) -> None:
         if not self._in_place(super().write, offset, data):
-            sectors = _sectors(data.size)
-            sectors[: data.size], sectors[data.size :] = data, 0
-            self._retrying(super().write, offset, sectors)
+            with _sectors(data.size) as sectors:
+                sectors[: data.size], sectors[data.size :] = data, 0
+                self._retrying(super().write, offset, sectors)
 
     def _in_place(self, move: Callable[[int, Array], None], offset: int, data: Array) -> bool:
         """Move whole sectors with no copy, if their memory allows it."""
@@ -148,12 +153,17 @@ class SpillFile(OwnedFile):
             self._retrying(move, offset, sectors)
 
 
-def _sectors(nbytes: int) -> Array:
-    """This thread's aligned buffer. It is a shared mapping, so a forked child makes its own."""
-    if getattr(_bounce, "process", None) != os.getpid():
-        _bounce.pages, _bounce.process = np.frombuffer(mmap.mmap(-1, CHUNK), np.uint8), os.getpid()
-    pages: Array = _bounce.pages
-    return pages[: aligned(nbytes, _SECTOR)]
+@contextlib.contextmanager
+def _sectors(nbytes: int) -> Iterator[Array]:
+    """An aligned buffer, for the length of the block."""
+    try:
+        pages = _bounce_buffers.pop()
+    except IndexError:
+        pages = np.frombuffer(mmap.mmap(-1, CHUNK), np.uint8)
+    try:
+        yield pages[: aligned(nbytes, _SECTOR)]
+    finally:
+        _bounce_buffers.append(pages)
 
 
 class Disk:

@@ -1,15 +1,16 @@
-"""`Job`: what an operation does when its turn comes, and the ways to run one without a stream."""
+"""`Job`: what an operation does. `Run`: the steps that take every job from its call to its end."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
-from devaddr.runtime import order
-from devaddr.runtime.order import Access, Failure, Op, Signal
+from devaddr.runtime.guard import guarded
+from devaddr.runtime.order import Access, Failure, Op, Signal, detached
 from devaddr.runtime.task import Outcome
-from devaddr.runtime.threads import LOCK
+from devaddr.runtime.threads import LOCK, here
 from devaddr.runtime.work import Work
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Job:
         """Take the device memory that `run` will need. Here, before the job's entry, that may wait."""
 
     def on_entry(self) -> None:
-        """Called under the lock, just before a stream enters the job. It may add to `accesses` in place."""
+        """Called under the lock, just before the job is entered. It may add to `accesses` in place."""
 
     def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
         """Whether `run` just queues work on `device`, and so may be called before the job's turn.
@@ -49,84 +50,120 @@ class Job:
         """Let go of what the job holds. Called whatever happened, maybe twice, before any waiter wakes."""
 
 
-def follow_own(op: Op, blocks: list[Op]) -> None:
-    """Within its own thread's `use()` blocks, `op` follows only the kernels launched so far."""
-    for block in blocks:
-        marker = Op()
-        op.after.append(marker)
+class Run:
+    """`start` enters a job in the order. Unless that raises, `end` must follow, in any thread.
+
+    A subclass says when the job may enter, and what its caller does then.
+    """
+
+    def __init__(self, job: Job, work: Work, stream: Stream | None = None) -> None:
+        self.job, self.work = job, work
+        self.op, self.outcome = Op(job.accesses, stream), Outcome()
+
+    def start(self) -> None:
+        outer = here.operations
         try:
-            marker.enter()
-            finish_after_queued(marker, block.stream)
-        except BaseException:
-            abandon(marker, block.stream)
+            self.job.prepare()
+            while True:
+                with LOCK:
+                    if self.may_enter():
+                        here.operations = outer + 1
+                        self.job.on_entry()
+                        own_blocks = self.enter()
+                        break
+                self.on_refusal()
+            self.proceed(own_blocks)
+        except BaseException as error:
+            self.end(Failure(RuntimeError(repr(error)), reported=True))  # a copy, without the frames
             raise
+        finally:
+            here.operations = outer
+
+    def may_enter(self) -> bool:
+        """Under the lock."""
+        return True
+
+    def on_refusal(self) -> None:
+        """Remove what made `may_enter` say no."""
+
+    def enter(self) -> list[Op]:
+        """Under the lock. As `Op.enter`."""
+        return self.op.enter()
+
+    def proceed(self, own_blocks: list[Op]) -> None:
+        """The caller's part. Within its own `use()` blocks, it follows only the kernels launched so far."""
+        for block in own_blocks:
+            marker = Op()
+            marker.enter()
+            self.op.after.append(marker)
+            finish_after_queued(marker, block.stream)
+
+    def conclude(self) -> None:
+        self.work.drain()
+        self.job.conclude(self.work, self.outcome)
+
+    def end(self, failure: Failure | None = None) -> None:
+        job, self.job = self.job, Job()
+        self.work.close()
+        job.close()
+        damaged = self.work.began or job.supersedes
+        del job  # and with it the caller's arrays, before a waiter wakes
+        self.op.finish(failure, damaged)
 
 
+class _Blocking(Run):
+    def proceed(self, own_blocks: list[Op]) -> None:
+        super().proceed(own_blocks)
+        self.op.wait_turn()
+        self.op.check()
+        self.job.run(self.work)
+        self.conclude()
+        self.end()
+
+
+class _IfIdle(_Blocking):
+    def may_enter(self) -> bool:
+        return not any(access.storage.pending for access in self.job.accesses)
+
+    def on_refusal(self) -> None:
+        self.job.close()
+        self.job, self.op = Job(), Op()
+
+
+@guarded
 def run_now(job: Job, if_idle: bool = False) -> Outcome:
     """Run `job` on this thread, after the operations that it conflicts with and no others.
 
-    With `if_idle`, do nothing unless it can start at once.
+    With `if_idle`, do nothing unless it can start at once. Such a job may be part of another's write, so
+    Ctrl-C does not stop it.
     """
-    op, outcome = Op(job.accesses), Outcome()
-    work = Work(threading.current_thread().name, job.name)
-    failure = None
-
-    def end() -> None:
-        work.close()
-        job.close()
-        op.finish(failure, work.began)
-
-    try:
-        job.prepare()
-        with LOCK:
-            skipped = if_idle and any(access.storage.pending for access in job.accesses)
-            own = [] if skipped else op.enter()
-        follow_own(op, own)
-        if op.after:
-            op.wait_turn()
-            op.check()
-        if not skipped:
-            job.run(work)
-            work.drain()
-            job.conclude(work, outcome)
-        end()
-    except BaseException as error:
-        failure = Failure(RuntimeError(repr(error)))  # a copy, without the frames
-        failure.report()
-        end()
-        raise
-    return outcome
+    work = Work(threading.current_thread().name, job.name, interruptible=not if_idle)
+    run = (_IfIdle if if_idle else _Blocking)(job, work)
+    run.start()
+    return run.outcome
 
 
 def finish_after_queued(op: Op, stream: Stream | None) -> None:
     """End `op` when what is on the stream's queue now has run."""
-    event = stream.device._backend.record(stream._queue) if stream else None
-    if not stream or event is None:
-        op.holder = None
-        op.finish()
-        return
-    backend = stream.device._backend
-
-    def watch() -> None:
-        failure = None
-        try:
-            backend.synchronize(event)
-        except Exception as error:
-            failure = Failure(order.detached(error))
-        op.wait_turn()
-        op.finish(failure, damaged=True)
-
-    with LOCK:
-        stream._watcher.put(watch)
-        op.signal, op.holder = Signal(backend, event), None
-    stream._watcher.wake()
-
-
-def abandon(op: Op, stream: Stream | None) -> None:
-    """`finish_after_queued` for an operation that an exception may have left at any point."""
+    signal = None
     try:
-        if not op.done:
-            finish_after_queued(op, stream)
-    except Exception:  # no event could be had, and so the queue has stopped
-        op.holder = None
-        op.finish()
+        if stream and (event := stream.device._backend.record(stream._queue)) is not None:
+            signal = Signal(stream.device._backend, event)
+    finally:  # if no event can be had, the queue has stopped
+        with LOCK:
+            op.signal, op.holder = signal, None
+            if stream and signal:
+                stream._watcher.put(partial(_watch, op, signal))
+        if stream and signal:
+            stream._watcher.wake()
+        else:
+            op.finish()
+
+
+def _watch(op: Op, signal: Signal) -> None:
+    failure = None
+    try:
+        signal.backend.synchronize(signal.event)
+    except Exception as error:
+        failure = Failure(detached(error))
+    op.finish(failure, damaged=True)

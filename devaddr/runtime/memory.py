@@ -55,6 +55,13 @@ class FileMemory(NamedTuple):
 Memory: TypeAlias = HostMemory | DeviceMemory | FileMemory
 
 
+def one_hop(dst: Memory, src: Memory) -> bool:
+    """Whether bytes can be copied with no stop on the host."""
+    if isinstance(dst, DeviceMemory) and isinstance(src, DeviceMemory):
+        return dst.device._backend.reaches(src.device._backend)
+    return isinstance(dst, HostMemory) or isinstance(src, HostMemory)
+
+
 class Tensor(NamedTuple):
     memory: Memory  # of the first element
     layout: Layout

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from devaddr.runtime.allocator import Block
 from devaddr.runtime.disk import Extent
 from devaddr.runtime.job import Job
-from devaddr.runtime.memory import DeviceMemory, FileMemory, HostMemory, Memory
+from devaddr.runtime.memory import FileMemory, Memory, one_hop
 from devaddr.runtime.order import Access
 from devaddr.runtime.task import Outcome
 from devaddr.runtime.threads import LOCK
-from devaddr.runtime.work import Routine, Work
+from devaddr.runtime.work import Work
 
 if TYPE_CHECKING:
     from devaddr.runtime.device import Device
@@ -63,13 +63,13 @@ class Move(Job):
                 return
             self._host = residency.host_block(storage.nbytes)
         if self._host:
-            _copy(work, self._host.memory, storage.memory, storage.nbytes)
+            _copy(work, self._host.memory, storage.memory, storage)
         elif self._to == "device":
             if not self._holds:  # it was blank when this was called, and another thread got in between
                 self._holds = True
                 storage.hold(patient=False)
             assert storage.block
-            _copy(work, storage.block.memory, storage.memory, storage.nbytes)
+            _copy(work, storage.block.memory, storage.memory, storage)
         elif storage.tier != "file":
             old = storage.file
             if old and old.checkpoint and not old.checkpoint.unchanged():
@@ -77,7 +77,7 @@ class Move(Job):
             # From an outdated copy, the chunks that still match are kept.
             self._file = old.copy(residency.disk) if old else Extent(storage.nbytes, residency.disk)
             if not old or storage.file_is_stale:
-                _copy(work, FileMemory(self._file, 0), storage.memory, storage.nbytes)
+                _copy(work, FileMemory(self._file, 0), storage.memory, storage)
 
     def conclude(self, work: Work, outcome: Outcome) -> None:
         storage = self._storage
@@ -147,18 +147,10 @@ class Resident(Job):
             self._held.pop().unhold()
 
 
-def _copy(work: Work, dst: Memory, src: Memory, nbytes: int) -> None:
-    if isinstance(dst, HostMemory) or isinstance(src, HostMemory):
-        work.copy(dst, src, nbytes)
+def _copy(work: Work, dst: Memory, src: Memory, storage: Storage) -> None:
+    if one_hop(dst, src):
+        work.copy(dst, src, storage.nbytes)
         return
-    for start in range(0, nbytes, _WINDOW):
-        work.start(_through_staging(work, dst.at(start), src.at(start), min(_WINDOW, nbytes - start)), in_flight=3)
-
-
-def _through_staging(work: Work, dst: Memory, src: Memory, nbytes: int) -> Routine:
-    device = next(end.device for end in (dst, src) if isinstance(end, DeviceMemory))
-    staging = work.scratch(nbytes, device, on_host=True)
-    for hop in ((staging.memory, src), (dst, staging.memory)):
-        if busy := work.copy(*hop, nbytes):
-            yield busy
-    work.release(staging)
+    for start in range(0, storage.nbytes, _WINDOW):
+        nbytes = min(_WINDOW, storage.nbytes - start)
+        work.start(work.carry(dst.at(start), src.at(start), nbytes, storage.device), in_flight=3)

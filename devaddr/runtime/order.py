@@ -3,9 +3,6 @@
 A storage lists the accesses that are still pending. Entering an operation reads those lists and
 adds to them in one step under the lock, so every dependency points to an earlier operation. An
 operation is done only after its dependencies are, even if it fails.
-
-Ctrl-C can land between any two lines, those of a `finally` included. So `finish` may be cut short and
-called again, and whoever enters an operation calls it a second time if anything was raised.
 """
 
 from __future__ import annotations
@@ -16,11 +13,14 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, TypeAlias
 
 from devaddr.backends.protocol import Backend, Event
 from devaddr.errors import Error, StateError
-from devaddr.runtime.threads import LOCK, Lane, finalizer, log_failure
+from devaddr.runtime.finalizers import Finalizer
+from devaddr.runtime.guard import allow_interrupt, guarded
+from devaddr.runtime.threads import LOCK, Lane, here, log_failure
 
 if TYPE_CHECKING:
     from devaddr.runtime.storage import Storage
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 # "w" replaces every byte of its range; "move" changes where the storage lies, but not its values.
 Mode: TypeAlias = Literal["r", "w", "rw", "move"]
 
-_DEADLOCK_CHECK_SECONDS = 0.1
+_POLL = 0.05  # seconds between a waiter's looks for Ctrl-C and for deadlock
+_FINALIZER_PATIENCE = 1.0
 
 
 class Access(NamedTuple):
@@ -50,19 +51,18 @@ class Failure:
 
     unreported: ClassVar[weakref.WeakSet[Failure]] = weakref.WeakSet()
 
-    def __init__(self, error: BaseException) -> None:
-        self.error, self.reported = error, False
-        Failure.unreported.add(self)
+    def __init__(self, error: BaseException, reported: bool = False) -> None:
+        self.error, self.reported = error, reported
+        self.log = Finalizer(partial(log_failure, "a task failed, and nothing waited for it", error))
+        if reported:
+            self.log.cancel()
+        else:
+            Failure.unreported.add(self)
 
     def report(self) -> BaseException:
         self.reported = True
+        self.log.cancel()
         return self.error
-
-    def log(self) -> None:
-        if not self.reported:
-            log_failure("a task failed, and nothing waited for it", self.report())
-
-    __del__ = finalizer(log)
 
 
 class Fault(NamedTuple):
@@ -79,8 +79,10 @@ class Signal(NamedTuple):
 
 
 live: dict[Op, None] = {}  # entered and not done, oldest first
+_loans: set[Op] = set()  # those of `live` that were entered with a holder
 _waiting: dict[int, Op] = {}  # by thread
 _serials = itertools.count()
+_stragglers = Lane("cleanup", ends_operations=True)
 
 
 class Op:
@@ -110,6 +112,8 @@ class Op:
             self.check()
             self.serial = next(_serials)
             live[self] = None
+            if self.holder is not None:
+                _loans.add(self)
             for claim in [access.storage.claim(access) for access in self.accesses]:
                 pending = claim.storage.pending
                 self._claims.append(claim)
@@ -144,36 +148,46 @@ class Op:
                         raise StateError(f"an earlier write failed midway ({cause}); write the address again")
 
     def wait(self, timeout: float | None = None) -> bool:
-        if self.done:
-            return True
-        me = threading.get_ident()
-        deadline = None if timeout is None else time.monotonic() + timeout
+        return self.wait_within(0, timeout)
+
+    def wait_turn(self) -> None:
+        """For the thread that runs this operation."""
+        for op in self.after:
+            op.wait_within(1)
+
+    def wait_within(self, operations: int, timeout: float | None = None) -> bool:
+        """Wait in the middle of so many operations. In more, this is a finalizer that has broken into one."""
+        return self.done or self._block(here.operations > operations, timeout)
+
+    @guarded
+    def _block(self, intrudes: bool, timeout: float | None) -> bool:
+        me, start = threading.get_ident(), time.monotonic()
         try:
             if timeout is None:
                 _waiting[me] = self
             while not self.done:
-                left = _DEADLOCK_CHECK_SECONDS if deadline is None else deadline - time.monotonic()
-                if self._latch.acquire(timeout=min(max(left, 0), _DEADLOCK_CHECK_SECONDS)):
+                allow_interrupt()
+                left = _POLL if timeout is None else start + timeout - time.monotonic()
+                if self._latch.acquire(timeout=min(max(left, 0), _POLL)):
                     self._latch.release()
-                elif deadline is None:
+                elif timeout is not None:
+                    if left <= 0:
+                        break
+                elif intrudes and time.monotonic() > start + _FINALIZER_PATIENCE:
+                    raise StateError("deadlock: a finalizer waits for work that waits for the call it interrupted")
+                else:
                     self._refuse_deadlock(me)
-                elif left <= 0:
-                    break
         finally:
             _waiting.pop(me, None)
         return self.done
 
-    def wait_turn(self) -> None:
-        for op in self.after:
-            op.wait()
-
     def _refuse_deadlock(self, me: int) -> None:
         with LOCK:
-            seen, todo = {self}, [self] if any(op.holder == me for op in live) else []
+            seen, todo = {self}, [self] if any(op.holder == me for op in _loans) else []
             while todo:
                 op = todo.pop()
                 if op.holder == me:
-                    del _waiting[me]  # the other threads in the cycle may go on waiting
+                    _waiting.pop(me, None)  # the other threads in the cycle may go on waiting
                     raise StateError("deadlock: this waits for work that waits for this thread's open use() block")
                 blockers = {*op.after, *([_waiting[op.holder]] if op.holder in _waiting else [])} - seen
                 seen |= blockers
@@ -181,16 +195,13 @@ class Op:
 
     def finish(self, failure: Failure | None = None, damaged: bool = False) -> None:
         """End now, or, if this was abandoned before its turn, when its dependencies have."""
-        if not all(op.done for op in self.after):
-            cleanup = Lane("cleanup")
-            cleanup.put(self.wait_turn)
-            cleanup.submit(lambda: self.finish(failure, damaged))
-            return
         with LOCK:
-            if self not in live:
-                self.done = True
+            if self.done:
                 return
-            storages = self._leave(failure, damaged)
+            if self.serial >= 0 and (earlier := next((op for op in self.after if not op.done), None)):
+                earlier.hooks.append(lambda: _stragglers.submit(lambda: self.finish(failure, damaged)))
+                return
+            storages = self._leave(failure, damaged) if self.serial >= 0 else []
         while storages:  # before anyone wakes, so that a waiter finds freed memory free
             storages.pop().release_if_unused()
         with LOCK:
@@ -198,6 +209,7 @@ class Op:
                 self.done, self.signal = True, None
                 self._latch.release()
             live.pop(self, None)
+            _loans.discard(self)
             hooks, self.hooks = self.hooks, []
         for hook in hooks:
             hook()

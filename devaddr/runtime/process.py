@@ -30,7 +30,7 @@ def install() -> None:
 def _at_exit() -> None:
     drain_lanes(_EXIT_PATIENCE)
     for failure in list(order.Failure.unreported):
-        failure.log()
+        failure.log.run()
     _until_exit.close()
 
 
@@ -46,8 +46,7 @@ def _in_child() -> None:
     for failure in list(order.Failure.unreported):
         failure.report()  # the parent will
     for op in list(order.live):
-        failure = order.Failure(StateError("the process forked while this operation was pending"))
-        failure.report()
+        failure = order.Failure(StateError("the process forked while this operation was pending"), reported=True)
         op.hooks, op.after = [], []
         for access in op.accesses:  # the jobs that counted on these will never be closed
             access.storage.holds = access.storage.moves = 0

@@ -12,6 +12,7 @@ from typing import TypeAlias
 from devaddr.backends import discovery
 from devaddr.errors import DeviceError
 from devaddr.runtime.device import Device
+from devaddr.runtime.guard import guarded
 
 DeviceLike: TypeAlias = Device | str | None
 
@@ -81,6 +82,7 @@ def _default() -> str:
     return "cuda:0" if probe("cuda")[0] else "cpu"
 
 
+@guarded
 def _open(spelling: str, source: str) -> Device:
     match = re.fullmatch(r"(\w+)(?::([0-9]{1,9}))?", spelling.strip().lower())
     if not match or match[1] not in discovery.kinds():

@@ -6,8 +6,6 @@ import contextlib
 import heapq
 import threading
 import time
-import weakref
-from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +13,12 @@ from devaddr.errors import Error, OutOfMemoryError, StateError
 from devaddr.runtime import order
 from devaddr.runtime.allocator import Allocator, Block, Foreign, LimitReached, aligned
 from devaddr.runtime.disk import Disk, Extent
+from devaddr.runtime.guard import allow_interrupt, guarded
 from devaddr.runtime.job import Job, run_now
 from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.offload import Move
 from devaddr.runtime.order import Access, Op
+from devaddr.runtime.roster import Rosters
 from devaddr.runtime.stream import Stream
 from devaddr.runtime.task import Task
 from devaddr.runtime.threads import LOCK
@@ -38,14 +38,11 @@ class Residency:
     def __init__(self, device: Device, host: Allocator) -> None:
         self._device, self.host = device, host
         self.spills, self.disk = True, Disk(None)
-        # By id, least recently used first. "spare" has the resident ones with a clean copy on the host.
-        self.lists: dict[str, OrderedDict[int, weakref.ref[Storage]]] = {
-            name: OrderedDict() for name in ("device", "host", "spare")
-        }
-        self.offloaded: Counter[str] = Counter()  # bytes, by tier
+        self.rosters = Rosters()
         self._ready_streams: list[Stream] = []
         self._waiting_streams: list[Stream] = []
 
+    @guarded
     def offload(self, region: Region, to: Tier) -> Task[Any]:
         storage, (start, stop) = region.storage, region.span
         with LOCK:
@@ -56,6 +53,7 @@ class Residency:
             storage.known_pointers = frozenset()
         return self.move(storage, to)
 
+    @guarded
     def move(self, storage: Storage, to: Tier) -> Task[Any]:
         """A move that can start now never shares a stream with one that waits for the user's work."""
         with LOCK:
@@ -79,6 +77,7 @@ class Residency:
         storage.blank = False
         storage.arrive("host" if host else "file", host, None if host else Extent(storage.nbytes, self.disk))
 
+    @guarded
     def set_limits(self, device: int | None, host: int | None, spill: bool, directory: str | None) -> None:
         memory = self._device._memory
         before = memory.limit, self.host.limit, self.spills, self.disk
@@ -104,6 +103,7 @@ class Residency:
             if not next(reliefs, False):
                 raise self._out_of_memory(f"cannot limit {allocator.name} to {allocator.limit} bytes", tier)
 
+    @guarded
     def allocate(self, allocator: Allocator, nbytes: int, patient: bool = True, owner: Storage | None = None) -> Block:
         """Drop caches, spill and wait, as needed. A running operation must not be `patient`: the
         operations that it would wait for may be waiting for it.
@@ -160,18 +160,17 @@ class Residency:
 
     def drop_spare(self) -> bool:
         with LOCK:
-            if not self.lists["spare"]:
-                return False
-            storage = self.lists["spare"].popitem(last=False)[1]()
-            if storage and storage.tier == "device" and storage.host:
-                storage.host.release()
-                storage.host = None
-        return True
+            storage = next(self.rosters.rotate("spare"), None)
+            if storage:
+                storage.drop_spare()
+        return storage is not None
 
     def _reliefs(self, tier: Tier, patient: bool, to_file: bool = False) -> Iterator[bool]:
         """Yield after each thing that may have freed memory in `tier`, until there is no hope."""
         deadline = time.monotonic() + _PATIENCE
         while True:
+            if patient:
+                allow_interrupt()
             if (
                 (patient and self._await_offload())
                 or self._relieve(tier, to_file or tier == "host")
@@ -220,21 +219,14 @@ class Residency:
         me = threading.get_ident()
         with LOCK:
             return any(op.holder != me for op, _ in self._accesses()) or any(
-                not (storage := ref()) or storage.closed or storage.holds or (self.spills and _movable(storage))
-                for ref in self.lists[tier].values()
+                storage.closed or storage.holds or (self.spills and _movable(storage))
+                for storage in self.rosters.members(tier)
             )
 
     def _evict(self, tier: Tier, to_file: bool) -> bool:
         """Move out the least recently used storage that is idle, if there is one."""
-        queue = self.lists[tier]
         with LOCK:
-            for _ in range(len(queue)):
-                key = next(iter(queue))
-                storage = queue[key]()
-                if storage and _movable(storage):
-                    break
-                queue.move_to_end(key)
-            else:
+            if not (storage := next(filter(_movable, self.rosters.rotate(tier)), None)):
                 return False
             job = Move(storage, "file" if to_file or self._belongs_in_file(storage) else "host")
         with contextlib.suppress(StateError):  # another thread may have used it first, or freed it
@@ -250,7 +242,7 @@ class Residency:
 
     def _out_of_memory(self, problem: str, tier: Tier = "device") -> OutOfMemoryError:
         with LOCK:
-            present = [storage for ref in self.lists[tier].values() if (storage := ref())]
+            present = self.rosters.members(tier)
         holders = [
             f"{storage.name or 'unnamed'} ({storage.nbytes} bytes{_why_it_stays(storage)})"
             for storage in heapq.nlargest(_HOLDERS_LISTED, present, key=lambda storage: storage.nbytes)

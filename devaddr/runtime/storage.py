@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
@@ -19,11 +18,12 @@ from devaddr.runtime.allocator import Block, Foreign, aligned
 from devaddr.runtime.disk import Extent
 from devaddr.runtime.memory import FileMemory, HostMemory, Memory, Tensor
 from devaddr.runtime.order import Access, Fault, Mode, Op
-from devaddr.runtime.threads import LOCK, finalize, finalizer
+from devaddr.runtime.threads import LOCK
 from devaddr.runtime.work import Work
 
 if TYPE_CHECKING:
     from devaddr.runtime.device import Device
+    from devaddr.runtime.roster import Key
 
 Tier: TypeAlias = Literal["device", "host", "file"]
 Location: TypeAlias = Literal["none", "device", "host", "file"]
@@ -54,6 +54,7 @@ class Storage:
     exports = 0
     known_pointers: frozenset[tuple[int, int]] = frozenset()  # the spans of the addresses whose `ptr` was taken
     faults: tuple[Fault, ...] = ()
+    key: Key | None = None  # in the device's rosters
 
     def __init__(self, device: Device, nbytes: int, name: str | None, block: Block | Foreign | None = None) -> None:
         self.device, self.nbytes, self.name = device, nbytes, name
@@ -107,10 +108,8 @@ class Storage:
         self.release_if_unused()
 
     def release_if_unused(self) -> None:
-        if self.closed and not self.pending:
-            self._release()
-
-    def _release(self) -> None:
+        if not self.closed or self.pending:
+            return
         with LOCK:
             held = self.block, self.host, self.file, self.faults  # to be dropped outside the lock
             self.block, self.host, self.file, self.faults = None, None, None, ()
@@ -118,11 +117,6 @@ class Storage:
         for block in held[:2]:
             if block:
                 block.release()
-
-    @finalizer
-    def __del__(self) -> None:
-        if self.block or self.tier != "device":
-            finalize(self._release, may_wait=False)
 
     def claim(self, access: Access) -> Access:
         """What an access must exclude. A write that may find the bytes out of place takes them all."""
@@ -132,8 +126,8 @@ class Storage:
         return access
 
     def touch(self) -> None:
-        if (queue := self.device._residency.lists.get(self.tier)) and id(self) in queue:
-            queue.move_to_end(id(self))
+        if self.key and self.key in (roster := self.device._residency.rosters.lists[self.tier]):
+            roster.move_to_end(self.key)
 
     def hold(self, patient: bool = True) -> None:
         """Have device memory, and keep it until `unhold`, which must follow even if this raises."""
@@ -153,7 +147,7 @@ class Storage:
             trace.instant(f"{self.device} tensors", "allocate", self.nbytes, self.name)
         with LOCK:
             self.block = self.block or block
-            self.device._residency.lists["device"][id(self)] = weakref.ref(self)
+            self._set_tier(self.tier)
 
     def release_device_memory(self) -> None:
         """Unless a later call counts on it."""
@@ -184,22 +178,21 @@ class Storage:
             self.host.release()
             self.host = None
 
+    def drop_spare(self) -> None:
+        """Under the lock: give up a copy on the host that only saves a later offload its work."""
+        if self.tier == "device":
+            self._drop_host()
+        self._set_tier(self.tier)
+
     def _set_tier(self, tier: Tier) -> None:
-        residency = self.device._residency
-        if tier != self.tier:
-            residency.offloaded[self.tier] -= self.nbytes
-            residency.offloaded[tier] += self.nbytes
-            self.tier = tier
-        member = {
-            "device": isinstance(self.block, Block),
-            "host": tier == "host",
-            "spare": tier == "device" and self.host is not None,
-        }
-        for name, queue in residency.lists.items():
-            if not member[name]:
-                queue.pop(id(self), None)
-            elif id(self) not in queue:
-                queue[id(self)] = weakref.ref(self)
+        self.tier = tier
+        self.device._residency.rosters.update(
+            self,
+            device=isinstance(self.block, Block),
+            host=tier == "host",
+            file=tier == "file",
+            spare=tier == "device" and self.host is not None,
+        )
 
     def before_write(self, work: Work, replaces_all: bool = False) -> None:
         """Make the memory hold the values, and the copies in other tiers count as outdated."""
@@ -214,9 +207,7 @@ class Storage:
                 self.file_is_stale = True
                 if replaces_all:
                     self.file = None
-                if self.tier == "device":
-                    self._drop_host()
-                    self._set_tier("device")
+                self.drop_spare()
 
 
 def storages(device: Device, sizes: Mapping[str, int]) -> Iterator[Storage]:

@@ -10,14 +10,16 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from devaddr.backends.protocol import Queue
 from devaddr.errors import ArgumentError
-from devaddr.runtime.job import Job, follow_own
+from devaddr.runtime.finalizers import Finalizer
+from devaddr.runtime.guard import guarded
+from devaddr.runtime.job import Job, Run
 from devaddr.runtime.order import Failure, Op, Signal, detached
-from devaddr.runtime.task import Outcome, Task
+from devaddr.runtime.task import Task
 from devaddr.runtime.threads import LOCK, Lane
 from devaddr.runtime.work import Work
 
@@ -32,7 +34,8 @@ _numbers = itertools.count()
 
 def _lanes(device: Device) -> tuple[str, Lane, Lane, Lane]:
     track = f"{device} stream {next(_numbers)}"
-    return track, Lane(track), Lane(f"{track} kernels"), Lane(f"{track} callbacks")
+    worker, watcher = (Lane(name, ends_operations=True) for name in (track, f"{track} kernels"))
+    return track, worker, watcher, Lane(f"{track} callbacks")
 
 
 @lru_cache(maxsize=256)
@@ -52,6 +55,7 @@ class Stream:
         self._backlog = 0
         self._host_writer: Op | None = None
         self._barrier: Op | None = None  # the last `wait`, which kernels launched through `use` follow too
+        self._recycle = Finalizer(partial(device._spare_streams.append, queue)) if foreign is None else None
 
     @property
     def device(self) -> Device:
@@ -67,6 +71,7 @@ class Stream:
         """A task that ends after everything given to this stream so far."""
         return self._submit(Job())
 
+    @guarded
     def wait(self, task: Task[Any]) -> None:
         """Hold this stream's later operations until `task` has ended. Does not block."""
         if not isinstance(task, Task):
@@ -83,15 +88,13 @@ class Stream:
     def __repr__(self) -> str:
         return f"<Stream {self._track}>"
 
-    def __del__(self) -> None:
-        if self._foreign is None:
-            self._device._spare_streams.append(self._queue)
-
+    @guarded
     def _idle(self) -> bool:
         with LOCK:
             self._forget_finished()
             return not self._unfinished
 
+    @guarded
     def _make_room(self, nbytes: int) -> None:
         """Slow a producer that outruns the device. One job may always be waiting, however large."""
         while True:
@@ -108,99 +111,82 @@ class Stream:
         if self._host_writer and self._host_writer.done:
             self._host_writer = None
 
+    @guarded
     def _submit(self, job: Job, *after: Op) -> Task[Any]:
-        run = _Run(self, job)
-        op = run.op
+        run = _Background(job, self, after)
         try:
-            job.prepare()
             with run.issuing:
-                with LOCK:
-                    self._worker.put(run.complete)  # first, so that an entered operation always ends
-                    self._forget_finished()
-                    op.after += [*after, self._unfinished[-1][0]] if self._unfinished else after
-                    job.on_entry()
-                    own = op.enter()
-                    self._unfinished.append((op, cost := max(job.backlog, _LEAST_BACKLOG)))
-                    self._backlog += cost
-                    host_is_quiet = self._host_writer is None
-                    if job.writes_callers_memory:
-                        self._host_writer = op
-                run.issue(own, host_is_quiet)
-                run.issued = True
-            self._worker.wake()
-        except BaseException:
-            if op.serial < 0:
-                job.close()
-            self._worker.wake()
-            raise
-        return Task(op, run.outcome, self._callbacks)
+                run.start()
+        finally:
+            if run.op.serial >= 0:
+                self._worker.wake()
+        return Task(run.op, run.outcome, self._callbacks)
 
 
-class _Run:
+class _Background(Run):
     """One job on its way through a stream."""
 
-    def __init__(self, stream: Stream, job: Job) -> None:
-        self.op, self.outcome = Op(job.accesses, stream), Outcome()
+    def __init__(self, job: Job, stream: Stream, after: tuple[Op, ...]) -> None:
+        super().__init__(job, Work(stream._track, job.name), stream)
         self.issuing = threading.Lock()
-        self._stream, self._job = stream, job
-        self._queued: Work | None = None
+        self._stream, self._after = stream, after
+        self._host_is_quiet = self._queued = False
         self._start: object = None  # an event: the caller's own work on the stream, up to this job
         self._error: BaseException | None = None
-        self.issued = False
 
-    def issue(self, own: list[Op], host_is_quiet: bool) -> None:
-        """The caller's part."""
+    def enter(self) -> list[Op]:
+        stream, op = self._stream, self.op
+        stream._forget_finished()
+        op.after += [*self._after, stream._unfinished[-1][0]] if stream._unfinished else self._after
+        own_blocks = super().enter()
+        stream._worker.put(self._complete)
+        stream._unfinished.append((op, cost := max(self.job.backlog, _LEAST_BACKLOG)))
+        stream._backlog += cost
+        self._host_is_quiet = stream._host_writer is None
+        if self.job.writes_callers_memory:
+            stream._host_writer = op
+        return own_blocks
+
+    def proceed(self, own_blocks: list[Op]) -> None:
+        """Queue the job now, if that is all it needs. A failure here is the task's."""
         device, queue = self._stream.device, self._stream._queue
         backend = device._backend
         try:
-            follow_own(self.op, own)
+            super().proceed(own_blocks)
             earlier = [(op.signal, op) for op in self.op.after]
             signals = [signal for signal, op in earlier if not op.done]
             chained = all(signal and backend.reaches(signal.backend) for signal in signals)
             sound = not any(access.storage.faults for access in self.op.accesses)  # else only its turn can tell
-            if queue is None or not (chained and sound and self._job.only_enqueues(device, host_is_quiet)):
+            if queue is None or not (chained and sound and self.job.only_enqueues(device, self._host_is_quiet)):
                 self._start = backend.record(queue)
                 return
-            self._queued = work = Work(self._stream._track, self._job.name, (device, queue))
+            self._queued, self.work = True, Work(self._stream._track, self.job.name, (device, queue))
             for signal in filter(None, signals):
                 backend.wait(queue, signal.event)
-            self._job.run(work)
-            work.flush()
-            self.op.signal = Signal(backend, work.mark(device))
+            self.job.run(self.work)
+            self.work.flush()
+            self.op.signal = Signal(backend, self.work.mark(device))
         except Exception as error:
             self._error = detached(error)
 
-    def complete(self) -> None:
+    def _complete(self) -> None:
         """The part of the stream's thread."""
         with self.issuing:
-            op, job, error = self.op, self._job, self._error
-        if op.serial < 0:  # it was refused
+            error, self._error = self._error, None
+        if self.op.done:  # `start` was cut short, and has ended it
             return
-        if not self.issued:
-            error = RuntimeError("the call was interrupted")
-        work = self._queued or Work(self._stream._track, job.name)
-        op.wait_turn()
+        self.op.wait_turn()
         try:
             if self._start is not None:
                 self._stream.device._backend.synchronize(self._start)
             if not error:
-                op.check(reads_only=True)
+                self.op.check(reads_only=True)
                 if not self._queued:
-                    job.run(work)
-                work.drain()
-                job.conclude(work, self.outcome)
+                    self.job.run(self.work)
+                self.conclude()
                 self.outcome.insist()
         except BaseException as caught:
             error = error or detached(caught)
-        work.close()
-        job.close()
-        began = work.began or job.supersedes
-        self._job = job = Job()
-        self._queued = self._start = self._error = None
-        del work
-        failure = Failure(error) if error else None
-        if failure and not self.issued:
-            failure.report()  # the caller has seen the interrupt
-        op.finish(failure, began)
+        self.end(Failure(error) if error else None)
         with LOCK:
             self._stream._forget_finished()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from devaddr.errors import ArgumentError, warn
+from devaddr.runtime.finalizers import Finalizer
 from devaddr.runtime.order import Op
-from devaddr.runtime.threads import LOCK, Lane, finalize, finalizer
+from devaddr.runtime.threads import LOCK, Lane
 
 T = TypeVar("T", covariant=True)
 
@@ -21,31 +23,19 @@ class Outcome:
     def __init__(self) -> None:
         self.result: Any = None
         self.warning: Warning | None = None
-        self._notice: _Notice | None = None
+        self._notice: Finalizer | None = None
 
     def insist(self) -> None:
         """Issue the warning when the task is gone, if nobody has waited for it by then."""
-        self._notice = _Notice(self.warning) if self.warning else None
+        self._notice = Finalizer(partial(warn, self.warning)) if self.warning else None
 
     def deliver(self) -> Any:
         warning, self.warning = self.warning, None
         if self._notice:
-            self._notice.warning = None
+            self._notice.cancel()
         if warning:
             warn(warning)
         return self.result
-
-
-class _Notice:
-    """Apart from `Outcome`, because Python swallows a Ctrl-C that lands in a finalizer."""
-
-    def __init__(self, warning: Warning | None) -> None:
-        self.warning = warning
-
-    @finalizer
-    def __del__(self) -> None:
-        if warning := self.warning:
-            finalize(lambda: warn(warning))
 
 
 class Task(Generic[T]):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import queue
-import sys
 import threading
 import time
 import weakref
@@ -25,8 +24,11 @@ def log_failure(message: str, error: BaseException) -> None:
     logging.getLogger("devaddr").error("%s: %s", message, error, exc_info=error)
 
 
-class _LaneThread(threading.Thread):
-    pass
+class _Here(threading.local):
+    operations = 0  # that cannot end unless this thread goes on
+
+
+here = _Here()
 
 
 class Lane:
@@ -34,27 +36,27 @@ class Lane:
 
     every: ClassVar[weakref.WeakSet[Lane]] = weakref.WeakSet()
 
-    def __init__(self, name: str) -> None:
-        self._name = f"devaddr {name}"
+    def __init__(self, name: str, ends_operations: bool = False) -> None:
+        self._name, self._ends_operations = f"devaddr {name}", ends_operations
         self._reset()
         with LOCK:
             Lane.every.add(self)
 
     def _reset(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._serving = False
+        self._serving = threading.Lock()
         self.unfinished = self.finished = 0
 
     def put(self, call: Callable[[], object]) -> None:
-        """Take a place in the order. May be called under the lock; `wake` must follow outside it."""
+        """Take a place in the order. May be called under the lock; `wake` must follow."""
         with LOCK:
-            self._calls.put(call)
             self.unfinished += 1
+            self._calls.put(call)
 
     def wake(self) -> None:
-        if not self._serving:
+        if not self._serving.locked():
             try:
-                _LaneThread(target=self._serve, args=(_IDLE_SECONDS,), name=self._name, daemon=True).start()
+                threading.Thread(target=self._serve, args=(_IDLE_SECONDS,), name=self._name, daemon=True).start()
             except RuntimeError:  # the interpreter is shutting down, or has all the threads it may
                 self._serve(0)
 
@@ -63,27 +65,27 @@ class Lane:
         self.wake()
 
     def _serve(self, patience: float) -> None:
-        with LOCK:  # the thread claims the lane itself, so that Ctrl-C in `wake` cannot leave it claimed
-            if self._serving:
-                return
-            self._serving = True
-        while True:
+        # A call that comes as the thread gives up has seen it serving, and so has woken no other.
+        while not self._calls.empty() and self._serving.acquire(blocking=False):
+            here.operations += self._ends_operations
             try:
-                call = self._calls.get(timeout=patience)
+                while True:
+                    self._call(self._calls.get(timeout=patience))
             except queue.Empty:
-                with LOCK:
-                    if self._calls.empty():
-                        self._serving = False
-                        return
-                continue
-            try:
-                call()
-            except BaseException as error:
-                log_failure("a callback failed", error)
-            del call
-            with LOCK:
-                self.unfinished -= 1
-                self.finished += 1
+                pass
+            finally:
+                here.operations -= self._ends_operations
+                self._serving.release()
+
+    def _call(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except BaseException as error:
+            log_failure("a callback failed", error)
+        del call
+        with LOCK:
+            self.unfinished -= 1
+            self.finished += 1
 
 
 def drain_lanes(patience: float) -> None:
@@ -99,34 +101,7 @@ def drain_lanes(patience: float) -> None:
         time.sleep(0.001)
 
 
-_finalizers = Lane("finalizers")
-
-
-def finalize(call: Callable[[], object], may_wait: bool = True) -> None:
-    """Run `call`, which may be the user's code, where it can wait for any operation.
-
-    That is not under the lock, where the collector may have interrupted this thread, nor on a
-    lane, which may be in the middle of the very operation that `call` would wait for. A call that
-    never waits only has to stay out of the lock.
-    """
-    if LOCK._is_owned() or (may_wait and isinstance(threading.current_thread(), _LaneThread)):
-        _finalizers.submit(call)
-    else:
-        call()
-
-
-def finalizer(method: Callable[[Any], object]) -> Callable[[Any], None]:
-    """`method` as a `__del__` that does nothing during shutdown, when a stopped thread may hold the lock."""
-    shutting_down = sys.is_finalizing
-
-    def __del__(self: object) -> None:
-        if not shutting_down():
-            method(self)
-
-    return __del__
-
-
-_helpers = [Lane(f"disk {number}") for number in range(3)]
+_helpers = [Lane(f"disk {number}", ends_operations=True) for number in range(3)]
 
 
 def in_parallel(call: Callable[[int], None], items: range) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from devaddr import engine
@@ -12,7 +12,8 @@ from devaddr.layout.layout import byte_layout
 from devaddr.layout.plan import Plan, plan
 from devaddr.runtime import trace
 from devaddr.runtime.allocator import Block
-from devaddr.runtime.memory import DeviceMemory, FileMemory, HostMemory, Memory
+from devaddr.runtime.guard import allow_interrupt
+from devaddr.runtime.memory import DeviceMemory, FileMemory, HostMemory, Memory, one_hop
 
 if TYPE_CHECKING:
     from devaddr.runtime.device import Device
@@ -24,8 +25,14 @@ Routine: TypeAlias = Iterator["Device"]
 class Work:
     """Routines run interleaved, which is how a conversion on the host overlaps the copy before it."""
 
-    def __init__(self, track: str, name: str | None, on: tuple[Device, Queue] | None = None) -> None:
-        """With `on`, work goes to that queue, and nothing waits before `finish`."""
+    def __init__(
+        self, track: str, name: str | None, on: tuple[Device, Queue] | None = None, interruptible: bool = False
+    ) -> None:
+        """With `on`, work goes to that queue, and nothing waits before `drain`.
+
+        If it is `interruptible`, Ctrl-C stops it between routines, until it begins to write.
+        """
+        self._interruptible = interruptible
         self.overflowed, self.reports_overflow = False, True
         self.began = False  # to write the destination
         self._track, self._name, self._given = track, name, on
@@ -59,6 +66,8 @@ class Work:
 
     def start(self, routine: Routine, in_flight: int | None = None) -> None:
         """Begin `routine`, once fewer than `in_flight` others are unfinished."""
+        if in_flight and self._interruptible and not self.began:
+            allow_interrupt()
         while in_flight and not self._given and len(self._parked) - self._spans >= in_flight:
             self._resume()
         for device in routine:
@@ -147,6 +156,24 @@ class Work:
         if span:
             self._end(span, runner)
         return runner.device if isinstance(runner, DeviceMemory) else None
+
+    def carry(
+        self, dst: Memory, src: Memory, nbytes: int, via: Device, begins: bool = False
+    ) -> Generator[Device, None, Device | None]:
+        """`copy` between any two places: if need be, through host memory that is pinned for `via`.
+
+        `begins` says that the last hop begins to write the destination.
+        """
+        if one_hop(dst, src):
+            self.began |= begins
+            return self.copy(dst, src, nbytes)
+        staging = self.scratch(nbytes, via, on_host=True)
+        for hop in ((staging.memory, src), (dst, staging.memory)):
+            self.began |= begins and hop[0] is dst
+            if busy := self.copy(*hop, nbytes):
+                yield busy
+        self.release(staging)
+        return None
 
     def zero(self, dst: Memory, nbytes: int) -> None:
         if isinstance(dst, HostMemory):

@@ -11,6 +11,8 @@ from devaddr.dtypes import BYTE, STRING, Array, DTypeLike, Overflow
 from devaddr.errors import DTypeError, FormatError, OutOfMemoryError, ShapeError, StateError
 from devaddr.layout.format import PLAIN, FormatLike, as_format, rounds
 from devaddr.layout.layout import Layout, byte_layout, device_layout
+from devaddr.runtime.finalizers import finalize
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.job import run_now
 from devaddr.runtime.memory import Tensor
 from devaddr.runtime.storage import Region, Storage
@@ -37,6 +39,9 @@ class Contents:
         return region
 
     def free(self) -> None:
+        finalize(self._free)
+
+    def _free(self) -> None:
         with LOCK:
             region, self.region = self.region, None
             if region is None:
@@ -44,6 +49,7 @@ class Contents:
             region.storage.known_pointers -= {region.span}
         region.storage.drop()
 
+    @guarded
     def view(self, offset: int, layout: Layout) -> Contents:
         storage, start, _ = self._part(offset, layout.nbytes)
         check_aligned(start + storage.misalignment, layout, f"offset={offset}")
@@ -55,6 +61,7 @@ class Contents:
         layout = self.layout
         transfer_now(self.live(), host.tensor(array, layout.shape, format, layout.dtype, "the host array"), overflow)
 
+    @guarded
     def write_later(
         self, array: Array, format: FormatLike | None, overflow: Overflow, stream: Stream, hold: bool
     ) -> Task[None]:
@@ -173,6 +180,7 @@ class StringContents(Contents):
         if array.shape != self.layout.shape and not host.both_scalars(array.shape, self.layout.shape):
             raise ShapeError(f"{role} has shape {array.shape}, expected {self.layout.shape}")
 
+    @guarded
     def _replace(self, image: Tensor | Region, overflow: Overflow, stream: Stream | None) -> Any:
         nbytes = image.layout.nbytes
         new = Region(Storage(self.device, nbytes, self.live().storage.name), 0, byte_layout(nbytes))

@@ -18,6 +18,7 @@ from devaddr.files.safetensors import Entry
 from devaddr.files.widened import WidenedFile
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout, byte_layout, host_layout
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.job import run_now
 from devaddr.runtime.memory import File, FileMemory, PlainFile, Tensor
 from devaddr.transfer.jobs import End, Transfer
@@ -37,6 +38,7 @@ def dump_path(path: PathLike, name: str | None) -> Path:
     return Path(text, f"{file_stem(name)}.npy")
 
 
+@guarded
 def write(path: Path, source: End, layout: Layout, raw: bool, metadata: Mapping[str, str]) -> None:
     """Store `source` as a tensor of `layout`. The source of a string tensor is its bytes."""
     header, entry, trailer = npy.frame(

@@ -16,10 +16,12 @@ from devaddr.layout.pattern import Index
 from devaddr.runtime import registry
 from devaddr.runtime.allocator import Foreign
 from devaddr.runtime.device import Device
+from devaddr.runtime.finalizers import Finalizer
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.loan import borrow, pointer_now
 from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.storage import Region, Storage
-from devaddr.runtime.threads import LOCK, finalize, finalizer
+from devaddr.runtime.threads import LOCK
 from devaddr.transfer import dlpack
 
 _NO_ORDERING = -1
@@ -98,19 +100,13 @@ def _format_of(shape: Index, strides: Index) -> Format:
     )
 
 
-class _Export:
-    """Keeps a storage alive, and in place, for a consumer."""
-
-    def __init__(self, storage: Storage) -> None:
-        with LOCK:
-            storage.share()
-            storage.exports += 1
-            self._storage = storage
-
-    @finalizer
-    def __del__(self) -> None:
-        if storage := getattr(self, "_storage", None):
-            finalize(partial(_end_export, storage), may_wait=False)
+@guarded
+def _export(storage: Storage) -> Finalizer:
+    """What keeps a storage alive, and in place, for a consumer."""
+    with LOCK:
+        storage.share()
+        storage.exports += 1
+    return Finalizer(partial(_end_export, storage))
 
 
 def _end_export(storage: Storage) -> None:
@@ -148,7 +144,7 @@ def to_dlpack(region: Region, stream: Any, versioned: bool, copied: bool) -> obj
     except Error as error:
         raise BufferError(str(error)) from None
     with borrow(region, consumer, "r" if storage.read_only else "rw") as pointer:
-        export = _Export(storage)
+        export = _export(storage)
     shape, strides = _exported_shape(layout)
     flags |= dlpack.READ_ONLY * storage.read_only | dlpack.COPIED * copied
     steps = [stride // layout.element.step for stride in strides]

@@ -10,6 +10,7 @@ from devaddr.dtypes import Overflow
 from devaddr.errors import warn
 from devaddr.runtime import trace
 from devaddr.runtime.device import Device
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.job import Job, run_now
 from devaddr.runtime.memory import DeviceMemory, Tensor
 from devaddr.runtime.storage import Region, Storage
@@ -37,7 +38,7 @@ class Transfer(Job):
     ) -> None:
         dtypes.check_overflow(overflow)
         dtypes.check_cast(src.layout.dtype, dst.layout.dtype)
-        self._ends: tuple[End, End] | None = (dst, src)
+        self._ends: tuple[End, ...] = dst, src  # until it is closed
         self._overflow, self._result, self._fresh = overflow, result, fresh
         self._cast = src.layout.dtype, dst.layout.dtype
         self._must_check = overflow == "raise" and dtypes.can_overflow(*self._cast)
@@ -49,15 +50,17 @@ class Transfer(Job):
         self.name = next((access.storage.name for access in self.accesses[::-1]), None)
         self.writes_callers_memory = isinstance(dst, Tensor) and not fresh
         self.backlog = _backlog(dst, src, fresh)
-        if 0 in dst.layout.shape or (isinstance(dst, Region) and dst[:2] == src[:2] and src.layout.same(dst.layout)):
-            self._ends = None
+        onto_itself = isinstance(dst, Region) and dst[:2] == src[:2] and src.layout.same(dst.layout)
+        self._has_work = 0 not in dst.layout.shape and not onto_itself
+        if not self._has_work:
             self.accesses = [access._replace(mode="r") for access in self.accesses]
 
     def prepare(self) -> None:
-        if self._ends and isinstance(dst := self._ends[0], Region) and dst.storage.blank and not self._holding:
+        if self._has_work and isinstance(dst := self._ends[0], Region) and dst.storage.blank:
             self._holding = dst.storage
             dst.storage.hold()
 
+    @guarded
     def submit(self, stream: Stream) -> Task[Any]:
         try:
             stream._make_room(self.backlog)
@@ -67,7 +70,7 @@ class Transfer(Job):
         return stream._submit(self)
 
     def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
-        if not self._ends:
+        if not self._has_work:
             return True
         tensors = _target(self._ends[0]), _source(self._ends[1])
         for end, tensor in zip(self._ends, tensors):
@@ -80,7 +83,7 @@ class Transfer(Job):
         return self._route is not None
 
     def run(self, work: Work) -> None:
-        if not self._ends:
+        if not self._has_work:
             return
         dst, src = self._ends
         work.reports_overflow = self._overflow in ("warn", "raise")
@@ -98,15 +101,15 @@ class Transfer(Job):
                 overflows.refuse(work, source, dst.layout.dtype)
 
     def conclude(self, work: Work, outcome: Outcome) -> None:
-        if self._ends and self._route and isinstance(dst := self._ends[0], Region):
+        if self._route and isinstance(dst := self._ends[0], Region):
             dst.commit(self._route.dst)
         outcome.result = self._result and self._result()
         if work.overflowed and self._overflow == "warn":
             outcome.warning = overflows.warning(*self._cast)
 
     def close(self) -> None:
-        self._ends = self._route = self._result = None
-        self.accesses = ()
+        self._ends = self.accesses = ()
+        self._route = self._result = None
         holding, self._holding = self._holding, None
         if holding:
             holding.unhold()

@@ -15,7 +15,7 @@ from devaddr.layout.layout import Layout, byte_layout, device_layout, host_layou
 from devaddr.layout.plan import Plan, plan, window
 from devaddr.runtime.allocator import Block
 from devaddr.runtime.device import Device
-from devaddr.runtime.memory import DeviceMemory, FileMemory, HostMemory, Memory, Tensor
+from devaddr.runtime.memory import DeviceMemory, FileMemory, HostMemory, Memory, Tensor, one_hop
 from devaddr.runtime.registry import device as get_device
 from devaddr.runtime.work import Routine, Work
 
@@ -38,7 +38,7 @@ class Route:
         self._in_place = in_place and not isinstance(dst.memory, FileMemory)  # a file is written as a draft
         self.local = _together(dst.memory, src.memory) and (_verbatim(src.layout, dst.layout) or _converts(dst.memory))
         self.wire = self.produce = self.consume = None
-        self.bounces = not self.local and not _one_hop(dst.memory, src.memory)
+        self.bounces = not self.local and not one_hop(dst.memory, src.memory)
         if self.local:
             return
         pageable = next((end for end, other in ((src, dst), (dst, src)) if _needs_staging(end, other.memory)), None)
@@ -127,19 +127,17 @@ class Route:
             work.convert(produce, here, src, saturate)
             if isinstance(src, DeviceMemory) and isinstance(dst, DeviceMemory):
                 yield src.device  # the copy will be on the other device's queue
-        if not _one_hop(dst, src):
-            staging = scratch(_HOST, dst if isinstance(dst, DeviceMemory) else src)
-            if busy := work.copy(staging, here, nbytes):
-                yield busy
-            here = staging
         there = scratch(dst, src) if consume else dst.at(start)
-        work.began |= self._in_place
-        busy = work.copy(there, here, nbytes)
+        via = _device_of(dst, src)
+        busy = yield from work.carry(there, here, nbytes, via, begins=self._in_place and not consume)
         if consume and isinstance(dst, DeviceMemory):
+            work.began |= self._in_place
             work.convert(consume, dst, there, saturate)
+            busy = dst.device
         if busy:
             yield busy
         if consume and isinstance(dst, HostMemory):
+            work.began |= self._in_place
             work.convert(consume, dst, there, saturate)
         for block in blocks:
             work.release(block)
@@ -213,10 +211,9 @@ def _together(a: Memory, b: Memory) -> bool:
     return _on(b, a.device) if isinstance(a, DeviceMemory) else type(a) is type(b) is HostMemory
 
 
-def _one_hop(dst: Memory, src: Memory) -> bool:
-    if isinstance(dst, DeviceMemory) and isinstance(src, DeviceMemory):
-        return dst.device._backend.reaches(src.device._backend)
-    return isinstance(dst, HostMemory) or isinstance(src, HostMemory)
+def _device_of(*places: Memory) -> Device:
+    """The first device among them, for which staging is pinned."""
+    return next((place.device for place in places if isinstance(place, DeviceMemory)), None) or get_device("cpu")
 
 
 def _converts(memory: Memory) -> bool:
@@ -253,4 +250,4 @@ def _scratch(work: Work, nbytes: int, beside: Memory, other: Memory) -> Block:
     if isinstance(beside, DeviceMemory):
         return work.scratch(nbytes, beside.device, on_host=False)
     assert not isinstance(beside, FileMemory)
-    return work.scratch(nbytes, other.device if isinstance(other, DeviceMemory) else get_device("cpu"), on_host=True)
+    return work.scratch(nbytes, _device_of(other), on_host=True)

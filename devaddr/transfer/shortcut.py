@@ -10,6 +10,7 @@ from devaddr.dtypes import DType, Overflow
 from devaddr.layout.layout import Layout
 from devaddr.layout.plan import plan
 from devaddr.runtime import trace
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.memory import Tensor
 from devaddr.runtime.storage import Region
 from devaddr.runtime.threads import LOCK
@@ -26,21 +27,26 @@ def at_once(dst: Region | Tensor, src: Region | Tensor, overflow: Overflow) -> b
         return _convert(dst, src, overflow)
     if dst.layout.nbytes + src.layout.nbytes > _QUICK:
         return None
-    first = dst.storage if type(dst) is Region and dst.storage.blank and dst.is_whole else None
+    if type(dst) is Region and dst.storage.blank and dst.is_whole:
+        return _into_blank(dst, src, overflow)
+    with LOCK:  # with nothing to wait for, a moment under the lock orders it as well as an entry would
+        return _convert(dst, src, overflow)
+
+
+@guarded
+def _into_blank(dst: Region, src: Region | Tensor, overflow: Overflow) -> bool | None:
+    dtypes.check_cast(src.layout.dtype, dst.layout.dtype)
     try:
-        if first:
-            dtypes.check_cast(src.layout.dtype, dst.layout.dtype)
-            first.hold()
-        with LOCK:  # with nothing to wait for, a moment under the lock orders it as well as an entry would
-            overflowed = _convert(dst, src, overflow)
-            if first and overflowed is not None:
-                first.blank = False
+        dst.storage.hold()
+        with LOCK:
+            if (overflowed := _convert(dst, src, overflow)) is not None:
+                dst.storage.blank = False
             return overflowed
     finally:
-        if first:
-            first.unhold()
+        dst.storage.unhold()
 
 
+@guarded
 def first_write(dst: Region, src: Tensor) -> bool | None:
     """`at_once` into a new storage that only the caller knows of, and so at any size."""
     storage = dst.storage

@@ -23,7 +23,7 @@ class SnapshotUpload(Transfer):
 
     def prepare(self) -> None:
         super().prepare()
-        if not self._ends:
+        if not self._has_work:
             return
         dst, src = self._ends
         assert isinstance(dst, Region) and isinstance(src, Tensor)
