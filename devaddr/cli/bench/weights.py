@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import mmap
 import os
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +17,9 @@ from devaddr.cli.bench.engine import CONVERSIONS
 from devaddr.cli.bench.measure import Call, Case, Options, Result, best_of_each, bytes_of, check, excusing
 from devaddr.cli.bench.peers import BLOCK, Blocking
 from devaddr.dtypes import Array
+from devaddr.engine.memory import map_pages
 from devaddr.errors import ArgumentError, Error
+from devaddr.transfer.route import WINDOW
 
 _BY_RANK = {4: CONVERSIONS["conv_fz_f16"], 2: CONVERSIONS["mat_nz_f16"]}
 
@@ -79,6 +82,8 @@ def race(path: str, options: Options) -> Result:
     for name, address in ours().items():
         check("devaddr", np.frombuffer(address.read_bytes(), np.uint8), expected[name])
     ways: dict[str, list[Call]] = {"devaddr": [ours]}
+    if target == "cpu":
+        ways["read and touch"] = [partial(_read_and_touch, path, sum(array.size for array in expected.values()))]
     absent: dict[str, str] = {}
     if importlib.util.find_spec("torch") and importlib.util.find_spec("safetensors"):
         import torch
@@ -92,7 +97,17 @@ def race(path: str, options: Options) -> Result:
             ways["torch"] = [*loaders]
     # PyTorch caches device memory, as we do. It does not cache the host's, so there neither may we.
     times = best_of_each(ways, options, settle=target.empty_cache if target == "cpu" else target.synchronize)
-    return Result(times.pop("devaddr"), times, {}, absent=absent)
+    seconds, peers = times.pop("devaddr"), {"torch": times.pop("torch")} if "torch" in times else {}
+    return Result(seconds, peers, times, absent=absent)
+
+
+def _read_and_touch(path: str, nbytes: int) -> None:
+    """The system's share of a load: the file's bytes out of the page cache, and new pages for the result."""
+    window = map_pages(WINDOW)
+    with open(path, "rb", buffering=0) as file:
+        while file.readinto(window.data):
+            pass
+    map_pages(nbytes or 1)[:: mmap.PAGESIZE] = 1
 
 
 def _converted(array: Array) -> Array:
