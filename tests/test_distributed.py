@@ -199,6 +199,14 @@ def test_a_dead_rank_ends_the_job(job, how):
     assert how == "killed" or "ZeroDivisionError" in result.stderr
 
 
+def test_two_ranks_that_both_send_are_told_so(job):
+    result, notes = job("both_send", 2)
+    assert len(notes) == 2, result.stderr
+    for rank, note in enumerate(notes):
+        assert note["error"].startswith("CommunicationError: send: ")
+        assert f"(rank {1 - rank} made the same call)" in note["error"]
+
+
 def test_a_rank_that_skipped_a_call_goes_no_further(job):
     result, notes = job("skipped", 2)
     assert len(notes) == 2, result.stderr

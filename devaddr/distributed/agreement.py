@@ -20,7 +20,7 @@ from devaddr.layout.layout import Layout
 Terms: TypeAlias = Mapping[str, Any]
 
 _SUMMARY = struct.Struct("<16sQ")  # the digest of a rank's terms, and the length of its whole statement
-_NOTE = 1024  # bytes for the terms of one message
+_NOTE = 1024  # bytes for the terms of one message, after one that says whether it is sent
 _FROM_SENDER, _FROM_RECEIVER = 2, 3  # tags
 
 
@@ -49,15 +49,20 @@ def check_collectives(wire: Wire, calls: Sequence[Call]) -> None:
 def check_message(wire: Wire, call: Call) -> Generator[Step, None, MismatchError | None]:
     """Swap terms with the other end of a `send` or `recv`. Both ends return what is wrong, if anything."""
     assert call.layout and call.peer is not None
-    sending, note, answer = call.operation == "send", _note(call.layout), host_copy(bytes(_NOTE))
+    sending, me = call.operation == "send", wire.engine.rank
+    note, answer = bytes([sending]) + _note(call.layout), host_copy(bytes(_NOTE))
     own, other = (_FROM_SENDER, _FROM_RECEIVER) if sending else (_FROM_RECEIVER, _FROM_SENDER)
     outgoing, incoming = Message(call.peer, host_copy(note), _NOTE, own), Message(call.peer, answer, _NOTE, other)
     yield from wire.exchange([outgoing], [incoming])
-    if (theirs := answer.bytes(_NOTE).tobytes()) == note:
+    theirs = answer.bytes(_NOTE).tobytes()
+    if theirs[0] == sending:  # which only an engine without tags lets meet
+        both = ranks(sorted([me, call.peer]))
+        return MismatchError(f"{both} both call {call.operation}; to send and receive at once, use grouped()")
+    if theirs[1:] == note[1:]:
         return None
     if sending:
-        return _misfit("send", wire.engine.rank, call.peer, json.loads(note), json.loads(theirs))
-    return _misfit("recv", call.peer, wire.engine.rank, json.loads(theirs), json.loads(note))
+        return _misfit("send", me, call.peer, json.loads(note[1:]), json.loads(theirs[1:]))
+    return _misfit("recv", call.peer, me, json.loads(theirs[1:]), json.loads(note[1:]))
 
 
 @lru_cache(maxsize=4096)
@@ -81,7 +86,7 @@ def _note(layout: Layout) -> bytes:
     most = _NOTE // 4
     texts = {field: json.dumps(text)[1:-1].replace("\\", "") for field, text in _tensor(layout).items()}
     brief = {f: t if len(t) <= most else f"{t[:most]}... {digest(t.encode()).hex()}" for f, t in texts.items()}
-    return json.dumps(brief).encode().ljust(_NOTE)
+    return json.dumps(brief).encode().ljust(_NOTE - 1)
 
 
 def _compare_calls(everyone: Sequence[Sequence[Terms]]) -> None:

@@ -17,9 +17,6 @@ from devaddr.runtime.memory import Memory
 
 ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "avg"]
 
-COMMON_DTYPES = frozenset(
-    {"int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64", "complex64", "complex128"}
-)
 _SPIN = 0.02  # seconds of polling without a pause
 _LONGEST_PAUSE = 0.001
 
@@ -42,8 +39,6 @@ class Engine(ABC):
     """
 
     name: ClassVar[str]
-    #: What it reduces as it is.
-    reducible: ClassVar[frozenset[str]]
     #: The most bytes that one call should be given.
     window: ClassVar[int] = 1 << 62
     #: Whether threads may `converse` beside each other, and beside a collective.
@@ -57,10 +52,14 @@ class Engine(ABC):
 
     def carrier(self, dtype: DType, op: ReduceOp) -> DType:
         """The dtype in which values of `dtype` travel and accumulate."""
-        if dtype.name in self.reducible:
+        if dtype.bits >= 32 or self.reduces_narrow(dtype, op):
             return dtype
         wider = {"float": "float32", "complex": "complex64", "int": "int32" if dtype.signed else "uint32"}
         return dtypes.resolve(wider[dtype.kind])
+
+    @abstractmethod
+    def reduces_narrow(self, dtype: DType, op: ReduceOp) -> bool:
+        """Whether it reduces this dtype of under 32 bits as it is."""
 
     @abstractmethod
     def reduce(self, memory: Memory, count: int, dtype: DType, op: ReduceOp, root: int | None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import closing
 
-from devaddr.distributed.engine import COMMON_DTYPES, Dialogue, Engine, ReduceOp, in_lockstep
+from devaddr.distributed.engine import Dialogue, Engine, ReduceOp, in_lockstep
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import DType
 from devaddr.runtime.memory import Memory
@@ -14,7 +14,9 @@ from devaddr.runtime.work import Work
 
 class LocalEngine(Engine):
     name = "local"
-    reducible = COMMON_DTYPES | {"int16", "uint16", "float16", "bfloat16"}
+
+    def reduces_narrow(self, dtype: DType, op: ReduceOp) -> bool:
+        return dtype.bits >= 8
 
     def reduce(self, memory: Memory, count: int, dtype: DType, op: ReduceOp, root: int | None) -> None:
         pass

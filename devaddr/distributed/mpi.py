@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from devaddr.distributed.engine import COMMON_DTYPES, Dialogue, Engine, Message, ReduceOp, ranks
+from devaddr.distributed.engine import Dialogue, Engine, Message, ReduceOp, ranks
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import Array, DType
 from devaddr.runtime.memory import HostMemory, Memory
@@ -70,7 +70,6 @@ def world(timeout: float, launched: bool) -> MpiEngine:
 
 class MpiEngine(Engine):
     name = "mpi"
-    reducible = COMMON_DTYPES | {"int16", "uint16"}
     window = 2 << 20  # bounds staging, stays in the cache, and keeps counts within the 31 bits of MPI 3
     concurrent = True
     cancels = False
@@ -78,6 +77,9 @@ class MpiEngine(Engine):
     def __init__(self, comm: Any, timeout: float) -> None:
         super().__init__(comm.rank, comm.size, device("cpu"), timeout)
         self._comm, self._mpi = comm, _library()
+
+    def reduces_narrow(self, dtype: DType, op: ReduceOp) -> bool:
+        return dtype.kind == "int" and dtype.bits >= 8 and op != "sum"  # Open MPI's vectorised sums saturate
 
     def reduce(self, memory: Memory, count: int, dtype: DType, op: ReduceOp, root: int | None) -> None:
         values = _array(memory, count, dtype)
@@ -123,8 +125,11 @@ class MpiEngine(Engine):
             return bool(ready)
 
         def late() -> str:
-            pairs = (pair for step in flying.values() for pair in zip(*step))
-            return ranks(sorted({message.peer for request, message in pairs if not request.Test()}))
+            pairs = [pair for step in flying.values() for pair in zip(*step)]
+            awaited = {message.peer for request, message in pairs if not request.Test()}
+            # A message that nothing here receives, with a tag that this rank uses too: it has the same role.
+            alike = {m.peer for _, m in pairs if m.peer in awaited and self._comm.Iprobe(m.peer, m.tag)}
+            return ranks(sorted(awaited)) + f" ({ranks(sorted(alike))} made the same call)" * bool(alike)
 
         while flying:
             self._wait(advance, flying, late)

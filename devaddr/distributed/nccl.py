@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_void_p
 
 from devaddr.backends.cuda import nccl
-from devaddr.distributed.engine import COMMON_DTYPES, Dialogue, Engine, ReduceOp, in_lockstep
+from devaddr.distributed.engine import Dialogue, Engine, ReduceOp, in_lockstep
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import DType
 from devaddr.errors import DeviceError, DTypeError
@@ -19,8 +19,6 @@ _BYTE = nccl.TYPES["uint8"]
 
 def world(rank: int, size: int, device: Device, timeout: float, from_first: Callable[[bytes], bytes]) -> NcclEngine:
     """`from_first` returns, on every rank, what it was given on rank 0."""
-    if not str(device).startswith("cuda:"):
-        raise DeviceError(f"NCCL needs a CUDA device, not {device}; for others, use backend='mpi' under mpiexec")
     engine, name = NcclEngine(rank, size, device, timeout), nccl.UniqueId()
     if rank == 0:
         engine._call("ncclGetUniqueId", byref(name))
@@ -36,17 +34,19 @@ def world(rank: int, size: int, device: Device, timeout: float, from_first: Call
 
 class NcclEngine(Engine):
     name = "nccl"
-    reducible = COMMON_DTYPES | {"float16", "bfloat16"}
 
     def __init__(self, rank: int, size: int, device: Device, timeout: float) -> None:
         super().__init__(rank, size, device, timeout)
-        self._gpu, self._comm = nccl.Gpu(device._backend.index), c_void_p()
+        self._gpu, self._comm = nccl.Gpu(device._backend), c_void_p()
         self._stream = device.stream()
 
     def carrier(self, dtype: DType, op: ReduceOp) -> DType:
         if dtype.kind == "complex" and op == "prod":
             raise DTypeError(f"NCCL has no product of {dtype}; backend='mpi' has")
         return super().carrier(dtype, op)
+
+    def reduces_narrow(self, dtype: DType, op: ReduceOp) -> bool:
+        return dtype.name in nccl.TYPES
 
     def reduce(self, memory: Memory, count: int, dtype: DType, op: ReduceOp, root: int | None) -> None:
         arguments = _pointer(memory), _pointer(memory), *_elements(count, dtype), nccl.OPS[op]

@@ -135,6 +135,19 @@ def narrow_floats_accumulate_in_float32_and_nan_wins(group):
         assert_holds(address, reduced(op, arrays[: group.size]))
 
 
+@of_several
+def overflow_is_silent_and_unsigned_values_keep_their_order(group):
+    for op, values, expected in [
+        ("sum", np.float16([60000, -60000]), [np.inf, -np.inf]),
+        ("sum", np.full(200, 100, "int8"), np.int64(100 * group.size).astype("int8")),
+        ("sum", np.full(200, 40000, "uint16"), 40000 * group.size % 65536),
+        *(("max", np.full(200, ~kind(0) if group.rank else 1, kind), ~kind(0)) for kind in (np.uint8, np.uint64)),
+    ]:
+        if group.backend != "nccl" or values.dtype != "uint16":  # which would compile two kernels
+            group.all_reduce(address := put(group, values), op).wait()
+            assert_holds(address, expected)
+
+
 @at_one_size
 def padding_stays_zero(group):
     shape = (2, 3, 2, 2)
@@ -461,5 +474,9 @@ def disagreement_is_named_on_every_rank(group):
     if group.rank in (0, last):
         with pytest.raises(MismatchError, match=f"rank 0 sends dtype float32 but rank {last} expects dtype int32"):
             (group.recv(blank(group, shape, "int32"), 0) if odd else group.send(own, last)).wait()
+        if group.backend == "nccl":  # over MPI, each may still receive
+            for call in (group.send, group.recv):
+                with pytest.raises(MismatchError, match=f"ranks 0, {last} both call {call.__name__}"):
+                    call(blank(group, 1), last - group.rank).wait()
     group.all_reduce(own)  # nothing was changed, and the group goes on
     assert_holds(own, sum(everyone(group, shape)))

@@ -52,7 +52,9 @@ def collective(dst, src, count, dtype, comm, stream, result):
     own = load(src, count, dtype, stream)
     rows = np.empty((comms[comm].size, count), own.dtype)
     yield from finish(comms[comm].Iallgather(own.view("u1"), rows.view("u1")))
-    if (values := result(rows, comms[comm].rank)) is not None:
+    with np.errstate(over="ignore"):
+        values = result(rows, comms[comm].rank)
+    if values is not None:
         store(dst, np.ascontiguousarray(values, own.dtype), stream)
 
 

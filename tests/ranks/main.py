@@ -84,6 +84,12 @@ def late():
         time.sleep(600 * group.rank)
 
 
+def both_send():
+    sound, group = init(), init(timeout=1)
+    note(group, error=failure(group.send(DeviceAddress(1, "int8", device=group.device), 1 - group.rank).wait))
+    sound.barrier().wait()
+
+
 def skipped():
     """A call that fails before its turn must not let the next one take its place on the other ranks."""
     from support import held_stream

@@ -8,6 +8,8 @@ from functools import cache
 from typing import Any
 
 from devaddr.backends.cuda import driver
+from devaddr.backends.cuda.backend import CudaBackend
+from devaddr.backends.protocol import Backend
 from devaddr.errors import DeviceError
 
 OLDEST = 21800  # 2.18 brought `ncclCommSplit`
@@ -97,8 +99,10 @@ def explain(status: int) -> str:
 class Gpu:
     """Calls NCCL with a device's context current, which is how NCCL learns the device."""
 
-    def __init__(self, index: int) -> None:
-        self._in_context, self._nccl = driver.Context(index), library()
+    def __init__(self, backend: Backend) -> None:
+        if not isinstance(backend, CudaBackend):
+            raise DeviceError("NCCL needs a CUDA device; for others, use backend='mpi' under mpiexec")
+        self._in_context, self._nccl = backend._in_context, library()
 
     def __call__(self, name: str, *args: object) -> int:
         def call() -> tuple[int, int]:
