@@ -356,8 +356,7 @@ class DeviceAddress:
             source, stream = self._copy(registry.device("cpu"), self._contents.layout), None
         elif copy:
             source = self._copy(self.device, self._contents.layout)
-        versioned = max_version is not None and max_version[0] >= 1
-        return exchange.to_dlpack(source._contents.live(), stream, versioned, copied=source is not self)
+        return exchange.to_dlpack(source._contents.live(), stream, max_version, copied=source is not self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -57,8 +57,6 @@ def test_a_newer_gpu_gets_ptx_with_no_division_or_local_memory() -> None:
 def test_a_failed_compilation_says_why() -> None:
     with pytest.raises(DeviceError, match="undeclared_name"):
         nvrtc.compile("__global__ void kernel() { undeclared_name(); }", {}, {}, 90)
-    with pytest.raises(DeviceError, match="not sm_35"):
-        nvrtc.compile("", {}, {}, 35)
 
 
 @pytest.mark.parametrize(

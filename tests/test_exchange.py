@@ -1,5 +1,6 @@
 """Sharing memory and streams with other libraries."""
 
+import contextlib
 import ctypes
 import pickle
 import weakref
@@ -21,6 +22,7 @@ from support import (
     held_stream,
     hold,
     is_cuda,
+    libcuda,
     need_cuda,
     need_pointers,
     need_simulator,
@@ -162,6 +164,44 @@ def test_small_types_keep_their_bits_through_a_capsule(device, dtype):
     assert (address.dtype, address.shape, address.ptr, address.read_bytes()) == (source.dtype, (4,), source.ptr, data)
 
 
+def test_a_consumer_that_cannot_be_told_of_padding_is_refused():
+    address = DeviceAddress((4,), "int2", device="cpu")
+    for version in (None, (0, 8), (1, 0)):
+        with pytest.raises(BufferError, match=r"DLPack 1\.1"):
+            address.__dlpack__(max_version=version)
+    assert fields(address.__dlpack__(max_version=(2, 0))) == (address.ptr, 4)
+
+
+def test_pinned_and_managed_memory_is_imported(device):
+    need_pointers(device)
+    producer = Producer(source := DeviceAddress.from_host([1, 2], device=device))
+    for kind in {1: (3, 11), 2: (13,)}.get(source.__dlpack_device__()[0], ()):
+        producer.__dlpack_device__ = lambda kind=kind: (kind, source.__dlpack_device__()[1])
+        address = DeviceAddress.from_dlpack(producer)
+        assert (address.device, address.ptr) == (device, source.ptr)
+
+
+def test_torch_exports_with_the_tensors_gpu_current(torch, monkeypatch):
+    current = []
+
+    class OnAnotherGpu(torch.Tensor):
+        is_cuda = True
+
+        def __dlpack__(self, **options):
+            assert current, "PyTorch refuses to export from a device that is not the current one"
+            return super().__dlpack__(**options)
+
+    @contextlib.contextmanager
+    def device_of(tensor):
+        current.append(tensor)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    assert_holds(DeviceAddress.from_dlpack(torch.ones(2).as_subclass(OnAnotherGpu)), 1)
+    assert not current
+
+
 def test_an_export_keeps_its_memory_after_free_even_if_nobody_consumes_it(device):
     need_pointers(device)
     before = settled(device).allocated
@@ -266,8 +306,8 @@ def test_the_cuda_array_interface_describes_finished_data(device):
 
 
 STREAM_STYLES = {
-    "PyTorch": lambda handle: SimpleNamespace(cuda_stream=handle),
-    "CuPy": lambda handle: SimpleNamespace(ptr=handle),
+    "PyTorch": lambda handle: SimpleNamespace(cuda_stream=handle, wait_event=None),
+    "CuPy": lambda handle: SimpleNamespace(ptr=handle, wait_event=None),
     "cuda.core": lambda handle: SimpleNamespace(__cuda_stream__=lambda: (0, handle)),
 }
 
@@ -293,6 +333,40 @@ def test_the_legacy_default_stream_is_a_foreign_stream_too(device):
     with address.use(legacy, "w") as pointer:
         fill_kernel(SimpleNamespace(device=device, handle=0), pointer, 3, 8)
     assert address.async_device_to_host(stream=legacy).wait().tolist() == [3] * 8
+
+
+def test_the_default_stream_of_another_gpu_is_refused(device):
+    need_cuda(device)
+    stream = SimpleNamespace(__cuda_stream__=lambda: (0, 0), device_index=int(str(device)[5:]) + 1)
+    with pytest.raises(devaddr.DeviceError, match="does not belong"):
+        DeviceAddress((1,), "uint8", device=device).async_device_to_host(stream=stream)
+
+
+def test_the_per_thread_stream_is_the_callers_even_when_a_copy_fails(device):
+    need_simulator(device)
+    address, own = (
+        DeviceAddress.from_host(np.zeros(8, np.uint8), device=device),
+        SimpleNamespace(device=device, handle=2),
+    )
+    with address.use(2, "w") as pointer:
+        fill_kernel(own, pointer, 3, 8)
+    assert address.async_device_to_host(stream=2).wait().tolist() == [3] * 8
+    device.synchronize()
+    with hold(own, in_driver=True):
+        libcuda().cudasimFail(b"cuEventSynchronize", 1, 999)
+        task = address.async_host_to_device(np.ones(8, np.uint8), stream=2)
+        with pytest.raises(TimeoutError):  # its staging is not let go while the copy is queued
+            task.wait(0.2)
+    with pytest.raises(devaddr.DeviceError, match="cuEventSynchronize"):
+        task.wait()
+
+
+def test_what_is_no_stream_never_reaches_the_driver(device):
+    need_cuda(device)
+    address = DeviceAddress.from_host([1], device=device)
+    for stream in (7, -1, 1 << 64, True, address, SimpleNamespace(ptr=address.ptr)):
+        with pytest.raises(devaddr.ArgumentError, match="is not a devaddr, PyTorch"):
+            address.async_device_to_host(stream=stream)
 
 
 def test_memory_that_another_library_pinned_is_not_staged(device):

@@ -110,10 +110,11 @@ def test_out_of_memory_names_the_size_and_leaves_the_device_usable(device):
 def test_a_full_device_drops_its_cache_and_tries_again(device):
     need_simulator(device)
     settled(device)
+    calls = driver_calls("cuMemAlloc", "cuMemAllocFromPoolAsync")
     DeviceAddress((2 * MIB,), "uint8", device=device).write_bytes(b"\1")
     cached = device.memory_stats().reserved
-    calls = driver_calls("cuMemAlloc", "cuMemAllocFromPoolAsync")
-    libcuda().cudasimFail(max(calls, key=calls.get).encode(), 1, OUT_OF_MEMORY)
+    (in_use,) = (name for name, count in driver_calls(*calls).items() if count > calls[name])
+    libcuda().cudasimFail(in_use.encode(), 1, OUT_OF_MEMORY)
     address = DeviceAddress((3 * MIB,), "uint8", device=device)
     address.write_bytes(b"\1")
     assert address.read_bytes(0, 2) == b"\1\0"

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from typing import Any, NamedTuple
 
 from devaddr import _core, dtypes
+from devaddr.backends.protocol import HOST
 from devaddr.dtypes import DType
 from devaddr.errors import ArgumentError, DTypeError
 from devaddr.layout.layout import c_strides
 from devaddr.layout.pattern import Index
 
-HOST_DEVICES = (1, 3)  # plain and pinned
 CUDA, _ROCM = 2, 10
+# Pinned memory of CUDA and ROCm is the host's, and managed memory is the GPU's.
+_SERVED_BY = {3: HOST, 11: HOST, 13: CUDA}
 # The device types for which the standard says what a stream is, and the stream that None stands for.
 DEFAULT_STREAMS = {CUDA: 1, _ROCM: 0}
 READ_ONLY, COPIED, _PADDED = 1, 2, 4
@@ -42,17 +46,35 @@ class Imported(NamedTuple):
     read_only: bool
 
 
+def device_of(producer: Any) -> tuple[int, int]:
+    """The type and the index of the device that can work on a tensor's memory."""
+    kind, index = producer.__dlpack_device__()
+    return _SERVED_BY.get(kind, kind), index
+
+
+def is_torch(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is a tensor whose memory PyTorch has yet to conjugate or negate."""
+    return is_torch(value) and bool(value.is_conj() or value.is_neg())
+
+
 def unwrap(producer: Any, stream: int | None = None) -> Imported:
     """Take a tensor from another library, which makes `stream` wait for its pending work."""
-    if hasattr(producer, "resolve_neg"):  # PyTorch keeps these apart from the memory
-        if str(producer.layout) == "torch.strided" and producer.numel() and not producer.untyped_storage().nbytes():
-            raise ArgumentError("the tensor's storage was released, so it has no values")
-        producer = producer.detach().resolve_conj().resolve_neg()
     options = {} if stream is None else {"stream": stream}
-    try:
-        capsule = producer.__dlpack__(max_version=(1, 1), **options)
-    except TypeError:  # from before DLPack 1.0
-        capsule = producer.__dlpack__(**options)
+    with contextlib.ExitStack() as stack:
+        if is_torch(producer):
+            if str(producer.layout) == "torch.strided" and producer.numel() and not producer.untyped_storage().nbytes():
+                raise ArgumentError("the tensor's storage was released, so it has no values")
+            producer = producer.detach().resolve_conj().resolve_neg()
+            if producer.is_cuda:  # it exports only from its current device
+                stack.enter_context(sys.modules["torch"].cuda.device_of(producer))
+        try:
+            capsule = producer.__dlpack__(max_version=(1, 1), **options)
+        except TypeError:  # from before DLPack 1.0
+            capsule = producer.__dlpack__(**options)
     owner, (pointer, _, (code, bits, lanes), sizes, steps, flags) = _core.unwrap_dlpack(capsule)
     shape = tuple(sizes)
     strides = c_strides(shape, 1) if steps is None else tuple(steps)
@@ -64,12 +86,12 @@ def unwrap(producer: Any, stream: int | None = None) -> Imported:
     return Imported(owner, pointer, shape, strides, dtypes.resolve(_NAMES[code, bits]), packed, bool(flags & READ_ONLY))
 
 
-def describe(dtype: DType, versioned: bool) -> tuple[tuple[int, int, int], int]:
+def describe(dtype: DType, version: tuple[int, ...]) -> tuple[tuple[int, int, int], int]:
     """The type and the flags of device memory of `dtype`."""
     if dtype.name not in _CODES:
         raise BufferError(f"DLPack has no type for {dtype}")
     code, bits = _CODES[dtype.name]
     padded = bits < 8 and bits != 4
-    if padded and not versioned:
+    if padded and version < (1, 1):
         raise BufferError(f"{dtype} takes a byte for each value, which only DLPack 1.1 and later can say")
     return (code, bits, 1), _PADDED * padded

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from devaddr import _core
+from devaddr.backends.protocol import HOST
 from devaddr.dtypes import BYTE
 from devaddr.errors import ArgumentError, DTypeError, Error, ShapeError
 from devaddr.layout.format import PLAIN, Format, as_shape, from_record
@@ -69,10 +70,10 @@ def wrap(
 def from_dlpack(producer: Any) -> Region:
     if not hasattr(producer, "__dlpack__"):
         raise DTypeError(f"{type(producer).__name__} has no __dlpack__; copy it with DeviceAddress.from_host")
-    if hasattr(producer, "resolve_neg") and (producer.is_conj() or producer.is_neg()):
+    if dlpack.is_lazy(producer):
         raise ArgumentError("the tensor is lazily conjugated or negated; call resolve_conj() and resolve_neg() first")
-    kind, index = producer.__dlpack_device__()
-    device = registry.device("cpu") if kind in dlpack.HOST_DEVICES else registry.from_dlpack(kind, index)
+    kind, index = dlpack.device_of(producer)
+    device = registry.device("cpu") if kind == HOST else registry.from_dlpack(kind, index)
     stream = device.default_stream
     found = dlpack.unwrap(producer, stream.handle if kind in dlpack.DEFAULT_STREAMS else None)
     if found.dtype.bits == 4 and not found.packed:
@@ -129,10 +130,11 @@ def dlpack_device(device: Device) -> tuple[int, int]:
     return device._backend.dlpack_type, device._backend.index
 
 
-def to_dlpack(region: Region, stream: Any, versioned: bool, copied: bool) -> object:
+def to_dlpack(region: Region, stream: Any, max_version: tuple[int, int] | None, copied: bool) -> object:
     storage, layout = region.storage, region.layout
     where = dlpack_device(storage.device)
-    type, flags = dlpack.describe(layout.dtype, versioned)
+    version = tuple(max_version or (0, 8))
+    versioned, (type, flags) = version >= (1,), dlpack.describe(layout.dtype, version)
     default = dlpack.DEFAULT_STREAMS.get(where[0])
     stream = default if stream is None else stream
     if stream not in (default, _NO_ORDERING) and (default is None or not isinstance(stream, int) or stream <= 0):

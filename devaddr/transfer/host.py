@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from devaddr import dtypes, engine
+from devaddr.backends.protocol import HOST
 from devaddr.dtypes import Array, DType, DTypeLike
 from devaddr.engine.memory import bytes_at
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, OutOfMemoryError, ShapeError
@@ -60,12 +61,12 @@ def _as_written(given: object, array: Array) -> Array:
 
 def _is_tensor(given: object) -> bool:
     """Whether DLPack is the way to view it. PyTorch's own `__array__` refuses bfloat16."""
-    return hasattr(given, "__dlpack__") and (hasattr(given, "resolve_neg") or not hasattr(given, "__array__"))
+    return hasattr(given, "__dlpack__") and (dlpack.is_torch(given) or not hasattr(given, "__array__"))
 
 
 def _from_dlpack(tensor: Any) -> Array:
     try:
-        if tensor.__dlpack_device__()[0] not in dlpack.HOST_DEVICES:
+        if dlpack.device_of(tensor)[0] != HOST:
             raise DeviceError("the tensor is not in host memory; wrap it with DeviceAddress.from_dlpack")
         found = dlpack.unwrap(tensor)
     except (BufferError, ValueError) as error:
@@ -100,7 +101,7 @@ def as_out(out: Any, dtype: DTypeLike) -> Array:
     """`out` as an array that can be written, of `dtype` if one is given."""
     if not isinstance(out, np.ndarray) and not _is_tensor(out):
         raise ArgumentError(f"out must be a NumPy array or a CPU tensor, not {type(out).__name__}")
-    if hasattr(out, "resolve_neg") and (out.is_conj() or out.is_neg()):
+    if dlpack.is_lazy(out):
         raise ArgumentError("out is a lazily conjugated or negated tensor, whose memory holds other values")
     array = as_array(out)
     if not array.flags.writeable:

@@ -10,9 +10,11 @@ from devaddr.errors import DeviceError
 
 def load() -> type[Backend]:
     try:
-        ctypes.CDLL("libcuda.so.1")  # asked first, because the bindings are slow to import
+        library = ctypes.CDLL("libcuda.so.1")  # asked first, because the bindings are slow to import
     except OSError as error:
         raise DeviceError(f"no NVIDIA driver was found ({error})") from None
+    if not hasattr(library, "cuGetProcAddress_v2"):  # through which the bindings find every function
+        raise DeviceError("the NVIDIA driver is too old; cuda-python needs 525 or later, for CUDA 12")
     try:
         from devaddr.backends.cuda.backend import CudaBackend
     except ImportError as error:

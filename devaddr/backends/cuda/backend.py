@@ -8,20 +8,19 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from devaddr.backends.cuda import driver
+from devaddr.backends.cuda import driver, streams
 from devaddr.backends.cuda.driver import call, cu
 from devaddr.backends.protocol import Backend, Convert, Position
 from devaddr.dtypes import Array
 from devaddr.engine import pointer as host_pointer
 from devaddr.engine.memory import bytes_at
-from devaddr.errors import ArgumentError, DeviceError, Error, ShapeError, warn
+from devaddr.errors import DeviceError, Error, OutOfMemoryError, ShapeError, warn
 from devaddr.layout.plan import Plan
 
 if TYPE_CHECKING:
     from devaddr.backends.cuda.kernels import Kernels
 
-_LEGACY_STREAM = 1
-_PEER_ALREADY_ENABLED = 704
+_INVALID_VALUE, _PEER_ALREADY_ENABLED, _NO_POOL = 1, 704, (800, 801)  # error codes
 _HOST_MEMORY, _DEVICE_MEMORY = 1, 2
 _ABOUT_POINTER = [
     getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
@@ -67,7 +66,7 @@ class CudaBackend(Backend):
         self.description = f"{name}, {capacity / 2**30:.1f} GiB"
         self.spare_events: deque[int] = deque()
         self._peers: dict[Backend, bool] = {self: True}
-        self._pool_works: bool | None = None
+        self._uses_pool: bool | None = None  # decided by the first allocation
 
     @cached_property
     def _in_context(self) -> driver.Context:
@@ -84,17 +83,22 @@ class CudaBackend(Backend):
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = self.index
         # The release threshold stays 0: the runtime caches above this, and frees only to give back.
-        return self._in_context(cu.cuMemPoolCreate, properties), self.create_queue()
+        try:
+            return self._in_context(cu.cuMemPoolCreate, properties), self.create_queue()
+        except driver.DriverError as error:
+            if error.code not in _NO_POOL:
+                raise
+            return None
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
-            if self._pool_works is not False and self._pool:
+            if self._uses_pool is not False and self._pool:
                 return self._allocate_from(*self._pool, nbytes)
         except MemoryError:
-            if self._pool_works:
+            if self._uses_pool:
                 raise
         buffer = Buffer(int(self._in_context(cu.cuMemAlloc, nbytes)), self._in_context)
-        self._pool_works = False  # there is none, or no address space for one
+        self._uses_pool = False  # there is none, or no address space for one
         return buffer
 
     def _allocate_from(self, pool: Any, stream: int, nbytes: int) -> Buffer:
@@ -105,7 +109,7 @@ class CudaBackend(Backend):
         except BaseException:
             self.free(buffer)
             raise
-        self._pool_works = True
+        self._uses_pool = self._uses_pool is not False
         return buffer
 
     def free(self, buffer: Buffer) -> None:
@@ -184,25 +188,16 @@ class CudaBackend(Backend):
             raise ShapeError(f"{nbytes} bytes are needed at {pointer:#x}, but its allocation has {available}")
         return Buffer(pointer, self._in_context)
 
-    def adopt_queue(self, stream: Any) -> int:
-        if hasattr(stream, "__cuda_stream__"):
-            protocol = stream.__cuda_stream__
-            _, handle = protocol() if callable(protocol) else protocol
-        elif isinstance(stream, cu.CUstream):
-            handle = int(stream)
-        else:
-            handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))  # PyTorch, CuPy
-        if type(handle) is not int or handle < 0:
-            raise ArgumentError(f"stream={stream!r} is not a devaddr, PyTorch, CuPy or cuda.core stream")
-        handle = handle or _LEGACY_STREAM
-        if int(self._in_context(cu.cuStreamIsCapturing, handle)):
-            raise DeviceError("the stream is capturing a CUDA graph, which a transfer cannot be part of")
-        if int(self._in_context(cu.cuStreamGetCtx, handle)) != int(self._in_context.handle):
-            raise DeviceError(f"stream={stream!r} does not belong to cuda:{self.index}")
-        return handle
+    def adopt_queue(self, stream: object) -> int:
+        return streams.adopt(stream, self._in_context)
 
     def allocate_pinned(self, nbytes: int) -> tuple[Array, Callable[[], object]]:
-        pointer = int(self._in_context(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE))
+        try:
+            pointer = int(self._in_context(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE))
+        except driver.DriverError as error:
+            if error.code != _INVALID_VALUE:  # which is how some systems refuse to pin 2 GiB or more
+                raise
+            raise OutOfMemoryError(f"the driver would not pin {nbytes} bytes: {error}") from None
         return bytes_at(pointer, nbytes), partial(self._in_context, cu.cuMemFreeHost, pointer)
 
     def is_pinned(self, pointer: int, nbytes: int) -> bool:
@@ -222,19 +217,16 @@ class CudaBackend(Backend):
         except driver.DriverError as error:
             if error.code != _PEER_ALREADY_ENABLED:
                 return False  # too many peers, for example
-        if other._pool_works is not False and other._pool:  # which the call above does not cover
-            access = cu.CUmemAccessDesc()
-            access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            access.location.id = self.index
-            access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-            self._in_context(cu.cuMemPoolSetAccess, other._pool[0], [access], 1)
+        # That does not cover a pool, whose memory the driver copies through the host. `cuMemPoolSetAccess`
+        # would, but after it driver 590 has dropped peer copies in silence (JuliaGPU/CUDA.jl, pull 3112).
+        self._uses_pool = other._uses_pool = False
         return True
 
     @cached_property
     def convert(self) -> Convert | None:  # type: ignore[override]
         from devaddr.backends.cuda import kernels, nvrtc
 
-        if not (reason := nvrtc.unusable()):
+        if not (reason := nvrtc.unusable(self._in_context.capability)):
             return partial(_convert, kernels.Kernels(self._in_context))
         if not CudaBackend._warned:
             CudaBackend._warned = True

@@ -13,7 +13,7 @@ from devaddr.errors import DeviceError, OutOfMemoryError
 __all__ = ["Context", "call", "cu", "initialize"]
 
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 # After one of these the context is dead, and stays so until the process ends.
 _STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
@@ -47,7 +47,8 @@ def initialize() -> None:
     except RuntimeError as error:
         raise DeviceError(f"no NVIDIA driver was found: {str(error).splitlines()[0]}") from None
     if status:
-        raise DeviceError(f"the NVIDIA driver did not start: {status.name}")
+        hint = "; if this is a child forked after another library used CUDA, use 'spawn'" * (status == _NOT_INITIALIZED)
+        raise DeviceError(f"the NVIDIA driver did not start: {status.name}{hint}")
     _initialized_in = os.getpid()
 
 
@@ -60,8 +61,9 @@ class Context:
     """A device's primary context, which PyTorch and CuPy share. It is never released."""
 
     def __init__(self, index: int) -> None:
-        self.device = call(cu.cuDeviceGet, index)
+        self.index, self.device = index, call(cu.cuDeviceGet, index)
         self.handle = call(cu.cuDevicePrimaryCtxRetain, self.device)
+        self.capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
         self._lost: str | None = None
 
     def __call__(self, function: Callable[..., Any], *args: object) -> Any:
@@ -70,15 +72,14 @@ class Context:
         if self._lost:
             raise DeviceError(f"the device is lost until the process restarts: {self._lost}")
         try:
+            own = call(cu.cuCtxGetCurrent)
             # In any other mode, a call here would break a graph capture in another thread.
             mode = call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
             try:
-                call(cu.cuCtxPushCurrent, self.handle)
-                try:
-                    return call(function, *args)
-                finally:
-                    cu.cuCtxPopCurrent()
+                call(cu.cuCtxSetCurrent, self.handle)  # unlike a push, right to undo even if Ctrl-C came first
+                return call(function, *args)
             finally:
+                cu.cuCtxSetCurrent(own)
                 cu.cuThreadExchangeStreamCaptureMode(mode)
         except DriverError as error:
             if error.code in _STICKY:

@@ -20,31 +20,27 @@ def version() -> tuple[int, int] | None:
     return major, minor
 
 
-def unusable() -> str | None:
-    """Why kernels cannot be compiled for this driver, and the remedy; None if they can."""
+def unusable(capability: int | None = None) -> str | None:
+    """Why kernels cannot be compiled for this driver, or for a GPU of this capability; None if they can."""
     driver, found = call(cu.cuDriverGetVersion) // 1000, version()
-    if driver < 12:
-        return f"the driver supports CUDA {driver}; kernels need CUDA 12 (driver 525) and devaddr[cuda12]"
-    remedy = f"pip install 'devaddr[cuda{min(driver, 13)}]'"
+    remedy = "pip uninstall nvidia-cuda-nvrtc, and install 'devaddr[cuda12]'"  # of two, the bindings load the newer
     if found is None:
-        return f"NVRTC is not installed; {remedy}"
+        return f"NVRTC is not installed; pip install 'devaddr[cuda{min(driver, 13)}]'"
     if found[0] > driver:
         return f"NVRTC {found[0]}.{found[1]} is newer than the driver, which supports CUDA {driver}; {remedy}"
+    if capability is not None and capability < (oldest := min(_call(nvrtc.nvrtcGetSupportedArchs))):
+        return f"NVRTC {found[0]} compiles for sm_{oldest} and later, not sm_{capability}; {remedy}"
     return None
 
 
 def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object], capability: int) -> bytes:
     """An image that a GPU of this compute capability (90 for 9.0) can load. Needs no driver.
 
-    A cubin where possible, because a driver refuses PTX from a later minor version than its own.
+    A cubin for a GPU that NVRTC knows, because a driver refuses PTX from a later version than its own.
+    The driver of any other GPU is newer than NVRTC, and a neighbour's cubin may not run there.
     """
-    known = _call(nvrtc.nvrtcGetSupportedArchs)
-    arch = max((arch for arch in known if arch <= capability), default=None)
-    if arch is None:
-        raise DeviceError(
-            f"this NVRTC compiles for sm_{min(known)} and later, not sm_{capability}; pip install 'devaddr[cuda12]'"
-        )
-    if arch // 10 == capability // 10:
+    arch = max((arch for arch in _call(nvrtc.nvrtcGetSupportedArchs) if arch <= capability), default=capability)
+    if arch == capability:
         target, get_size, get = f"sm_{arch}", nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
     else:
         target, get_size, get = f"compute_{arch}", nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
