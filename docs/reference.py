@@ -21,7 +21,6 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGE, PIN = ROOT / "docs/api.md", ROOT / "tests/public.txt"
 MODULES = ("devaddr", "devaddr.debug", "devaddr.distributed", "devaddr.backends", "devaddr.testing")
 CONSTRUCTED = ("DeviceAddress", "Format", "Recorder", "Backend", "Position")  # the other classes are only handed out
-PLAN = ("src", "dst", "copies", "zeros", "compiled")  # all that a backend may use of one
 PROTOCOLS = re.compile(r"__(array|await|bool|cuda_array_interface|dlpack|dlpack_device|enter|exit)__")
 
 INTRODUCTION = """# API reference
@@ -60,8 +59,7 @@ def is_error(value):
 
 def members(cls):
     fields = [*getattr(cls, "__annotations__", ()), *vars(cls)]
-    names = [name for name in dict.fromkeys(fields) if not name.startswith("_") or PROTOCOLS.fullmatch(name)]
-    return [name for name in names if name in PLAN or cls.__name__ != "Plan"]
+    return [name for name in dict.fromkeys(fields) if not name.startswith("_") or PROTOCOLS.fullmatch(name)]
 
 
 def signature(value):

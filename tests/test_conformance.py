@@ -164,7 +164,7 @@ class NoSaturation(Converting):
 
 class NoPadding(Converting):
     def convert(self, queue, plan, *rest):
-        super().convert(queue, backends.Plan(plan.src, plan.dst, plan.copies), *rest)
+        super().convert(queue, type(plan)(plan.src, plan.dst, plan.copies), *rest)
 
 
 class FalsePeer(Toy):

@@ -41,6 +41,7 @@ def site(tmp_path_factory):
     opening = "    def __init__(self, index):\n        super().__init__(1 // index)"
     install(folder, "plugin_half", "half = plugin_half:Plugin", SUBCLASS + opening)
     install(folder, "usurper", "cpu = usurper:Plugin", "raise SystemExit('never imported')")
+    (folder / "pyopencl.py").write_text("raise AttributeError('built for another NumPy')")
     install(folder, "garbled", "a line with no equals sign")
     for name in ("rival_a", "rival_b"):
         install(folder, name, f"twice = {name}:Plugin", SUBCLASS)
@@ -60,7 +61,7 @@ def test_info_reports_each_broken_plugin_and_lists_the_rest(site):
     assert {"cpu", "toy:0", "toy:1", "half:1"} <= facts["devices"].keys()
     reasons = {kind: reason for kind, (_, reason) in BROKEN.items()}
     reasons |= {"half:0": "ZeroDivisionError", "twice": "several plug-ins", "usurper:Plugin of usurper": "built in"}
-    reasons["garbled"] = "malformed"
+    reasons |= {"garbled": "malformed", "opencl": "another NumPy"}
     for kind, reason in reasons.items():
         assert reason in facts["unusable"][kind] and kind not in facts["devices"]
     assert "plugin_future" in facts["unusable"]["future"]

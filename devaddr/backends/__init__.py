@@ -2,6 +2,5 @@
 
 from devaddr.backends.discovery import register
 from devaddr.backends.protocol import PROTOCOL, Backend, Position
-from devaddr.layout.plan import Plan
 
-__all__ = ["PROTOCOL", "Backend", "Plan", "Position", "register"]
+__all__ = ["PROTOCOL", "Backend", "Position", "register"]

@@ -70,7 +70,8 @@ def kinds() -> Iterator[str]:
 def load(kind: str) -> type[Backend]:
     """The backend of one of the `kinds`. Raises `DeviceError` with the reason if it cannot be used."""
     if kind in BUILT_IN:
-        backend: type[Backend] = importlib.import_module(f"{__package__}.{kind}").load()
+        with blamed_on(f"loading {kind}"):
+            backend: type[Backend] = importlib.import_module(f"{__package__}.{kind}").load()
         return backend
     if kind not in _registered:
         entry, *rivals = _installed()[kind]

@@ -29,11 +29,10 @@ HOST = 1  # the `dlpack_type` of the host's own memory
 class Position(NamedTuple):
     """A byte of device memory. Not every device has pointers, so nothing above adds to a buffer."""
 
-    buffer: Buffer
-    offset: int
+    buffer: Buffer  #: as `allocate` or `adopt` returned it
+    offset: int  #: in bytes, with any alignment
 
 
-# (queue, plan, dst, src, saturate, flag)
 Convert: TypeAlias = Callable[[Queue, "Plan", Position | None, Position, bool, Position | None], None]
 
 
@@ -55,7 +54,7 @@ class Backend(ABC):
     description: str = ""
     #: The most bytes that one buffer could ever have, if known. A larger request spills nothing.
     capacity: int | None = None
-    #: A method that runs any plan within the device, as docs/backends.md says. Without one, the host converts.
+    #: A method `(queue, plan, dst, src, saturate, flag)` that runs any plan. With None, the host converts.
     convert: Convert | None = None
 
     @classmethod

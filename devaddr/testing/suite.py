@@ -38,11 +38,11 @@ _STAGES: tuple[tuple[Promise, ...], ...] = (
 class Result(NamedTuple):
     """What became of one promise."""
 
-    name: str
-    promise: str
+    name: str  #: such as "upload"
+    promise: str  #: in a sentence
     #: "absent" is an optional part that the backend does not offer; "unchecked" follows a broken promise.
     status: Status
-    detail: str = ""
+    detail: str = ""  #: the evidence or the reason, unless it was kept
 
 
 def check(device: DeviceLike = None, *, thorough: bool = False, timeout: float | None = TIMEOUT) -> list[Result]:
