@@ -1,6 +1,7 @@
 """Collectives: alone in this process, and with --ranks in real jobs, which never leave the loopback interface."""
 
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from ranks.checks import CHECKS, chosen
 from support import PATIENCE, assert_holds, is_cuda, need_cuda, need_simulator, run_script
+from test_interrupts import broken_into, ctrl_c
 
 import devaddr
 from devaddr import ArgumentError, DeviceAddress, DTypeError, FormatError, ShapeError, StateError, distributed
@@ -79,6 +81,16 @@ def test_collectives_leave_no_memory_behind(group, device):
         group.all_reduce(address)
     group.barrier().wait()
     assert device.memory_stats().allocated <= before
+
+
+def test_ctrl_c_in_a_call_leaves_the_group_in_step():
+    with distributed.init(device="cpu") as group:
+        for step in itertools.count():
+            reached = broken_into(group.barrier, step, ctrl_c)
+            group.barrier().wait(PATIENCE)
+            if not reached:
+                break
+    assert step > 10
 
 
 def test_a_launched_process_never_carries_on_alone():

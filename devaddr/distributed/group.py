@@ -17,6 +17,7 @@ from devaddr.distributed.engine import Engine, ReduceOp
 from devaddr.distributed.job import Communication, Line
 from devaddr.errors import ArgumentError, StateError
 from devaddr.runtime.device import Device
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.order import Failure, Op
 from devaddr.runtime.task import Outcome, Task
 from devaddr.runtime.threads import LOCK, Lane
@@ -232,6 +233,7 @@ class ProcessGroup:
             raise ArgumentError("the calls of a block run on one stream; pass it as grouped(stream=...)")
         return block
 
+    @guarded
     def _issue(self, batch: Sequence[Call], stream: object) -> Task[Any]:
         with self._issuing:
             if self not in _open:
