@@ -20,7 +20,9 @@ from devaddr.files.safetensors import Entry
 from devaddr.layout.format import FormatLike, as_format
 from devaddr.layout.layout import Layout, byte_layout, device_layout
 from devaddr.runtime import registry
+from devaddr.runtime.device import Device
 from devaddr.runtime.disk import Checkpoint, Extent
+from devaddr.runtime.guard import allow_interrupt, guarded
 from devaddr.runtime.job import run_now
 from devaddr.runtime.memory import File, FileMemory, HostMemory, Memory, PlainFile, Tensor
 from devaddr.runtime.registry import DeviceLike
@@ -53,20 +55,7 @@ def load_weights(
     target = registry.device(device)
     path = os.fsdecode(path)
     stored = shards.read_sharded(path, _open) if path.lower().endswith(".json") else _open(path)
-    layouts = _choose_layouts(stored, dtype, format)
-    sizes = {name: stored_size(entry, layouts[name]) for name, (_, entry) in stored.items()}
-    spare = map_pages(WINDOW) if target == "cpu" else np.empty(_SMALL, np.uint8)
-    addresses, overflowed = {}, []
-    for (name, (file, entry)), storage in zip(stored.items(), storages(target, sizes)):
-        contents = contents_for(storage, 0, layouts[name])
-        with naming(name):
-            if entry.nbytes and entry.layout.same(contents.layout) and file.may_stay_open:
-                extent = Extent.within(file, entry.offset, entry.nbytes, target._residency.disk)
-                _load(contents.live(), extent, entry._replace(offset=0), spare[:_SMALL])
-                storage.fall_back_on(extent)
-            elif _load(contents.live(), file, entry, spare):
-                overflowed.append(name)
-        addresses[name] = DeviceAddress._of(contents, name)
+    addresses, overflowed = _load_all(stored, _choose_layouts(stored, dtype, format), target)
     if overflowed:
         others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
         warn(CastOverflowWarning(f"overflow in the cast of tensor {overflowed[0]!r}{others}"))
@@ -120,6 +109,28 @@ def stored_size(entry: Entry, layout: Layout) -> int:
 def copy_entry(dst: Region | Tensor, file: File, entry: Entry, overflow: Overflow = "warn") -> bool:
     """Stream one tensor of a file into `dst`, and return whether to warn of overflow."""
     return transfer_silently(dst, _tensor(FileMemory(file, entry.offset), entry), overflow) is not None
+
+
+@guarded
+def _load_all(
+    stored: _Stored, layouts: Mapping[str, Layout], device: Device
+) -> tuple[dict[str, DeviceAddress], list[str]]:
+    """The addresses, and the names of those whose cast overflowed."""
+    sizes = {name: stored_size(entry, layouts[name]) for name, (_, entry) in stored.items()}
+    spare = map_pages(WINDOW) if device == "cpu" else np.empty(_SMALL, np.uint8)
+    addresses, overflowed = {}, []
+    for (name, (file, entry)), storage in zip(stored.items(), storages(device, sizes)):
+        allow_interrupt()
+        contents = contents_for(storage, 0, layouts[name])
+        with naming(name):
+            if entry.nbytes and entry.layout.same(contents.layout) and file.may_stay_open:
+                extent = Extent.within(file, entry.offset, entry.nbytes, device._residency.disk)
+                _load(contents.live(), extent, entry._replace(offset=0), spare[:_SMALL])
+                storage.fall_back_on(extent)
+            elif _load(contents.live(), file, entry, spare):
+                overflowed.append(name)
+        addresses[name] = DeviceAddress._of(contents, name)
+    return addresses, overflowed
 
 
 def _load(dst: Region, file: File, entry: Entry, spare: Array) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
@@ -212,22 +213,17 @@ class Storage:
 
 def storages(device: Device, sizes: Mapping[str, int]) -> Iterator[Storage]:
     """A storage for each name, in order, cut from few allocations. Each is freed and offloaded by itself."""
-    rooms = [aligned(size) for size in sizes.values()]
-    left = 0  # of the last slab
-    pooled = device._memory.limit is None  # under a limit, memory must be able to go back piece by piece
-    for place, (name, size) in enumerate(sizes.items()):
-        first = None
-        if pooled and size and left <= 0:
-            totals = itertools.accumulate(itertools.islice(rooms, place, None))
-            try:
-                slab = device._memory.allocate(max(itertools.takewhile(_SLAB.__ge__, totals), default=size))
-            except MemoryError:
-                pooled = False
-            else:
-                left, first = slab.size, slab.split(rooms[place])
-                slab.release()  # the rest is a hole: the next storages fill it, and it holds no one else up
-        left -= rooms[place]
-        yield Storage(device, size, name, first)
+    todo = deque(sizes.items())
+    while todo:
+        group, total, slab = [], 0, None
+        while todo and (not total or total + todo[0][1] <= _SLAB):
+            group.append(todo.popleft())
+            total += aligned(group[-1][1])
+        if total and device._memory.limit is None:  # under a limit, memory must be able to go back piece by piece
+            with contextlib.suppress(MemoryError):
+                slab = device._memory.allocate(total)
+        # All at once: what is a storage can be evicted, if the device runs out before the rest are written.
+        yield from [Storage(device, n, name, slab.split(aligned(n)) if slab and n else None) for name, n in group]
 
 
 class Region(NamedTuple):
