@@ -136,7 +136,7 @@ def _load_all(
 def _load(dst: Region, file: File, entry: Entry, spare: Array) -> bool:
     """`copy_entry` into a new storage. What fits in `spare` is read sooner than a stream of it is set up.
 
-    The file is read, not mapped: mapping its pages costs as much, and a file that shrank would be fatal.
+    The file is read, not mapped: mapping its pages costs about as much, and a file that shrank would be fatal.
     """
     if not 0 < entry.nbytes <= spare.size:
         return copy_entry(dst, file, entry)
