@@ -28,7 +28,8 @@ INTRODUCTION = """# API reference
 <!-- Written by docs/reference.py from the docstrings. -->
 
 **What this page names is public, and later releases keep it working.** So are the [commands](cli.md), the \
-[environment variables](guide.md#environment-variables) and the [stored formats](files.md#stored-formats).
+[environment variables](guide.md#environment-variables), the [stored formats](files.md#stored-formats), the names of \
+formats and dtypes, and the [parts of a plan](backends.md#converting-on-the-device) that a backend is given.
 
 Every other module is private, with or without an underscore: import nothing from `devaddr.runtime` or \
 `devaddr.debug.recorder`, say. So are the wording of messages and `repr`, and the constructor of a class that is \

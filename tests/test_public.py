@@ -60,7 +60,6 @@ def test_pickles_name_only_public_paths():
     cpu, x = devaddr.device("cpu"), np.ones(2)
     things = [DeviceAddress.from_host(x, device=cpu), Format("NC1HWC0", c0=8), cpu, cpu.memory_stats()]
     things += [debug.stats(x), debug.diff({"x": x}, {"x": x}), *errors, *filter(inspect.isfunction, exported)]
-    things.remove(devaddr.backends.register)
     paths = {text for _, text, _ in pickletools.genops(pickle.dumps(things)) if str(text).startswith("devaddr")}
     assert "devaddr" in paths and paths <= set(reference.MODULES)
     assert list(map(type, pickle.loads(pickle.dumps(things)))) == list(map(type, things))
