@@ -1,12 +1,5 @@
 # The steps for OpenCL and plug-ins. Sourced by `run`.
 
-opencl_driver() {
-  if [[ ! -e /etc/OpenCL/vendors/pocl.icd ]]; then
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends pocl-opencl-icd
-  fi
-}
-
 # on_top_of_tools NAME PACKAGE...: an environment with those packages too, which other steps do not see.
 on_top_of_tools() {
   local env=$work/$1 packages='import site; print(site.getsitepackages()[0])'
@@ -20,6 +13,7 @@ on_top_of_tools() {
 # The suite includes conformance, as it does on cpu and CUDA. Ranks and copies to CUDA run in `tools`
 # itself, the only place where MPI's launcher and NVRTC are found.
 opencl() {
+  debian pocl-opencl-icd
   on_top_of_tools opencl "$(echo "$work"/dist/*.whl)[opencl]"
   "$work/opencl/bin/python" -m pytest --device opencl:0 -k opencl
   PYTHONPATH=$(echo "$work"/opencl/lib/*/site-packages)

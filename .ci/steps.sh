@@ -15,6 +15,11 @@ step() {
   run_step "$@" &
 }
 
+# optional NAME COMMAND...: a step that runs only when it is asked for by name.
+optional() {
+  [[ ${#chosen[@]} == 0 ]] || step "$@"
+}
+
 run_step() {
   local name=$1 start=$SECONDS verdict=ok
   shift
@@ -35,6 +40,16 @@ prerequisite() {
   wait $!
   passed "$1" || finish
 }
+
+# debian PACKAGE...: install those that are missing. Steps take turns, since apt does not wait for itself.
+debian() (
+  flock 9
+  [[ $(dpkg-query -Wf '${db:Status-Status}\n' "$@" 2>&1 | sort -u) != installed ]] || return 0
+  local root=(env DEBIAN_FRONTEND=noninteractive)
+  ((EUID == 0)) || root=(sudo "${root[@]}")
+  "${root[@]}" apt-get update -qq
+  "${root[@]}" apt-get install -qq -y --no-install-recommends "$@"
+) 9>"$results/apt.lock"
 
 # Wait for every step, list them, and exit: with 0 only if all that were asked for ran and passed.
 finish() {

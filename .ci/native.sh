@@ -1,0 +1,45 @@
+# The steps that run the engine's fuzzer, tests/native. They need no Python. Sourced by `run`.
+
+# fuzzer NAME CMAKE_OPTION...: build it as $work/fuzz-NAME/fuzz.
+fuzzer() {
+  local build=$work/fuzz-$1
+  shift
+  debian cmake make
+  cmake -S tests/native -B "$build" "$@" >/dev/null
+  cmake --build "$build" --parallel 2 >/dev/null
+}
+
+# 2450 plans give each pair of dtypes a turn.
+address_sanitizer() {
+  fuzzer asan -DSANITIZE=address,undefined
+  "$work/fuzz-asan/fuzz" "$@"
+}
+
+# Older versions of ThreadSanitizer cannot start where addresses are very random.
+thread_sanitizer() {
+  local launcher=(setarch --addr-no-randomize)
+  "${launcher[@]}" true 2>/dev/null || launcher=()
+  fuzzer tsan -DSANITIZE=thread
+  "${launcher[@]}" "$work/fuzz-tsan/fuzz" "$@"
+}
+
+# Other seeds than the gate's, and the engine as it ships too.
+long_fuzz() {
+  fuzzer plain
+  "$work/fuzz-plain/fuzz" 100000 50000
+  "$work/fuzz-plain/fuzz" 100000 500 large
+  address_sanitizer 200000 20000
+  address_sanitizer 200000 200 large
+  thread_sanitizer 300000 100 large
+}
+
+aarch64_fuzz() {
+  debian g++-aarch64-linux-gnu qemu-user
+  fuzzer plain
+  fuzzer aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+  local here there
+  here=$("$work/fuzz-plain/fuzz" 0 4900)
+  there=$(qemu-aarch64 -L /usr/aarch64-linux-gnu "$work/fuzz-aarch64/fuzz" 0 4900)
+  printf '%s\n' "$(uname -m): $here" "aarch64: $there"
+  [[ ${here##*digest} == "${there##*digest}" ]]
+}
