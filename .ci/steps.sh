@@ -51,6 +51,14 @@ debian() (
   "${root[@]}" apt-get install -qq -y --no-install-recommends "$@"
 ) 9>"$results/apt.lock"
 
+# conda_forge DIRECTORY ARGUMENT...: a fresh environment of conda-forge's packages.
+conda_forge() (
+  flock 9
+  command -v micromamba >/dev/null || { echo "this step needs micromamba on the PATH"; exit 1; }
+  rm -rf "$1"
+  micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@"
+) 9>"$results/conda.lock"
+
 # Wait for every step, list them, and exit: with 0 only if all that were asked for ran and passed.
 finish() {
   local name status=0
