@@ -69,8 +69,11 @@ def plan(src: Layout, dst: Layout) -> Plan:
     if 0 in src.shape:
         return Plan(src.element, dst.element, ())
     reading, writing = _with_offsets(src), _with_offsets(dst)
-    cells = _through([_Cell.between((0,) * len(src.shape), src.shape)], reading, _SRC)
-    copies = [cell.box() for cell in _through(cells, writing, _DST)]
+    cells = [_Cell.between((0,) * len(src.shape), src.shape)]
+    # The side with fewer rounds goes first, so that dims can merge between the rounds of the other.
+    for rounds, side in sorted([(reading, _SRC), (writing, _DST)], key=lambda each: len(each[0])):
+        cells = _through(cells, rounds, side)
+    copies = [cell.box() for cell in cells]
     layered = any(math.prod(step.result) > math.prod(step.padded) for step in dst.rounds)
     if layered:
         zeros = [canonical(0, 0, map(Dim, dst.stored_shape, itertools.repeat(0), dst.strides))]
@@ -133,7 +136,8 @@ class _Cell(NamedTuple):
                 continue
             move, size, dim = max(moves)
             period = block // math.gcd(move, block)
-            if size > period:  # whole periods come back to the same remainder
+            # Whole periods come back to the same remainder. Taken from mid-block, they would interleave.
+            if size > period and (room + move >= block or block % move):
                 taken = size - size % period
                 todo.append(cell.part(dim, 0, (size // period, period), (period, 1)))
             else:
