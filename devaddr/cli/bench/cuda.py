@@ -12,11 +12,12 @@ from devaddr.cli.bench import peers
 from devaddr.cli.bench.engine import CONVERSIONS, Conversion, operands
 from devaddr.cli.bench.gpu import STREAM, Gpu, Peer
 from devaddr.cli.bench.measure import Call, Case, Options, Result, best_of_each, bytes_of, check, excusing
+from devaddr.cli.bench.shapes import AWKWARD
 from devaddr.dtypes import Array
 from devaddr.runtime.registry import probe
 
 _NBYTES = 256 << 20
-_ROUNDS = 5
+_ROUNDS = 25
 
 
 def why_not(options: Options) -> str | None:
@@ -39,10 +40,11 @@ def transform(case: Conversion, packing: bool, options: Options) -> Result:
             partial(_check_on_device, gpu, dst, expected),
         )
         nbytes = (logical.nbytes + packed.nbytes) // 2
-        ways["device copy"] = [partial(gpu.copy, gpu.empty(nbytes).ptr, gpu.empty(nbytes).ptr, nbytes)]
+        noise = gpu.twin(np.random.default_rng(0).integers(256, size=nbytes, dtype=np.uint8))
+        ways["device copy"] = [partial(gpu.copy, gpu.empty(nbytes).ptr, noise.ptr, nbytes)]
         clock, rounds = gpu.clock(), range(1 if options.quick else _ROUNDS)
-        laps = [{name: min(map(clock, calls)) for name, calls in ways.items()} for _ in rounds]
-        times = {name: min(lap[name] for lap in laps) for name in ways}
+        laps = [{name: [*map(clock, calls)] for name, calls in ways.items()} for _ in rounds]
+        times = {name: float(np.median([lap[name] for lap in laps], axis=0).min()) for name in ways}
         blocking = best_of_each({"call": [partial(dst.sync_device_to_device, src)]}, options)["call"]
     return _result(times, absent, {"GB/s": 2 * nbytes / times["devaddr"] / 1e9, "us a blocking call": blocking * 1e6})
 
@@ -71,7 +73,8 @@ def copy(pinned: bool, upload: bool, options: Options) -> Result:
         bare = partial(gpu.copy, *ends, values.nbytes)
         (verify if upload else partial(check_on_host, out=locked))("the driver", bare)
         times = _wall_times(gpu, ways | {"pinned cuMemcpyAsync": [bare]}, options)
-    return _result(times, absent, {"GB/s": values.nbytes / times["devaddr"] / 1e9})
+    result = _result(times, absent, {"GB/s": values.nbytes / times["devaddr"] / 1e9})
+    return result if pinned else _noting_threads(result, options)
 
 
 def upload_and_convert(options: Options) -> Result:
@@ -93,7 +96,7 @@ def upload_and_convert(options: Options) -> Result:
 
         ours, verify = partial(address.sync_host_to_device, values), partial(_check_on_device, gpu, address, expected)
         ways, absent = _checked(gpu, ours, lambda peer: list(theirs(peer)), verify)
-        return _result(_wall_times(gpu, ways, options), absent, {})
+        return _noting_threads(_result(_wall_times(gpu, ways, options), absent, {}), options)
 
 
 def _checked(
@@ -137,10 +140,15 @@ def _result(times: dict[str, float], absent: dict[str, str], figures: dict[str, 
     return Result(times.pop("devaddr"), libraries, times, figures, absent)
 
 
+def _noting_threads(result: Result, options: Options) -> Result:
+    note = "one thread fills or empties the staging buffers; by default devaddr uses more, so try --threads"
+    return result._replace(notes=[note]) if options.threads == 1 else result
+
+
 CASES: dict[str, Case] = {
     **{
         f"{name}/{direction}": partial(transform, conversion, direction == "pack")
-        for name, conversion in CONVERSIONS.items()
+        for name, conversion in (CONVERSIONS | AWKWARD).items()
         for direction in ("pack", "unpack")
     },
     **{

@@ -18,8 +18,8 @@ from devaddr.errors import DeviceError
 
 STREAM = 1  # CUDA's legacy default stream, which is PyTorch's and CuPy's
 _NOT_READY = 600
-_REPEATS = 20
-_BALLAST, _MAX_FILLS = 256 << 20, 256
+_BALLAST = 256 << 20  # bytes: more than any L2 cache
+_MAX_FILLS = 256
 
 
 class Peer(NamedTuple):
@@ -39,7 +39,6 @@ class Gpu(ExitStack):
         self.device, self._options = device(options.device), options
         self._cu, self._context = driver.cu, driver.Context(self.device._backend.index)
         self._twins: dict[int, tuple[Array, DeviceAddress]] = {}
-        self._fills = 1
 
     def __exit__(self, *error: Any) -> None:
         self.synchronize()  # devaddr does not know of the peers' work on its memory
@@ -124,28 +123,28 @@ class Gpu(ExitStack):
     def clock(self) -> Callable[[Call], float]:
         """Gives the device's time for a call that queues work on `STREAM`.
 
-        Python may take longer to launch a kernel than the GPU to run it. So the repeats are queued
-        behind other work, of which there is more each time until they all wait there together.
+        Each call is queued behind fills of a large buffer. They empty the L2 cache, which would hold the smaller
+        tensors whole, and they hide the time that Python takes to launch: they are doubled until they outlast it.
         """
-        repeats, ballast = (1, self.empty(256)) if self._options.quick else (_REPEATS, self.empty(_BALLAST))
+        ballast = self.empty(256 if self._options.quick else _BALLAST)
+        pointer, fills = ballast.ptr, 1
         start, end = (self.call("cuEventCreate", 0) for _ in range(2))
         for event in (start, end):
             self.callback(self.call, "cuEventDestroy", event)
 
         def seconds(call: Call) -> float:
+            nonlocal fills
             while True:
-                pointer = ballast.ptr
-                for _ in range(self._fills):
+                for _ in range(fills):
                     self.call("cuMemsetD8Async", pointer, 0, ballast.nbytes, STREAM)
                 self.call("cuEventRecord", start, STREAM)
-                for _ in range(repeats):
-                    call()
+                call()
                 self.call("cuEventRecord", end, STREAM)
-                not_yet = self._is_pending(start)
+                hidden = self._is_pending(start)
                 self.device.synchronize()
                 self.synchronize()
-                if not_yet or self._options.quick or self._fills >= _MAX_FILLS:
-                    return float(self.call("cuEventElapsedTime", start, end)) / 1e3 / repeats
-                self._fills *= 2
+                if hidden or self._options.quick or fills >= _MAX_FILLS:
+                    return float(self.call("cuEventElapsedTime", start, end)) / 1e3
+                fills *= 2
 
         return seconds

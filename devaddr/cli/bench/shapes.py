@@ -23,6 +23,7 @@ _LIKE = {
     "odd_fz_f16": ("conv_fz_f16", (500, 500, 3, 3)),
     "odd_nz_f16": ("mat_nz_f16", (3001, 2999)),
 }
+AWKWARD = {name: CONVERSIONS[like]._replace(shape=shape) for name, (like, shape) in _LIKE.items()}
 _SLICES = {"stepped": np.s_[..., ::2], "cropped": np.s_[..., 3:-9, 5:-7]}
 
 
@@ -45,7 +46,7 @@ def sliced(index: tuple[object, ...], options: Options) -> Result:
 
 
 CASES: dict[str, Case] = {
-    f"{name}/{direction}": partial(race, CONVERSIONS[like]._replace(shape=shape), direction == "pack")
-    for name, (like, shape) in _LIKE.items()
+    f"{name}/{direction}": partial(race, conversion, direction == "pack")
+    for name, conversion in AWKWARD.items()
     for direction in ("pack", "unpack")
 } | {f"{name}_5hd_f16/pack": partial(sliced, index) for name, index in _SLICES.items()}
