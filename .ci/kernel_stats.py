@@ -1,27 +1,35 @@
-"""Print what the CUDA simulator counts for each benchmark case, and fail if a target is missed.
+"""Print what the CUDA simulator counts for the benchmark's cases and for odd shapes, and fail if a target is missed.
 
 Usage: python .ci/kernel_stats.py [path of cudasim's `run`]
 """
 
 from __future__ import annotations
 
+import ctypes
 import json
+import math
+import random
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from devaddr import formats  # noqa: E402
 from devaddr.backends.cuda.driver import Context, cu, initialize  # noqa: E402
 from devaddr.backends.cuda.kernels import Kernels  # noqa: E402
 from devaddr.dtypes import resolve  # noqa: E402
+from devaddr.errors import Error  # noqa: E402
 from devaddr.layout.format import Format  # noqa: E402
-from devaddr.layout.layout import Layout, device_layout  # noqa: E402
-from devaddr.layout.plan import plan  # noqa: E402
+from devaddr.layout.layout import Layout, device_layout, host_layout  # noqa: E402
+from devaddr.layout.plan import Plan, plan  # noqa: E402
 
 
 class Case(NamedTuple):
@@ -30,7 +38,7 @@ class Case(NamedTuple):
     plain: str
     dtype: str
     format: Format
-    sparse: bool = False  # its sectors are partly padding, which reading back cannot use
+    sliced: Any = ()  # an index of the plain tensor: only that part is read
 
 
 ND, NHWC, BLOCKED, Z, NZ = map(Format, ("ND", "NHWC", "NC1HWC0", "FRACTAL_Z", "FRACTAL_NZ"))
@@ -42,7 +50,7 @@ CASES = [
     Case("act_nhwc_f32", (1, 64, 56, 56), "float32", "float32", NHWC),
     Case("act_5hd_f16", (1, 64, 56, 56), "float32", "float16", BLOCKED),
     Case("img_u8_nhwc_f16", (2, 3, 224, 224), "uint8", "float16", NHWC),
-    Case("img_c3_5hd_f16", (1, 3, 224, 224), "float32", "float16", BLOCKED, sparse=True),
+    Case("img_c3_5hd_f16", (1, 3, 224, 224), "float32", "float16", BLOCKED),
     Case("conv_fz_f16", (64, 512, 3, 3), "float32", "float16", Z),
     Case("mat_nz_f16", (64, 4096), "float32", "float16", NZ),
     Case("mat_nz_i8", (128, 4096), "int8", "int8", Format("FRACTAL_NZ", c0=16)),
@@ -54,67 +62,152 @@ CASES = [
     Case("odd_nz", (333, 1001), "float32", "float16", NZ),
     Case("c3_nhwc", (2, 3, 227, 227), "float32", "float16", NHWC),
     Case("c17_nhwc", (4, 17, 56, 56), "float32", "float16", NHWC),
-    Case("c17_5hd", (4, 17, 56, 56), "float32", "float16", BLOCKED, sparse=True),
+    Case("c17_5hd", (4, 17, 56, 56), "float32", "float16", BLOCKED),
     Case("conv_1x1", (256, 1024, 1, 1), "float32", "float16", Z),
     Case("conv_7x7", (64, 64, 7, 7), "float32", "float16", Z),
-    Case("stem_7x7", (512, 3, 7, 7), "float32", "float16", Z, sparse=True),
+    Case("stem_7x7", (512, 3, 7, 7), "float32", "float16", Z),
+    Case("depthwise", (96, 1, 3, 3), "float32", "float16", Format("FRACTAL_Z", groups=96)),
+    Case("short_nz_i8", (272, 266), "int8", "int8", NZ),
+    Case("odd_nibbles", (301, 1001), "int8", "int4", NZ),
+    Case("pow2_nhwc", (1, 16, 128, 128), "float32", "float32", NHWC),
+    Case("stepped_5hd", (1, 32, 64, 128), "float32", "float16", BLOCKED, np.s_[..., ::2]),
+    Case("cropped_5hd", (1, 32, 60, 112), "float32", "float16", BLOCKED, np.s_[..., 3:-9, 5:-7]),
 ]
 
+ODD_SHAPES = 4  # for each format of the catalogue
+ODD_CASTS = [("float32", "float16"), ("float32", "float32"), ("uint8", "float16"), ("int8", "int8"), ("int8", "int4")]
+# Short rows that are not aligned cannot meet every target: see docs/cuda-kernels.md. No more than these may miss.
+ODD_MISSES = {"load sectors": 36, "store sectors": 17, "store bytes": 21, "banks": 6, "launches": 9}
 
-def transfers() -> Iterator[tuple[Layout, Layout]]:
+
+def odd_cases() -> Iterator[Case]:
+    """Seeded shapes of the kind that each format is for: activations, weights or matrices."""
+    catalogue = [Format(name) for name in sorted(formats())]
+    for format in [*catalogue, Format("FRACTAL_Z", groups=3), Format("FRACTAL_Z", groups=32)]:
+        dice, found = random.Random(repr(format)), 0
+        while found < ODD_SHAPES:
+            channels, k = (
+                dice.choice([3, 17, 64, dice.randint(1, 300), dice.randint(1, 300)]),
+                dice.choice([1, 3, 5, 7]),
+            )
+            if re.search("COL|_NZ", format.name):
+                shape = (dice.randint(20, 1200), dice.randint(20, 1200))
+            elif re.search("HWC?N|_Z|OI|Goi", format.name):
+                shape = (dice.randint(5, 600) // format.groups * format.groups, channels, *[k] * dice.randint(2, 3))
+            else:
+                sizes = [dice.choice([7, 14, 32, dice.randint(2, 120)]) for _ in range(dice.randint(2, 3))]
+                shape = (dice.randint(1, 9), channels, *sizes)
+            plain, dtype = dice.choice(ODD_CASTS)
+            try:
+                stored = math.prod(format.device_shape(shape, dtype))
+            except Error:  # another rank
+                continue
+            if 50_000 < stored < 200_000:
+                found += 1
+                yield Case(f"{format} {shape} {plain} {dtype}", shape, plain, dtype, format)
+
+
+class Transfer(NamedTuple):
+    name: str
+    src: Layout
+    dst: Layout
+
+
+def transfers(cases: Iterable[Case]) -> Iterator[Transfer]:
     """Each case there, then back."""
-    for case in CASES:
-        plain = device_layout(case.shape, resolve(case.plain), ND)
-        formatted = device_layout(case.shape, resolve(case.dtype), case.format)
-        yield from [(plain, formatted), (formatted, plain)]
+    for case in cases:
+        part = np.empty(case.shape, case.plain)[case.sliced]
+        plain = device_layout(part.shape, resolve(case.plain), ND)
+        formatted = device_layout(part.shape, resolve(case.dtype), case.format)
+        yield Transfer(case.name, host_layout(part.shape, plain.element, ND, part.strides), formatted)
+        yield Transfer(f"{case.name}, back", formatted, plain)
 
 
 def launch_all() -> None:
+    """Prints how many launches each transfer takes."""
     initialize()
     context = Context(0)
     kernels = Kernels(context)
-    for src, dst in transfers():
-        source, target = (int(context(cu.cuMemAlloc, layout.nbytes)) for layout in (src, dst))
-        context(cu.cuMemsetD8, source, 0, src.nbytes)
+    source, target = (int(context(cu.cuMemAlloc, 4 << 20)) for _ in range(2))
+    context(cu.cuMemsetD8, source, 0, 4 << 20)
+    calls = ctypes.CDLL("libcuda.so.1").cudasimCalls
+    for _, src, dst in transfers([*CASES, *odd_cases()]):
+        before = calls(b"cuLaunchKernel")
         kernels.launch(0, plan(src, dst), target, source, False, 0)
         context(cu.cuCtxSynchronize)
+        print(calls(b"cuLaunchKernel") - before)
 
 
-def misses(stats: dict[str, Any], sparse: bool = False) -> list[str]:
-    met = {
-        "load sectors": stats["loads"]["sector_use"] >= (0.45 if sparse else 0.9),
-        "store sectors": stats["stores"]["sector_use"] >= 0.9,
-        "load width": stats["loads"]["bytes_per_access"] >= 12,
-        "store width": stats["stores"]["bytes_per_access"] >= 12,
-        "banks": stats["bank_conflict_factor"] < 1.1,
-        "divisions": stats["divisions"] == 0,
-        "local memory": stats["local_bytes"] == 0,
-    }
-    return [target for target, ok in met.items() if not ok]
+class Figures(NamedTuple):
+    load_sectors: float
+    store_sectors: float
+    load_bytes: float
+    store_bytes: float
+    banks: float
+    launches: int
+    divisions: int
+    local_bytes: int
+
+    @staticmethod
+    def of(launches: list[dict[str, Any]]) -> Figures:
+        def mean(side: str, figure: str) -> float:
+            busy = [launch[side] for launch in launches if launch[side]["bytes"]]
+            return float(sum(each["bytes"] for each in busy) / sum(each["bytes"] / each[figure] for each in busy))
+
+        sectors, widths = (
+            [mean(side, key) for side in ("loads", "stores")] for key in ("sector_use", "bytes_per_access")
+        )
+        banks, *others = (
+            max(each[key] for each in launches) for key in ("bank_conflict_factor", "divisions", "local_bytes")
+        )
+        return Figures(sectors[0], sectors[1], widths[0], widths[1], banks, len(launches), *others)
+
+    def misses(self, transfer: Transfer) -> list[str]:
+        met = {
+            "load sectors": self.load_sectors >= 0.9 * most_sector_use(plan(transfer.src, transfer.dst)),
+            "store sectors": self.store_sectors >= 0.9,
+            "load bytes": self.load_bytes >= 12,
+            "store bytes": self.store_bytes >= 12,
+            "banks": self.banks < 1.1,
+            "launches": self.launches == 1,
+            "divisions": not self.divisions,
+            "local bytes": not self.local_bytes,
+        }
+        return [target for target, ok in met.items() if not ok]
+
+    def __str__(self) -> str:
+        return "{:.2f} / {:.2f} | {:.1f} / {:.1f} | {:.2f}".format(*self)
 
 
-def cells(stats: dict[str, Any]) -> str:
-    loads, stores = stats["loads"], stats["stores"]
-    return (
-        f"{loads['sector_use']:.2f} / {stores['sector_use']:.2f} | "
-        f"{loads['bytes_per_access']:.1f} / {stores['bytes_per_access']:.1f} | "
-        f"{stats['bank_conflict_factor']:.2f}"
-    )
+def most_sector_use(plan: Plan) -> float:
+    """What the layout allows: of the sectors that hold wanted values, the share of 16-byte halves that hold some."""
+    boxes = (sum(np.ix_(*(np.arange(d.size) * d.src for d in box.dims)), np.array(box.src)) for box in plan.copies)
+    offsets = np.concatenate([box.ravel() for box in boxes]) // plan.src.per_byte
+    return np.count_nonzero(np.bincount(offsets // 16)) / np.count_nonzero(np.bincount(offsets // 32)) / 2
 
 
 def main(simulator: str) -> int:
     with tempfile.NamedTemporaryFile("r") as log:
-        subprocess.run([simulator, "--stats", log.name, sys.executable, __file__, "--launch"], check=True)
-        launches = [stats for stats in map(json.loads, log) if "warp_instructions" in stats]
-    if len(launches) != 2 * len(CASES):
-        sys.exit(f"{2 * len(CASES)} transforms took {len(launches)} launches")
-    failed = False
+        counts = subprocess.check_output([simulator, "--stats", log.name, sys.executable, __file__, "--launch"])
+        launches = (stats for stats in map(json.loads, log) if "warp_instructions" in stats)
+        figures = [Figures.of([next(launches) for _ in range(int(count))]) for count in counts.split()]
+    named, odd = figures[: 2 * len(CASES)], figures[2 * len(CASES) :]
+
     print("| Case | Sectors | Bytes | Banks | Back: sectors | Bytes | Banks |\n" + "|---" * 7 + "|")
-    for case, there, back in zip(CASES, launches[::2], launches[1::2]):
-        missed = [*misses(there), *(f"{target}, back" for target in misses(back, case.sparse))]
-        print(f"| {case.name} | {cells(there)} | {cells(back)} |", *(f"MISSED {each}" for each in missed))
-        failed |= bool(missed)
-    return failed
+    for case, there, back in zip(CASES, named[::2], named[1::2]):
+        print(f"| {case.name} | {there} | {back} |")
+    faults = [f"{each.name}: {miss}" for each, own in zip(transfers(CASES), named) for miss in own.misses(each)]
+
+    missed = {each.name: own.misses(each) for each, own in zip(transfers(odd_cases()), odd)}
+    print(f"\n| {len(odd)} odd transforms | Misses | Median | Worst |\n" + "|---" * 4 + "|")
+    for field, values in zip(Figures._fields, zip(*odd)):
+        target, worst = field.replace("_", " "), min if field.startswith(("load", "store")) else max
+        count = sum(target in misses for misses in missed.values())
+        print(f"| {target} | {count} | {np.median(values):.3g} | {worst(values):.3g} |")
+        if count > ODD_MISSES.get(target, 0):
+            faults += [f"{name}: {target}" for name, misses in missed.items() if target in misses]
+    print(f"| any | {sum(map(bool, missed.values()))} | | |", *(f"MISSED {fault}" for fault in faults), sep="\n")
+    return bool(faults)
 
 
 if __name__ == "__main__":

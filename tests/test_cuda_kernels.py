@@ -1,18 +1,21 @@
-"""What can be known about the CUDA kernels with no driver: that they compile, and how plans are tiled."""
+"""The CUDA kernels: that they compile, how plans are tiled, and the shapes that take each path of the tiling."""
 
 from __future__ import annotations
 
 import itertools
 
 import numpy as np
+import oracle
 import pytest
+from support import driver_calls, need_cuda
 
+from devaddr import DeviceAddress
 from devaddr.dtypes import Array, resolve
 from devaddr.errors import DeviceError
-from devaddr.layout import tiling
 from devaddr.layout.format import Format
 from devaddr.layout.layout import Element, device_layout
 from devaddr.layout.plan import plan
+from devaddr.layout.tiling.jobs import Job, schedule
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -78,11 +81,11 @@ def test_similar_dtypes_share_a_kernel() -> None:
     assert variant("float32", "float32") == variant("int32", "int32")
 
 
-def written(job: tiling.Job) -> Array:
+def written(job: Job) -> Array:
     """The offset of every byte that a job's tiles store."""
     moves = [np.arange(size) * stride for size, stride in ((job.tile.dst.run, 1), *job.tile.dst.rows)]
     for axis in job.grid:
-        starts = np.arange(axis.tiles) * axis.extent
+        starts = np.arange(axis.tiles) * axis.step
         starts[-1] -= axis.overlap
         moves.append(starts * axis.dst)
     return np.ravel(sum(np.ix_(*moves), np.array(job.dst)))
@@ -95,6 +98,48 @@ def written(job: tiling.Job) -> Array:
 def test_tiles_cover_the_destination_and_repeat_little(shape: tuple[int, ...], name: str) -> None:
     src = device_layout(shape, resolve("float32"), Format("ND"))
     dst = device_layout(shape, resolve("float16"), Format(name))
-    counts = np.bincount(np.concatenate([written(job) for jobs in tiling.schedule(plan(src, dst)) for job in jobs]))
+    counts = np.bincount(np.concatenate([written(job) for jobs in schedule(plan(src, dst)) for job in jobs]))
     assert len(counts) == dst.nbytes and counts.all()
     assert counts.mean() < 1.25
+
+
+def test_a_job_has_no_more_tiles_than_a_launch_can_number() -> None:
+    src, dst = (device_layout((2**42,), resolve(dtype), Format("ND")) for dtype in ("float32", "float16"))
+    (jobs,) = schedule(plan(src, dst))
+    assert max(job.tiles for job in jobs) <= 2**27
+    assert [job.dst for job in jobs] == list(
+        itertools.accumulate((j.tiles * j.tile.dst.run for j in jobs[:-1]), initial=0)
+    )
+    assert sum(job.tiles * job.tile.dst.run for job in jobs) == dst.nbytes
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "dtype"),
+    [
+        ((1, 1001, 8, 8), "NHWC", "uint8"),  # tiles that overlap by a sector
+        ((7, 3, 7, 2), "COL32", "float32"),  # aligned rows, cut in shared memory, which must not overlap
+        ((70, 266), "FRACTAL_NZ", "uint8"),  # blocks and their remainder in one tile
+        ((21, 23, 1, 1), "OIhw4i16o4i", "uint8"),  # two remainders
+        ((43, 101), "COL32_2R_4R4", "uint8"),  # dozens of boxes
+        ((5, 19, 3, 3), "C1HWNCoC0", "float32"),  # zeros around a diagonal
+        ((48, 2, 3, 3), Format("FRACTAL_Z", groups=24), "float32"),
+        ((139, 3, 5, 5), "HWCN", "int4"),  # rows that share bytes
+        ((1, 1501, 8, 16), "NHWC", "int4"),
+    ],
+    ids=str,
+)
+def test_an_odd_shape_is_exact_and_takes_one_launch(device, simulated, shape, format, dtype):
+    def launches():
+        return driver_calls("cuLaunchKernel")["cuLaunchKernel"] if simulated else 0
+
+    need_cuda(device)
+    values = oracle.noise(shape, dtype)
+    src = DeviceAddress.from_host(values, device=device)
+    for layout in (format, "ND"):
+        dst = DeviceAddress(shape, dtype, layout, device=device)
+        dst.write_bytes(np.full(dst.nbytes, 0xFF, np.uint8))
+        before = launches()
+        dst.sync_device_to_device(src)
+        assert not simulated or launches() == before + 1
+        oracle.assert_same(dst.read_bytes(), oracle.image(values, layout))
+        src = dst

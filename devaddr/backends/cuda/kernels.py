@@ -13,21 +13,23 @@ from typing import Any, NamedTuple
 from devaddr.backends.cuda import nvrtc
 from devaddr.backends.cuda.driver import Context, cu
 from devaddr.dtypes import DType
-from devaddr.layout import tiling
 from devaddr.layout.layout import Element
 from devaddr.layout.plan import Plan
-from devaddr.layout.tiling import Image, Job
+from devaddr.layout.tiling.images import ROW_RANK, SECTOR, SLOTS, THREADS, VECTOR, Image, word
+from devaddr.layout.tiling.jobs import GRID_RANK, Job, schedule
+from devaddr.layout.tiling.tiles import PARTS
+from devaddr.layout.tiling.warps import TILE_RANK, WARP, Loop, group
 
 _SOURCE = Path(__file__).with_name("transform.cu")
 _CAST = Path(__file__).parents[2] / "engine" / "native" / "cast.h"
 
 # The structs of transform.cu.
-_AXIS, _IMAGE, _LOOP = "3QI2H", "3I" * tiling.ROW_RANK + "6I", "6H4B"
-_JOB = struct.Struct("<2Q" + _AXIS * tiling.GRID_RANK + _IMAGE * 2 + "2I" + _LOOP * tiling.TILE_RANK + "4I3H2x")
+_IMAGE, _LOOP, _PART = "3I" * ROW_RANK + "2I4H", "5H4B", f"{2 + TILE_RANK}H"
+_JOB = struct.Struct("<2Q" + _IMAGE * 2 + "5I" + _LOOP * TILE_RANK + _PART * PARTS + "H6B")
+_AXIS = struct.Struct("<3QI2H")
 _HEADER = struct.Struct("<2Q" + "5i4x" * 2)
+_JOBS, _AXES = 13, GRID_RANK  # with a `Call`, they fill the 4 KiB of parameters that every driver accepts
 _CALL_BYTES = 32
-_JOBS = (4096 - _CALL_BYTES - _HEADER.size) // _JOB.size  # what every driver accepts as parameters
-_BATCH_BYTES = _HEADER.size + _JOBS * _JOB.size
 _Arguments = ctypes.c_uint64 * 6  # a `Call`, then the pointers to both parameters
 
 
@@ -43,19 +45,18 @@ class Variant(NamedTuple):
     @staticmethod
     def of(src: Element, dst: Element) -> Variant:
         if src.dtype is dst.dtype:
-            source = target = f"Int<u{8 * tiling.word(src)}>"
+            source = target = f"Int<u{8 * word(src)}>"
         else:
             source, target = _type(src.dtype), _type(dst.dtype)
-        return Variant(source, int(src.packed), target, int(dst.packed), tiling.group(src, dst))
+        return Variant(source, int(src.packed), target, int(dst.packed), group(src, dst))
 
 
 @cache
 def build(variant: Variant, capability: int) -> bytes:
     """The compiled kernel. Needs no driver."""
     macros = {name.upper(): value for name, value in variant._asdict().items()}
-    for name in ("THREADS", "SLOTS", "TILE_RANK", "ROW_RANK", "GRID_RANK"):
-        macros[name] = getattr(tiling, name)
-    macros |= {"JOBS": _JOBS, "JOB_BYTES": _JOB.size}
+    macros |= {"THREADS": THREADS, "SLOTS": SLOTS, "TILE_RANK": TILE_RANK, "ROW_RANK": ROW_RANK}
+    macros |= {"PARTS": PARTS, "JOBS": _JOBS, "AXES": _AXES, "JOB_BYTES": _JOB.size}
     return nvrtc.compile(_SOURCE.read_text(), {_CAST.name: _CAST.read_text()}, macros, capability)
 
 
@@ -64,7 +65,6 @@ class _Launch(NamedTuple):
     batch: ctypes.Array[ctypes.c_char]
     blocks: int
     shared_bytes: int
-    parity: int = 0  # which half of a shared byte it writes
 
 
 class Kernels:
@@ -72,8 +72,6 @@ class Kernels:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-        self._capability = 10 * major + minor
         self._processors = context.attribute("MULTIPROCESSOR_COUNT")
         self._functions: dict[Variant, Any] = {}
         self._loading = threading.Lock()
@@ -84,36 +82,30 @@ class Kernels:
         If a value overflows and `flag` is not 0, a nonzero 32-bit word is stored there.
         """
         writing, checking = plan.compiled(self._program)
-        for function, batch, blocks, shared_bytes, parity in writing if dst else checking:
-            arguments = _Arguments(dst, src, flag, saturate | parity << 32, 0, ctypes.addressof(batch))
+        for function, batch, blocks, shared_bytes in writing if dst else checking:
+            arguments = _Arguments(dst, src, flag, saturate, 0, ctypes.addressof(batch))
             arguments[4] = call = ctypes.addressof(arguments)
-            shape = (blocks, 1, 1, tiling.THREADS, 1, 1)
+            shape = (blocks, 1, 1, THREADS, 1, 1)
             self._context(cu.cuLaunchKernel, function, *shape, shared_bytes, stream, call + _CALL_BYTES, 0)
 
     def _program(self, plan: Plan) -> tuple[list[_Launch], list[_Launch]]:
         """The launches that run a plan, and those that only look for overflow."""
-        copies, zeros = tiling.schedule(plan)
-        stages = [zeros, copies] if plan.layered else [copies + zeros]
+        stages = schedule(plan)
         writing = [launch for jobs in stages for launch in self._launches(plan, jobs)]
-        return writing, [launch for launch in self._launches(plan, copies) if not launch.parity]
+        return writing, list(self._launches(plan, [job for job in stages[-1] if job.tile.src]))
 
     def _launches(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[_Launch]:
-        header = _header(plan)
-        for first in range(0, len(jobs), _JOBS):
-            function, batch = self._function(Variant.of(plan.src, plan.dst)), jobs[first : first + _JOBS]
+        for batch in _batches(jobs):
+            function = self._function(Variant.of(plan.src, plan.dst))
             shared = max(_nbytes(job.tile.src, plan.src) + _nbytes(job.tile.dst, plan.dst) for job in batch)
             occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
-            resident = self._processors * self._context(occupancy, function, tiling.THREADS, shared)
+            resident = self._processors * self._context(occupancy, function, THREADS, shared)
             blocks = _blocks([job.tiles for job in batch], resident)
-            data = header + b"".join(_pack(plan, *each) for each in zip(batch, blocks))
-            launch = _Launch(function, ctypes.create_string_buffer(data, _BATCH_BYTES), sum(blocks), shared)
-            yield launch
-            if plan.dst.packed and any(job.splits_bytes for job in batch):
-                yield launch._replace(parity=1)
+            yield _Launch(function, ctypes.create_string_buffer(_pack(plan, batch, blocks)), sum(blocks), shared)
 
     def _function(self, variant: Variant) -> Any:
         if variant not in self._functions:
-            image = build(variant, self._capability)  # slow, so other threads do not wait for it
+            image = build(variant, self._context.capability)  # slow, so other threads do not wait for it
             with self._loading:
                 if variant not in self._functions:
                     module = self._context(cu.cuModuleLoadData, image)
@@ -121,46 +113,60 @@ class Kernels:
         return self._functions[variant]
 
 
+def _batches(jobs: Sequence[Job]) -> list[list[Job]]:
+    batches: list[list[Job]] = []
+    for job in jobs:
+        if not batches or len(batches[-1]) == _JOBS or sum(len(each.grid) for each in (*batches[-1], job)) > _AXES:
+            batches.append([])
+        batches[-1].append(job)
+    return batches
+
+
 def _blocks(tiles: Sequence[int], resident: int) -> list[int]:
     """How many blocks each job gets: as few as keep the device full, in whole waves."""
     room = max(resident - len(tiles), 1)  # each job rounds up
-    waves = -(-sum(tiles) // (room * tiling.WARP))
+    waves = -(-sum(tiles) // (room * WARP))
     each = -(-sum(tiles) // (room * waves))
     return [-(-count // each) for count in tiles]
 
 
-def _header(plan: Plan) -> bytes:
+def _pack(plan: Plan, batch: Sequence[Job], blocks: Sequence[int]) -> bytes:
     lows, highs = zip(*[box.reach("src") for box in plan.copies] or [(0, 0)])
     low, high = min(lows) // plan.src.per_byte, max(highs) // plan.src.per_byte + plan.src.step
-    return _HEADER.pack(low, high, *_fields(plan.src.dtype), *_fields(plan.dst.dtype))
+    header = _HEADER.pack(low, high, *_fields(plan.src.dtype), *_fields(plan.dst.dtype))
+    jobs = axes = b""
+    for job, count in zip(batch, blocks):
+        jobs += _job(plan, job, count, len(axes) // _AXIS.size)
+        for axis in job.grid:
+            axes += _AXIS.pack(-(-(2**63) // axis.tiles), axis.src, axis.dst, axis.tiles, axis.step, axis.overlap)
+    return header + jobs.ljust(_JOBS * _JOB.size, b"\0") + axes.ljust(_AXES * _AXIS.size, b"\0")
 
 
-def _pack(plan: Plan, job: Job, blocks: int) -> bytes:
+def _job(plan: Plan, job: Job, blocks: int, first_axis: int) -> bytes:
     src, dst, tile = plan.src, plan.dst, job.tile
-    fields = [job.src, job.dst]
-    for axis in job.grid:
-        fields += [-(-(2**63) // axis.tiles), axis.src, axis.dst, axis.tiles, axis.extent, axis.overlap]
-    fields += [0] * 6 * (tiling.GRID_RANK - len(job.grid))
-    ends = min(tile.dst.run, 2 * (tiling.SECTOR * dst.per_byte - tiling.word(dst))) // tiling.word(dst)
-    fields += [*_image(tile.src or tile.dst), *_image(tile.dst), *_divisor(ends)]
+    ends = min(tile.dst.run, 2 * (SECTOR * dst.per_byte - word(dst))) // word(dst)
+    fields = [job.src, job.dst, *_image(tile.src or tile.dst), *_image(tile.dst), *_divisor(ends)]
+    fields += [tile.src.span if tile.src else 0, job.tiles, blocks]
     for loop in tile.loops:
-        step = loop.lanes * loop.warps
-        move = step if step < loop.size else 0  # a step that is never taken may not fit its field
-        fields += [loop.size, _log2(step), loop.src, loop.dst, move * loop.src, move * loop.dst]
-        fields += [
-            _log2(loop.first_lane),
-            loop.lanes - 1,
-            _log2(loop.first_warp // loop.lanes),
-            step - loop.lanes,
-        ]
-    fields += [0] * 10 * (tiling.TILE_RANK - len(tile.loops))
-    fields += [tile.src.span if tile.src else 0, job.tiles, blocks, _nbytes(tile.src, src) // tiling.VECTOR]
-    return _JOB.pack(*fields, len(job.grid), tile.grouped, tile.blank)
+        fields += _loop(loop)
+    fields += [0] * 9 * (TILE_RANK - len(tile.loops))
+    for part in tile.parts:
+        fields += [part.src, part.dst, *part.sizes]
+    fields += [0] * (2 + TILE_RANK) * (PARTS - len(tile.parts))
+    fields += [_nbytes(tile.src, src) // VECTOR, first_axis, len(job.grid), len(tile.parts)]
+    return _JOB.pack(*fields, tile.grouped, tile.blank, tile.halo)
+
+
+def _loop(loop: Loop) -> list[int]:
+    step = loop.lanes * loop.warps
+    moves = (step * stride % 2**16 for stride in (loop.src, loop.dst))  # one that does not fit is never made
+    lanes = _log2(loop.first_lane), loop.lanes - 1
+    return [_log2(step), loop.src, loop.dst, *moves, *lanes, _log2(loop.first_warp // loop.lanes), step - loop.lanes]
 
 
 def _image(image: Image) -> list[int]:
-    fields, skew = [], image.run & 0xFF
-    for size, stride in (*image.rows, *[(1, 0)] * (tiling.ROW_RANK - len(image.rows))):
+    fields, skew = [], 0
+    for size, stride in (*image.rows, *[(1, 0)] * (ROW_RANK - len(image.rows))):
         fields += [*_divisor(size), stride]
         skew |= stride & 0xFF
     return [*fields, *_divisor(image.slots), image.height, image.run, image.pitch, skew]

@@ -1,4 +1,4 @@
-// Runs the tiles of layout/tiling.py: rows in, convert, rows out. Only the middle step knows the dtypes,
+// Runs the tiles of layout/tiling/: rows in, convert, rows out. Only the middle step knows the dtypes,
 // and shapes are data, so one compilation serves a pair of types. A block takes many tiles of one shape,
 // so each thread works out its places in a tile once. kernels.py defines the macros and fills the structs.
 #include "cast.h"
@@ -38,8 +38,8 @@ struct Slot {
 struct Image {
   struct { Divisor count; u32 stride; } rows[ROW_RANK];
   Divisor vectors;  // threads to a row
-  u32 height, run, pitch;
-  u32 skew;  // the low bits that are set in the run or in any stride
+  u16 height, run, pitch;
+  u16 skew;  // the low bits that are set in any stride
 
   // What thread `n` moves, when `threads` share a row and each takes `length` of it.
   CAST_INLINE Slot slot(u32 n, Divisor threads, u32 length) const {
@@ -51,19 +51,20 @@ struct Image {
   }
 };
 
-struct Axis { u64 magic, src, dst; u32 tiles; u16 extent, overlap; };  // magic: 2^63 / tiles, rounded up
-struct Loop { u16 size, log_step, src, dst, src_step, dst_step; u8 lane_shift, lane_mask, warp_shift, warp_mask; };
+struct Axis { u64 magic, src, dst; u32 tiles; u16 step, overlap; };  // magic: 2^63 / tiles, rounded up
+struct Loop { u16 log_step, src, dst, src_step, dst_step; u8 lane_shift, lane_mask, warp_shift, warp_mask; };
+struct Part { u16 src, dst, sizes[TILE_RANK]; };
 
 struct Job {
   u64 src, dst;
-  Axis grid[GRID_RANK];
   Image reading, writing;
   Divisor ends;  // threads to a row of the destination, one for each word that its ends may have
-  Loop loops[TILE_RANK];
-  u32 span;  // of a tile in the source; 0 for zeros
+  u32 span;      // of a tile in the source; 0 for zeros
   u32 tiles, blocks;
-  u32 dst_image;  // where it starts, in vectors
-  u16 rank, grouped, blank;
+  Loop loops[TILE_RANK];
+  Part parts[PARTS];
+  u16 dst_image;  // where it starts, in vectors
+  u8 first_axis, rank, part_count, grouped, blank, halo;
 };
 static_assert(sizeof(Job) == JOB_BYTES, "kernels.py packs another layout");
 
@@ -75,9 +76,14 @@ struct Batch {
   Bounds readable;  // counted from the source's pointer
   Fields src, dst;
   Job jobs[JOBS];
+  Axis axes[AXES];
 };
 
-struct Call { u64 dst, src; u32* flag; u32 saturate, parity; };
+struct Call { u64 dst, src; u32* flag; u32 saturate; };
+static_assert(sizeof(Call) + sizeof(Batch) <= 4096, "older drivers accept no more");
+
+// Where a tile starts, and which ends of its rows no neighbour writes.
+struct Start { u64 src, dst; u32 heads, tails; };
 
 // ---- Types. Those narrower than 16 bits are described at run time, so that they share kernels.
 
@@ -228,7 +234,7 @@ template <class S> struct Rows {
 
   CAST_INLINE void clear() const {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < image.height * image.pitch / S::VECTOR; i += THREADS) vectors[i] = {};
+    for (u32 i = threadIdx.x; i < u32(image.height) * image.pitch / S::VECTOR; i += THREADS) vectors[i] = {};
   }
 
   CAST_INLINE bool aligned(u64 start) const { return (u32(start) | image.skew) % S::VECTOR == 0; }
@@ -256,9 +262,9 @@ template <class S> struct Rows {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < image.height * image.vectors.size; i += THREADS) {
       const Slot slot = image.slot(i, image.vectors, S::VECTOR);
-      if (slot.column() >= image.run) continue;
-      const u64 at = start + slot.row + slot.column();
-      const u32 length = least(image.run - slot.column(), S::VECTOR), skew = at % S::VECTOR;
+      const u64 at = start + slot.row + slot.column(), end = bounds.high << S::PACKED;
+      if (slot.column() >= image.run || at >= end) continue;  // the box around a tile's parts may pass the end
+      const u32 length = least<u64>(least(image.run - slot.column(), S::VECTOR), end - at), skew = at % S::VECTOR;
       if (S::covered(at, length, bounds)) {
         const uint4* from = S::template global<uint4>(at - skew);
         vectors[slot.place() / S::VECTOR] = S::shifted(whole(from[0]), whole(from[skew + length > S::VECTOR]), skew);
@@ -281,9 +287,17 @@ template <class S> struct Rows {
       if (busy(i)) *S::template global<uint4>(address(start, i)) = shared(i);
   }
 
+  // The other half of the byte may be another block's. No other bit of the word changes, even for a moment.
+  static CAST_INLINE void write_nibble(u64 at, u32 nibble) {
+    u32* word = S::template global<u32>(at & ~7ull);
+    const u32 shift = at % 8 * 4;
+    atomicAnd(word, ~((nibble ^ 15) << shift)), atomicOr(word, nibble << shift);
+  }
+
   // The whole sectors of a row go as vectors. What is left at its ends goes by words, neighbours together.
-  CAST_INLINE void write_ragged(u64 start, Divisor ends, u32 parity) const {
-    const auto head = [&](Slot slot) { return least(-u32(start + slot.row) % S::SECTOR, image.run); };
+  CAST_INLINE void write_ragged(const Start& tile, Divisor ends) const {
+    const u64 start = tile.dst;
+    const auto head = [&](Slot slot) { return least<u32>(-u32(start + slot.row) % S::SECTOR, image.run); };
     const auto body = [&](Slot slot) { return (image.run - head(slot)) & -S::SECTOR; };
 #pragma unroll
     for (const Slot& slot : slots) {
@@ -293,39 +307,37 @@ template <class S> struct Rows {
       *S::template global<uint4>(start + slot.row + (slot.column() + head(slot))) =
           S::shifted(whole(from[0]), whole(from[skew != 0]), skew);
     }
+    const bool heads = tile.heads, tails = tile.tails;
+    if (!heads && !tails) return;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < image.height * ends.size; i += THREADS) {
       const Slot slot = image.slot(i, ends, S::WORD);
-      const u32 jump = slot.column() < head(slot) ? 0 : body(slot), column = slot.column() + jump;
-      if (column >= image.run) continue;
+      const bool first = slot.column() < head(slot);
+      const u32 jump = first ? 0 : body(slot), column = slot.column() + jump;
+      if (column >= image.run || !(first ? heads : tails)) continue;
       const auto word = [&](i32 move) { return S::template load<1>(bytes(), slot.place() + jump + move).words[0]; };
       const u64 at = start + slot.row + column;
       auto* to = S::template global<typename S::Raw>(at);
-      if constexpr (S::PACKED) {
-        // Two blocks may each own half of a byte. A launch settles one half of every byte, so neither is lost.
-        if (at % 2 != parity) continue;
-        const i32 partner = parity ? -1 : 1, shift = 4 * parity;
-        *to = word(0) << shift | (column + partner < image.run ? word(partner) << (4 - shift) : *to & 0xf0 >> shift);
-      } else {
-        *to = word(0);
-      }
+      if constexpr (!S::PACKED) *to = word(0);
+      else if (at % 2 ? column == 0 : column + 1 == image.run) write_nibble(at, word(0));
+      else if (at % 2 == 0) *to = word(0) | word(1) << 4;
     }
   }
 };
 
-// The places in both images that one thread converts.
+// The places in both images that one thread converts, of one part.
 struct Share {
   const Loop* loops;
-  u32 first_in = 0, first_out = 0, trips[TILE_RANK], busy = true;
+  u32 first_in, first_out, trips[TILE_RANK], busy = true;
 
-  CAST_INLINE Share(const Loop* loops) : loops(loops) {
+  CAST_INLINE Share(const Loop* loops, const Part& part) : loops(loops), first_in(part.src), first_out(part.dst) {
 #pragma unroll
     for (int d = 0; d < TILE_RANK; d++) {
       const Loop& loop = loops[d];
       const u32 i = (threadIdx.x >> loop.lane_shift & loop.lane_mask) |
                     (threadIdx.x >> loop.warp_shift & loop.warp_mask);
-      first_in += i * loop.src, first_out += i * loop.dst, busy &= i < loop.size;
-      keep(trips[d] = ((loop.size - 1 - i) >> loop.log_step) + 1);
+      first_in += i * loop.src, first_out += i * loop.dst, busy &= i < part.sizes[d];
+      keep(trips[d] = ((part.sizes[d] - 1 - i) >> loop.log_step) + 1);
     }
     keep(first_in, first_out, busy);
   }
@@ -412,22 +424,24 @@ transform(const Call call, const __grid_constant__ Batch batch) {
   const Job& job = batch.jobs[number];
 
   // A block has at most a tile for each lane of a warp, so one warp finds where they all start at once.
-  __shared__ ulonglong2 starts[32];
+  __shared__ Start starts[32];
   if (threadIdx.x < 32) {
-    u64 src = (call.src << Src::PACKED) + job.src, dst = (call.dst << Dst::PACKED) + job.dst;
+    Start start{(call.src << Src::PACKED) + job.src, (call.dst << Dst::PACKED) + job.dst, true, true};
 #pragma unroll 1
     for (u32 d = 0, n = block + threadIdx.x * job.blocks; d < job.rank; d++) {
-      const Axis& axis = job.grid[d];
+      const Axis& axis = batch.axes[job.first_axis + d];
       const u32 rest = __umul64hi(2 * n, axis.magic), tile = n - rest * axis.tiles;
-      const u64 index = u64(tile) * axis.extent - (tile + 1 == axis.tiles ? axis.overlap : 0);
-      src += index * axis.src, dst += index * axis.dst, n = rest;
+      const bool last = tile + 1 == axis.tiles;
+      const u64 index = u64(tile) * axis.step - (last ? axis.overlap : 0);
+      start.src += index * axis.src, start.dst += index * axis.dst, n = rest;
+      if (job.halo && !d) start.heads = !tile, start.tails = last;
     }
-    starts[threadIdx.x] = {src, dst};
+    starts[threadIdx.x] = start;
   }
 
   Rows<Src> reading(job.reading, shared);
   Rows<Dst> writing(job.writing, shared + job.dst_image);
-  const Share share(job.loops);
+  Share share(job.loops, job.parts[0]);
   bool bad = false;
 #pragma unroll 1
   for (u32 turn = 0; block + turn * job.blocks < job.tiles; turn++) {
@@ -437,19 +451,26 @@ transform(const Call call, const __grid_constant__ Batch batch) {
     }
     reading.keep_slots(), writing.keep_slots();
     if (job.span) {
-      const u64 src = starts[turn].x;
+      const u64 src = starts[turn].src;
       const Bounds readable{call.src + batch.readable.low, call.src + batch.readable.high};
-      if (reading.aligned(src)) reading.read<true>(src);
-      else if (Src::covered(src, job.span, readable)) reading.read<false>(src);
-      else reading.read_within(src, readable);
+      if (!Src::covered(src, job.span, readable)) reading.read_within(src, readable);
+      else if (reading.aligned(src)) reading.read<true>(src);
+      else reading.read<false>(src);
       __syncthreads();
-      if (share.busy) bad |= convert(share, job.grouped, batch, reading.bytes(), writing.bytes(), call.saturate);
+      u32 part = 0;
+#pragma unroll 1
+      do {
+        if (share.busy) bad |= convert(share, job.grouped, batch, reading.bytes(), writing.bytes(), call.saturate);
+        if (job.part_count == 1) break;
+        part = part + 1 < job.part_count ? part + 1 : 0;
+        share = Share(job.loops, job.parts[part]);
+      } while (part);
     }
     __syncthreads();
     if (!call.dst) continue;
-    const u64 dst = starts[turn].y;
-    if (writing.aligned(dst)) writing.write(dst);
-    else writing.write_ragged(dst, job.ends, call.parity);
+    const u64 dst = starts[turn].dst;
+    if (writing.aligned(dst | job.writing.run)) writing.write(dst);
+    else writing.write_ragged(starts[turn], job.ends);
   }
   if (bad && call.flag) *call.flag = 1;
 }
