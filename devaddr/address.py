@@ -300,12 +300,7 @@ class DeviceAddress:
         """
         from devaddr.transfer import dumping  # slow to import
 
-        region, own = self._contents.live(), self._contents.layout
-        layout = _layout(own.shape, own.dtype if dtype is None else dtype, own.format)
-        dtypes.check_cast(own.dtype, layout.dtype)
-        target = dumping.dump_path(path, self._name)
-        dumping.write(target, region, layout, bool(raw), {} if self._name is None else {"name": self._name})
-        return target
+        return dumping.dump(self._contents, self._name, path, bool(raw), dtype)
 
     def free(self) -> None:
         """Let go of the memory, which goes back once pending copies, views and exports are done with it.
@@ -349,13 +344,9 @@ class DeviceAddress:
         """
         if self._contents.layout.dtype is STRING:
             raise BufferError("DLPack has no type for strings")
-        source: DeviceAddress = self
-        if dl_device is not None and tuple(dl_device) != (self.device._backend.dlpack_type, self.device._backend.index):
-            if tuple(dl_device) != (1, 0) or copy is False:
-                raise BufferError(f"an address on {self.device} cannot be exported to DLPack device {dl_device}")
-            source, stream = self._copy(registry.device("cpu"), self._contents.layout), None
-        elif copy:
-            source = self._copy(self.device, self._contents.layout)
+        target = exchange.copy_for_export(self.device, dl_device, copy)
+        source = self._copy(target, self._contents.layout) if target else self
+        stream = stream if source.device is self.device else None
         return exchange.to_dlpack(source._contents.live(), stream, max_version, copied=source is not self)
 
     @property

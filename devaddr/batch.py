@@ -8,7 +8,7 @@ from typing import Any
 from devaddr import dtypes
 from devaddr.address import DeviceAddress
 from devaddr.dtypes import Array
-from devaddr.errors import ArgumentError, Error
+from devaddr.errors import ArgumentError, naming
 from devaddr.runtime import registry
 from devaddr.runtime.device import Device
 from devaddr.runtime.registry import DeviceLike
@@ -29,8 +29,10 @@ def batch_to_device(
     on = target._stream(stream)
     scatter, addresses = Scatter(target), []
     singles: list[tuple[int, Callable[..., Task[None]], object]] = []
-    for place, item in enumerate(_listed(items)):
-        try:
+    listed = _listed(items)
+    with naming("item") as subject:
+        for place, item in enumerate(listed):
+            subject.which = place
             if isinstance(item, DeviceAddress):
                 item._contents.live()
                 address = item
@@ -43,17 +45,11 @@ def batch_to_device(
                 dtype = dtypes.STRING if strings.holds_strings(array) else array.dtype
                 address = DeviceAddress(array.shape, dtype, device=target)
                 singles.append((place, address.async_host_to_device, array))
-        except Error as error:
-            _name_item(error, place)
-            raise
-        addresses.append(address)
+            addresses.append(address)
     tasks = scatter.submit(on)
     for place, copy, source in singles:
-        try:
+        with naming("item", place):
             tasks.append(copy(source, stream=on))
-        except Error as error:
-            _name_item(error, place)
-            raise
     return joined(on, tasks, lambda: addresses)
 
 
@@ -66,19 +62,12 @@ def batch_to_host(addresses: Iterable[Any], *, stream: object = None) -> Task[li
             if contents.device not in devices:
                 devices.append(contents.device)
             continue
-        try:
+        with naming("item", place):
             results[place] = host.as_array(item)  # which a freed address refuses
-        except Error as error:
-            _name_item(error, place)
-            raise
     first, *others = devices or [_device_of(stream)]
     on = first._stream(stream, *others)
     rest = read_idle(sources, results) if on._idle() else sources
     return joined(on, Gather(rest, results).submit(on) if rest else [], lambda: results)
-
-
-def _name_item(error: Error, place: int) -> None:
-    error.args = (f"item {place}: {error}",)
 
 
 def _device_of(stream: object) -> Device:

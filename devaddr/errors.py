@@ -56,6 +56,20 @@ def check_version(what: str, version: object, newest: int) -> None:
         raise FileFormatError(f"{what} has format version {version}, but this devaddr reads up to {newest}; upgrade it")
 
 
+class naming:
+    """Within the block, an error says what it is about: "tensor 'w': ...". `which` may be changed meanwhile."""
+
+    def __init__(self, kind: str, which: object = None) -> None:
+        self.kind, self.which = kind, which
+
+    def __enter__(self) -> "naming":
+        return self
+
+    def __exit__(self, _type: object, error: object, _traceback: object) -> None:
+        if isinstance(error, Error):
+            error.args = (f"{self.kind} {self.which!r}: {error}",)
+
+
 def describe(error: Exception) -> str:
     """Its message for people, with no errno in front."""
     return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)

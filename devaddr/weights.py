@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,7 +12,7 @@ from devaddr import dtypes, engine
 from devaddr.address import DeviceAddress
 from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
 from devaddr.engine.memory import map_pages
-from devaddr.errors import ArgumentError, CastOverflowWarning, Error, warn
+from devaddr.errors import ArgumentError, CastOverflowWarning, naming, warn
 from devaddr.files import safetensors, shards
 from devaddr.files.atomic import PathLike, replacing
 from devaddr.files.safetensors import Entry
@@ -39,6 +38,7 @@ Choice: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
 _SMALL = 64 << 10  # bytes: up to here, a second copy costs less than an operation does
 
 
+@guarded
 def load_weights(
     path: PathLike,
     *,
@@ -72,7 +72,7 @@ def _choose_layouts(stored: _Stored, dtype: object, format: object) -> dict[str,
     dtype_of, format_of = _as_function(dtype, dtypes.resolve), _as_function(format, as_format)
     layouts = {}
     for name, (_, (old, _, _)) in stored.items():
-        with naming(name):
+        with naming("tensor", name):
             to = dtype_of(name, old) if old.dtype.kind == "float" else None
             into = format_of(name, old) if old.dtype is not STRING else None
             layouts[name] = new = device_layout(old.shape, to or old.dtype, into or old.format)
@@ -90,16 +90,6 @@ def _as_function(choice: Any, resolve: Callable[[Any], T]) -> Callable[[str, Lay
         return None if chosen is None else resolve(chosen)
 
     return choose
-
-
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Say which tensor an error is about."""
-    try:
-        yield
-    except Error as error:
-        error.args = (f"tensor {name!r}: {error}",)
-        raise
 
 
 def stored_size(entry: Entry, layout: Layout) -> int:
@@ -121,8 +111,9 @@ def _load_all(
     addresses, overflowed = {}, []
     for (name, (file, entry)), storage in zip(stored.items(), storages(device, sizes)):
         allow_interrupt()
+        allow_interrupt()
         contents = contents_for(storage, 0, layouts[name])
-        with naming(name):
+        with naming("tensor", name):
             if entry.nbytes and entry.layout.same(contents.layout) and file.may_stay_open:
                 extent = Extent.within(file, entry.offset, entry.nbytes, device._residency.disk)
                 _load(contents.live(), extent, entry._replace(offset=0), spare[:_SMALL])
@@ -150,6 +141,7 @@ def _tensor(memory: Memory, entry: Entry) -> Tensor:
     return Tensor(memory, byte_layout(entry.nbytes) if entry.layout.dtype is STRING else entry.layout, clean=True)
 
 
+@guarded
 def save_weights(path: PathLike, addresses: Mapping[str, DeviceAddress]) -> None:
     """Write a dict of addresses to a safetensors file as they lie, so that loading them converts nothing.
 
@@ -160,7 +152,7 @@ def save_weights(path: PathLike, addresses: Mapping[str, DeviceAddress]) -> None
         raise ArgumentError(f"expected a dict of addresses by name, not {type(addresses).__name__}")
     regions = {}
     for name, address in addresses.items():
-        with naming(name):
+        with naming("tensor", name):
             if not isinstance(address, DeviceAddress):
                 raise ArgumentError(f"expected a DeviceAddress, not {type(address).__name__}; see from_host")
             regions[name] = address._contents.live()
@@ -170,6 +162,7 @@ def save_weights(path: PathLike, addresses: Mapping[str, DeviceAddress]) -> None
         file = PlainFile(descriptor, os.fspath(path))
         file.write(0, np.frombuffer(header, np.uint8))
         for name, region in regions.items():
+            allow_interrupt()
             raw = byte_layout(region.layout.nbytes)
-            with naming(name):
+            with naming("tensor", name):
                 run_now(Transfer(Tensor(FileMemory(file, offsets[name]), raw), region._replace(layout=raw), "ignore"))

@@ -327,6 +327,18 @@ def test_a_copy_on_a_foreign_stream_follows_the_work_on_it(device, style, size):
             DeviceAddress((1,), "uint8", device=other).async_device_to_host(stream=stream)
 
 
+def test_a_consumer_may_destroy_its_stream_while_it_waits(device):
+    need_cuda(device)
+    address, consumer = DeviceAddress.from_host(np.zeros(8, np.uint8), device=device), foreign_stream(device)
+    with held_stream(device, in_driver=True) as stream:
+        address.async_host_to_device(np.ones(8, np.uint8), stream=stream)
+        address.__dlpack__(stream=consumer.handle)
+        cuda(device, "cuStreamDestroy", consumer.handle)
+        waiting = background(device.synchronize)
+        assert still_running(waiting)
+    waiting.result(PATIENCE)
+
+
 def test_the_legacy_default_stream_is_a_foreign_stream_too(device):
     need_cuda(device)
     address, legacy = DeviceAddress((8,), "uint8", device=device), STREAM_STYLES["PyTorch"](0)

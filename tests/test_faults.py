@@ -17,6 +17,7 @@ from support import (
     places,
     ramp,
     run_script,
+    used_elsewhere,
 )
 
 import devaddr
@@ -133,6 +134,41 @@ def test_a_write_that_failed_midway_is_unreadable_until_it_is_written_again(devi
             finish(read())
     address.async_device_to_device(other)
     assert_holds(address, values)
+
+
+def damaged(device):
+    address = DeviceAddress.from_host(ramp(6), device=device)
+    libcuda().cudasimFail(b"cuMemcpyHtoDAsync", 1, UNKNOWN)
+    with pytest.raises(devaddr.DeviceError):
+        address.view(3).sync_host_to_device(ramp(3))
+    return address
+
+
+def test_damage_is_not_hidden_by_work_elsewhere_in_the_storage(device):
+    need_simulator(device)
+    address = damaged(device)
+    with used_elsewhere(address.view(3, offset=12), "r"), pytest.raises(devaddr.StateError, match="failed midway"):
+        address.sync_device_to_host()
+
+
+def test_a_use_block_that_raises_repairs_nothing(device):
+    need_simulator(device)
+    address = damaged(device)
+    with pytest.raises(ZeroDivisionError), address.use(mode="w"):
+        raise ZeroDivisionError
+    with pytest.raises(devaddr.StateError, match="failed midway"):
+        address.sync_device_to_host()
+
+
+def test_memory_that_was_exported_comes_back_though_the_wait_for_its_consumer_failed_once(device):
+    need_simulator(device)
+    before = in_use([device])
+    DeviceAddress.from_host(ramp(MIB), device=device).__dlpack__()
+    device.synchronize(PATIENCE)
+    libcuda().cudasimFail(b"cuCtxSynchronize", 1, UNKNOWN)
+    with pytest.raises(devaddr.DeviceError, match="cuCtxSynchronize"):
+        device.empty_cache()
+    assert all(now <= then for now, then in zip(in_use([device]), before))
 
 
 def test_a_repair_that_is_still_queued_counts_for_the_reads_behind_it(device):

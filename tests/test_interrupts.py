@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -18,6 +19,14 @@ from devaddr import DeviceAddress, StateError
 OLD, NEW = ramp(20_000), -ramp(20_000)  # too large for the path that enters no operation
 PACKAGE = devaddr.__file__.removesuffix("__init__.py")
 STRIDE = 7  # one point in so many is tried; the soak tries the others
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -51,8 +60,8 @@ def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
-def use(address):
-    with address.use():
+def use(address, stream=None):
+    with address.use(stream):
         pass
 
 
@@ -182,25 +191,65 @@ def test_a_finalizer_that_waits_for_the_call_it_interrupted_is_refused(monkeypat
     assert_holds(address, NEW)
 
 
-@pytest.mark.parametrize("tier", ["device", "file"])
-def test_a_finalizer_in_a_cycle_finds_its_address_intact(device, tier):
-    """Python calls the finalizers of a cycle in any order, and clears weak references before them."""
-    before, found = settled(device), []
+def collect_with(addresses, finalizer):
+    """Python calls the finalizers of a cycle in any order, here the address's first, and clears weak references."""
 
     class Owner:
         def __del__(self):
-            DeviceAddress.from_host(NEW, device=device).offload("file").wait(PATIENCE)  # takes what has come back
-            found.append(self.address.sync_device_to_host())
-            self.address.offload("host").wait(PATIENCE)
+            finalizer(self.address)
 
-    address = DeviceAddress.from_host(OLD, device=device)
-    if tier == "file":
-        address.offload("file").wait(PATIENCE)
-    gc.collect()
+    gc.collect(1)
     owner = Owner()
-    owner.address, owner.itself = address, owner
-    del owner, address
+    owner.address, owner.itself = addresses.pop(), owner
+    del owner
     gc.collect()
+
+
+@pytest.mark.parametrize("place", ["device", "file", "checkpoint"])
+def test_a_finalizer_in_a_cycle_finds_its_address_intact(device, place, tmp_path):
+    before, found = settled(device), []
+
+    def finalizer(address):
+        DeviceAddress.from_host(NEW, device=device).offload("file").wait(PATIENCE)  # takes what has come back
+        found.append(address.sync_device_to_host())
+        address.offload("host").wait(PATIENCE)
+
+    addresses = [DeviceAddress.from_host(OLD, device=device)]
+    if place == "checkpoint":
+        devaddr.save_weights(tmp_path / "w", {"w": addresses.pop()})
+        addresses += devaddr.load_weights(tmp_path / "w", device=device).values()
+    if place != "device":
+        addresses[0].offload("file").wait(PATIENCE)
+    collect_with(addresses, finalizer)
     np.testing.assert_array_equal(found, [OLD])
-    gc.collect()
     assert settled(device)[4:] == before[4:]
+
+
+def test_a_finalizer_in_a_cycle_never_reads_foreign_memory_after_its_deleter():
+    memory, found = OLD.copy(), []
+
+    def finalizer(address):
+        with contextlib.suppress(StateError):
+            found.append(address.sync_device_to_host())
+
+    wrap = {"device": "cpu", "deleter": lambda _: memory.fill(0)}
+    collect_with([DeviceAddress.from_pointer(memory.ctypes.data, OLD.shape, OLD.dtype, **wrap)], finalizer)
+    assert not memory.any() and all(np.array_equal(values, OLD) for values in found)
+
+
+def test_a_stream_that_is_told_to_wait_at_any_point_of_use_does_not_hang_it(device):
+    """The wait is for a read that follows the loan, if the loan was entered first. Then the loan must not follow it."""
+    address, stream, other = DeviceAddress.from_host(OLD, device=device), device.stream(), device.stream()
+    for step in itertools.count(0, 3):
+        waits = []
+
+        def race(waits=waits):
+            waits.append(background(lambda: stream.wait(address.async_device_to_host(stream=other))))
+            futures.wait(waits, 0.002)  # it may need the lock that this thread has
+
+        reached = background(broken_into, lambda: use(address, stream), step, race).result(PATIENCE / 6)
+        futures.wait(waits, PATIENCE)
+        device.synchronize(PATIENCE / 6)
+        if not reached:
+            break
+    assert step > 20

@@ -63,3 +63,17 @@ def test_a_device_writes_at_indices_past_two_to_the_31(device, simulated):
             bytes([1, 2, 3, 0, 0, 0, 0, 0]),
             bytes([0, 0, 0, 0, 4, 5, 6, 0]),
         )
+
+
+@pytest.mark.parametrize("format", ["ND", "FRACTAL_NZ"])
+def test_a_tensor_of_more_than_two_to_the_32_elements_goes_there_and_back(device, simulated, format):
+    if simulated and str(device) != "cpu" and format != "ND":
+        pytest.skip("the simulator's kernel would take twenty minutes")
+    values = np.zeros((2**16 + 3, 2**16 + 5), "uint8")
+    rows, columns = np.array([[0, 2**15, 2**16, 2**16 + 2], [1, 7, 0, 2**16 + 4]])
+    values[rows, columns] = 1, 2, 3, 4
+    with DeviceAddress.from_host(values, format=format, device=device) as address:
+        last = (2**16 + 4) // 32 * (2**16 + 16) * 32 + (2**16 + 2) * 32 + 4 if format != "ND" else values.size - 1
+        assert address.read_bytes(last, 1) == b"\4"
+        result = address.async_device_to_host().wait()
+    assert (result[rows, columns].tolist(), np.count_nonzero(result)) == ([1, 2, 3, 4], 4)

@@ -1,7 +1,7 @@
 """Exit and `fork`, with work pending."""
 
 import oracle
-from support import has_pointers, run_script
+from support import has_pointers, need_cuda, run_script
 
 FORK = """
         import os, sys, warnings
@@ -75,6 +75,28 @@ def test_a_forked_child_works_on_cpu_and_is_refused_on_a_driver(device):
     """
     in_child = "[1 2]" if device == "cpu" else "True"
     assert output(FORK + script, device) == ["7", in_child, in_child, "7 [1 2]"]
+
+
+def test_a_forked_child_never_touches_its_parents_pinned_memory(device):
+    need_cuda(device)
+    script = """
+        away, here = (DeviceAddress.from_host([1, 2]) for _ in range(2))
+        away.offload().wait()
+        here.async_host_to_device([3, 4]).wait()
+        pinned = device.pinned_empty((1,), "int8")
+
+        def child():
+            writes = away.sync_host_to_device, here.async_host_to_device
+            others = lambda shape: device.pinned_empty(shape, "int8"), lambda _: away.sync_device_to_host()
+            for call in writes + others:
+                try:
+                    call([5, 6])
+                except devaddr.DeviceError as error:
+                    print("spawn" in str(error))
+
+        in_child(child)
+    """
+    assert output(FORK + script, device) == ["True"] * 4
 
 
 def test_work_that_a_fork_cuts_short_fails_in_the_child_and_ends_in_the_parent():

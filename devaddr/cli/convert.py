@@ -15,11 +15,11 @@ from devaddr.cli.arguments import choose, parse_format, rule_of, selects
 from devaddr.cli.output import complain, print_csv, print_json, printable, progress
 from devaddr.cli.rewriting import FRAMINGS, Rewriter, Sized
 from devaddr.dtypes import STRING, Overflow
-from devaddr.errors import ArgumentError, FileFormatError
+from devaddr.errors import ArgumentError, FileFormatError, naming
 from devaddr.files.found import Found
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, device_layout
-from devaddr.weights import naming, stored_size
+from devaddr.weights import stored_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +96,7 @@ def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -
     for name, old in layouts.items():
         if args.only and not any(selects(selector, name, old.shape) for selector in args.only):
             continue
-        with naming(name):
+        with naming("tensor", name):
             # A checkpoint's counters and indices are cast only when they are selected.
             dtype = choose(args.dtype, name, old.shape, old.dtype, old.dtype.kind == "float" or lone)
             dtypes.check_cast(old.dtype, dtype)

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from devaddr.dtypes import STRING, Array, Overflow
-from devaddr.errors import ArgumentError
+from devaddr.errors import ArgumentError, naming
 from devaddr.files import npy, safetensors
 from devaddr.files.atomic import replacing
 from devaddr.files.detect import place_metadata
@@ -18,7 +18,7 @@ from devaddr.files.found import Found
 from devaddr.files.names import file_stem
 from devaddr.layout.layout import Layout, byte_layout
 from devaddr.runtime.memory import FileMemory, PlainFile, Tensor
-from devaddr.weights import copy_entry, naming
+from devaddr.weights import copy_entry
 
 Sized: TypeAlias = Mapping[str, tuple[Layout, int]]
 Framing: TypeAlias = tuple[bytes, dict[str, int], bytes]  # the header, each tensor's offset, the trailer
@@ -51,7 +51,7 @@ class Rewriter(NamedTuple):
             for name, (layout, nbytes) in tensors.items():
                 found, stored = self.found[name], byte_layout(nbytes) if layout.dtype is STRING else layout
                 dst = Tensor(FileMemory(watched, offsets[name]), stored)
-                with naming(name), open(found.path, "rb", buffering=0) as stream:
+                with naming("tensor", name), open(found.path, "rb", buffering=0) as stream:
                     if copy_entry(dst, PlainFile(stream.fileno(), found.path), found.entry, self.overflow):
                         overflowed.append(name)
             plain.write(len(header) + sum(nbytes for _, nbytes in tensors.values()), np.frombuffer(trailer, np.uint8))

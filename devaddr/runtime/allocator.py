@@ -21,6 +21,7 @@ from devaddr.runtime import trace
 from devaddr.runtime.finalizers import Finalizer
 from devaddr.runtime.guard import guarded
 from devaddr.runtime.memory import Memory
+from devaddr.runtime.pending import Pending
 from devaddr.runtime.threads import LOCK
 
 ALIGNMENT = 256
@@ -113,7 +114,8 @@ class Foreign:
 
     def __init__(self, memory: Memory, buffer: object, owner: object, deleter: Callable[[], object] | None) -> None:
         self._memory, self.buffer, self.shared = memory, buffer, False
-        self._end = Finalizer(partial(_let_go, owner, deleter))
+        self.pending = Pending()  # its storage's
+        self._end = Finalizer(partial(_let_go, self.pending, owner, deleter))
 
     @property
     def memory(self) -> Memory:
@@ -125,7 +127,11 @@ class Foreign:
         self._end.run()
 
 
-def _let_go(owner: object, deleter: Callable[[], object] | None) -> None:
+def _let_go(pending: Pending, owner: object, deleter: Callable[[], object] | None) -> None:
+    with LOCK:
+        late = [claim.op for claims in pending.values() for claim in claims]  # started by another finalizer
+    for op in late:
+        op.wait()
     if deleter:
         deleter()
 

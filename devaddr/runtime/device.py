@@ -84,7 +84,8 @@ class Device:
         check_timeout(timeout)
         with LOCK:
             ops, streams = self._pending(), list(self._streams.values())
-        markers = [stream.record()._op for stream in streams]
+        # Another library's stream may be gone by now, and `ops` has all that we put on it.
+        markers = [stream.record()._op for stream in streams if stream._foreign is None]
         if not order.wait_all([*ops, *markers], timeout):
             raise TimeoutError(f"{self} is still busy after {timeout} s")
         if failures := [marker.failure.report() for marker in markers if marker.failure]:

@@ -53,7 +53,8 @@ class OwnedFile(PlainFile):
 
     def __init__(self, opened: IO[bytes], name: str) -> None:
         super().__init__(os.dup(opened.fileno()), name)
-        self._close = Finalizer(partial(os.close, self.descriptor))
+        # The collector does not look into an array, so it cannot close the file before another finalizer reads it.
+        self._close = np.array([Finalizer(partial(os.close, self.descriptor))])
 
 
 class Checkpoint(OwnedFile):

@@ -66,10 +66,14 @@ def guarded(function: Callable[P, T]) -> Callable[P, T]:
     return guard
 
 
+def interruptible() -> bool:
+    return threading.get_ident() == _main
+
+
 def allow_interrupt() -> None:
     """Let a Ctrl-C that was put off take effect."""
     handler = _signal.getsignal(_signal.SIGINT)
-    if type(handler) is _Postponed and handler.noted and threading.get_ident() == _main:
+    if type(handler) is _Postponed and handler.noted and interruptible():
         handler.deliver()
 
 

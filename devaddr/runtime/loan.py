@@ -28,8 +28,9 @@ def pointer_now(region: Region, *, exported: bool = False) -> int:
         raise DeviceError(f"{region.storage.device} has no pointers; use() yields its buffer")
     with borrow(region, None, "r" if region.storage.read_only else "rw") as pointer:
         with LOCK:
-            region.storage.known_pointers |= {region.span}
+            region.storage.known_pointers.add(region.span)
             region.storage.exports += exported
+            region.storage.refile()
         return int(pointer)
 
 

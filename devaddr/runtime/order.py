@@ -19,10 +19,11 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, TypeAlias
 from devaddr.backends.protocol import Backend, Event
 from devaddr.errors import Error, StateError
 from devaddr.runtime.finalizers import Finalizer
-from devaddr.runtime.guard import allow_interrupt, guarded
+from devaddr.runtime.guard import allow_interrupt, guarded, interruptible
 from devaddr.runtime.threads import LOCK, Lane, here, log_failure
 
 if TYPE_CHECKING:
+    from devaddr.runtime.pending import Claim
     from devaddr.runtime.storage import Storage
     from devaddr.runtime.stream import Stream
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 Mode: TypeAlias = Literal["r", "w", "rw", "move"]
 
 _POLL = 0.05  # seconds between a waiter's looks for Ctrl-C and for deadlock
+_LONG_POLL = 60.0  # of a waiter that can meet neither: there may be thousands
 _FINALIZER_PATIENCE = 1.0
 
 
@@ -79,6 +81,7 @@ class Signal(NamedTuple):
 
 
 live: dict[Op, None] = {}  # entered and not done, oldest first
+moving: dict[Op, Storage] = {}  # those of `live` that move a storage
 _loans: set[Op] = set()  # those of `live` that were entered with a holder
 _waiting: dict[int, Op] = {}  # by thread
 _serials = itertools.count()
@@ -101,7 +104,7 @@ class Op:
         self.hooks: list[Callable[[], object]] = []  # ours, and quick: they run in whichever thread finishes
         self.done = False
         self.serial = -1
-        self._claims: list[Access] = []
+        self._claims: list[Claim] = []
         self._latch = threading.Lock()
         self._latch.acquire()
 
@@ -114,23 +117,24 @@ class Op:
             live[self] = None
             if self.holder is not None:
                 _loans.add(self)
-            for claim in [access.storage.claim(access) for access in self.accesses]:
-                pending = claim.storage.pending
-                self._claims.append(claim)
-                pending[self, claim] = None
-                for entry in list(pending):
-                    op, earlier = entry
-                    if op is self or not claim.overlaps(earlier):
+            for access in [access.storage.claim(access) for access in self.accesses]:
+                pending = access.storage.pending
+                for claim in pending.overlapping(access) if pending else ():
+                    op, earlier = claim.op, claim.access
+                    if op is self:
                         continue
-                    conflict = claim.mode != "r" or earlier.mode != "r"
-                    if conflict and op.holder == me and claim.mode != "move":
+                    conflict = access.mode != "r" or earlier.mode != "r"
+                    if conflict and op.holder == me and access.mode != "move":
                         own.append(op)
                     elif conflict:
                         self.after.append(op)
                     # Whoever comes later and would wait for that one waits for this one, so forget it.
-                    follows = conflict or (self.stream is not None and op in self.after)
-                    if follows and op.holder is None and claim.covers(earlier) and (claim.mode != "r" or not conflict):
-                        del pending[entry]
+                    follows = access.mode != "r" or (not conflict and self.stream is not None and op in self.after)
+                    if follows and op.holder is None and access.covers(earlier):
+                        pending.discard(claim)
+                self._claims.append(pending.add(self, access))
+                if access.mode == "move":
+                    moving[self] = access.storage
         return own
 
     def check(self, reads_only: bool = False) -> None:
@@ -162,20 +166,23 @@ class Op:
     @guarded
     def _block(self, intrudes: bool, timeout: float | None) -> bool:
         me, start = threading.get_ident(), time.monotonic()
+        with LOCK:
+            lends = any(op.holder == me for op in _loans)
+        poll = _POLL if lends or intrudes or interruptible() else _LONG_POLL
         try:
             if timeout is None:
                 _waiting[me] = self
             while not self.done:
                 allow_interrupt()
-                left = _POLL if timeout is None else start + timeout - time.monotonic()
-                if self._latch.acquire(timeout=min(max(left, 0), _POLL)):
+                left = poll if timeout is None else start + timeout - time.monotonic()
+                if self._latch.acquire(timeout=min(max(left, 0), poll)):
                     self._latch.release()
                 elif timeout is not None:
                     if left <= 0:
                         break
                 elif intrudes and time.monotonic() > start + _FINALIZER_PATIENCE:
                     raise StateError("deadlock: a finalizer waits for work that waits for the call it interrupted")
-                else:
+                elif lends:
                     self._refuse_deadlock(me)
         finally:
             _waiting.pop(me, None)
@@ -183,7 +190,7 @@ class Op:
 
     def _refuse_deadlock(self, me: int) -> None:
         with LOCK:
-            seen, todo = {self}, [self] if any(op.holder == me for op in _loans) else []
+            seen, todo = {self}, [self]
             while todo:
                 op = todo.pop()
                 if op.holder == me:
@@ -219,8 +226,9 @@ class Op:
             if access.mode in ("w", "rw") and (failure or access.storage.faults):
                 _update_faults(access, failure, damaged)
         for claim in self._claims:
-            claim.storage.pending.pop((self, claim), None)
-        storages = [claim.storage for claim in self._claims]
+            claim.access.storage.pending.discard(claim)
+        moving.pop(self, None)
+        storages = [claim.access.storage for claim in self._claims]
         self.accesses, self._claims, self.after = (), [], []
         self.failure, self.stream = self.failure or failure, None
         return storages

@@ -7,7 +7,7 @@ import contextlib
 import os
 
 from devaddr.errors import StateError, warn
-from devaddr.runtime import order, trace
+from devaddr.runtime import order, registry, trace
 from devaddr.runtime.disk import SpillFile
 from devaddr.runtime.threads import LOCK, drain_lanes
 
@@ -43,6 +43,8 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
+    for device in registry.opened():
+        device._residency.inherited |= device.memory_stats().pinned > 0
     for failure in list(order.Failure.unreported):
         failure.report()  # the parent will
     for op in list(order.live):

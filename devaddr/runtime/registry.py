@@ -39,6 +39,10 @@ def devices() -> list[Device]:
     return survey()[0]
 
 
+def opened() -> set[Device]:
+    return set(_devices.values())
+
+
 def survey() -> tuple[list[Device], dict[str, str]]:
     """The devices that can be used; and the kinds, devices and plug-ins that cannot, each with the reason."""
     usable, unusable = [], discovery.ignored()

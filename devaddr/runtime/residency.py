@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from devaddr.errors import Error, OutOfMemoryError, StateError
+from devaddr.errors import DeviceError, Error, OutOfMemoryError, StateError
 from devaddr.runtime import order
 from devaddr.runtime.allocator import Allocator, Block, Foreign, LimitReached, aligned
 from devaddr.runtime.disk import Disk, Extent
@@ -39,6 +39,7 @@ class Residency:
         self._device, self.host = device, host
         self.spills, self.disk = True, Disk(None)
         self.rosters = Rosters()
+        self.inherited = False  # this is a forked child, and the parent had pinned memory
         self._ready_streams: list[Stream] = []
         self._waiting_streams: list[Stream] = []
 
@@ -50,7 +51,8 @@ class Residency:
                 raise StateError(f"the address cannot be offloaded: {storage.anchor}")
             if any(first < last and (last <= start or stop <= first) for first, last in storage.known_pointers):
                 raise StateError("the address cannot be offloaded: it shares its storage with one whose ptr was taken")
-            storage.known_pointers = frozenset()
+            storage.known_pointers.clear()
+            storage.refile()
         return self.move(storage, to)
 
     @guarded
@@ -110,6 +112,7 @@ class Residency:
 
         If another thread gives `owner` a block meanwhile, that one is returned.
         """
+        self.refuse_inherited()
         device, reliefs, trimmed = self._device, None, False
         on_device = allocator is device._memory or allocator is device._scratch
         while True:
@@ -144,6 +147,7 @@ class Residency:
 
     def host_block(self, nbytes: int) -> Block | None:
         """Room in the host tier; or None, if the data should go on to a file."""
+        self.refuse_inherited()
         while True:
             try:
                 return self.host.allocate(nbytes)
@@ -157,6 +161,13 @@ class Residency:
                 if self.spills:
                     return None
                 raise OutOfMemoryError(f"cannot offload {nbytes} bytes to the host: {cause}")
+
+    def refuse_inherited(self) -> None:
+        """A fork does not copy pinned memory, so the child would write into its parent's."""
+        if self.inherited:
+            raise DeviceError(
+                f"{self._device} cannot be used in a child forked after its first use; use the 'spawn' method"
+            )
 
     def drop_spare(self) -> bool:
         with LOCK:
@@ -194,7 +205,7 @@ class Residency:
     def _await_offload(self) -> bool:
         """One that is under way waits for nothing, and may be about to free what is needed."""
         with LOCK:
-            moves = [op for op, access in self._accesses() if access.mode == "move" and not access.storage.holds]
+            moves = (op for op, storage in order.moving.items() if storage.device is self._device and not storage.holds)
             leaving = next((op for op in moves if all(earlier.done for earlier in op.after)), None)
         return leaving is not None and leaving.wait()
 
@@ -242,7 +253,7 @@ class Residency:
 
     def _out_of_memory(self, problem: str, tier: Tier = "device") -> OutOfMemoryError:
         with LOCK:
-            present = self.rosters.members(tier)
+            present = self.rosters.members(*((tier, "anchored") if tier == "device" else (tier,)))
         holders = [
             f"{storage.name or 'unnamed'} ({storage.nbytes} bytes{_why_it_stays(storage)})"
             for storage in heapq.nlargest(_HOLDERS_LISTED, present, key=lambda storage: storage.nbytes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,7 +18,8 @@ from devaddr.runtime import trace
 from devaddr.runtime.allocator import Block, Foreign, aligned
 from devaddr.runtime.disk import Extent
 from devaddr.runtime.memory import FileMemory, HostMemory, Memory, Tensor
-from devaddr.runtime.order import Access, Fault, Mode, Op
+from devaddr.runtime.order import Access, Fault, Mode
+from devaddr.runtime.pending import Pending
 from devaddr.runtime.threads import LOCK
 from devaddr.runtime.work import Work
 
@@ -53,13 +54,14 @@ class Storage:
     holds = 0  # calls that count on `block` for an operation that has not ended
     moves = 0  # that are pending
     exports = 0
-    known_pointers: frozenset[tuple[int, int]] = frozenset()  # the spans of the addresses whose `ptr` was taken
     faults: tuple[Fault, ...] = ()
     key: Key | None = None  # in the device's rosters
+    rosters: Sequence[str] = ()  # that it is in
 
     def __init__(self, device: Device, nbytes: int, name: str | None, block: Block | Foreign | None = None) -> None:
         self.device, self.nbytes, self.name = device, nbytes, name
-        self.pending: dict[tuple[Op, Access], None] = {}
+        self.pending: Pending = block.pending if isinstance(block, Foreign) else Pending()
+        self.known_pointers: set[tuple[int, int]] = set()  # the spans of the addresses whose `ptr` was taken
         if isinstance(block, Foreign):
             self.block, self.blank, self.exposed = block, False, True
         elif block:
@@ -77,6 +79,7 @@ class Storage:
             block = self.block if self.tier == "device" else self.host
         if block is None:
             raise StateError("the address was freed")
+        self.device._residency.refuse_inherited()
         return block.memory
 
     @property
@@ -114,7 +117,8 @@ class Storage:
         with LOCK:
             held = self.block, self.host, self.file, self.faults  # to be dropped outside the lock
             self.block, self.host, self.file, self.faults = None, None, None, ()
-            self._set_tier("device")
+            self.tier = "device"
+            self.refile()
         for block in held[:2]:
             if block:
                 block.release()
@@ -148,7 +152,7 @@ class Storage:
             trace.instant(f"{self.device} tensors", "allocate", self.nbytes, self.name)
         with LOCK:
             self.block = self.block or block
-            self._set_tier(self.tier)
+            self.refile()
 
     def release_device_memory(self) -> None:
         """Unless a later call counts on it."""
@@ -156,7 +160,7 @@ class Storage:
             if self.block and not self.holds:
                 self.block.release()
                 self.block = None
-                self._set_tier(self.tier)
+                self.refile()
 
     def arrive(self, tier: Tier, host: Block | None, file: Extent | None) -> None:
         """Record a complete copy in `tier`, and let go of those in faster ones."""
@@ -165,7 +169,8 @@ class Storage:
             if file:
                 self.file, self.file_is_stale = file, False
                 self._drop_host()
-            self._set_tier(tier)
+            self.tier = tier
+            self.refile()
             if tier != "device":
                 self.release_device_memory()
 
@@ -183,17 +188,16 @@ class Storage:
         """Under the lock: give up a copy on the host that only saves a later offload its work."""
         if self.tier == "device":
             self._drop_host()
-        self._set_tier(self.tier)
+        self.refile()
 
-    def _set_tier(self, tier: Tier) -> None:
-        self.tier = tier
-        self.device._residency.rosters.update(
-            self,
-            device=isinstance(self.block, Block),
-            host=tier == "host",
-            file=tier == "file",
-            spare=tier == "device" and self.host is not None,
-        )
+    def refile(self) -> None:
+        """Under the lock, after a change of tier, of copies or of anchor."""
+        names = [] if self.tier == "device" else [str(self.tier)]
+        if isinstance(self.block, Block):
+            names.append("anchored" if self.exports or self.known_pointers else "device")
+        if self.tier == "device" and self.host:
+            names.append("spare")
+        self.device._residency.rosters.update(self, names)
 
     def before_write(self, work: Work, replaces_all: bool = False) -> None:
         """Make the memory hold the values, and the copies in other tiers count as outdated."""

@@ -46,7 +46,9 @@ class Contents:
             region, self.region = self.region, None
             if region is None:
                 return
-            region.storage.known_pointers -= {region.span}
+            if region.storage.known_pointers:
+                region.storage.known_pointers.discard(region.span)
+                region.storage.refile()
         region.storage.drop()
 
     @guarded

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from devaddr.dtypes import STRING
+from devaddr import dtypes
+from devaddr.dtypes import STRING, DTypeLike
 from devaddr.errors import ArgumentError
 from devaddr.files import npy
 from devaddr.files.atomic import PathLike, replacing
@@ -17,13 +18,23 @@ from devaddr.files.names import file_stem
 from devaddr.files.safetensors import Entry
 from devaddr.files.widened import WidenedFile
 from devaddr.layout.format import PLAIN
-from devaddr.layout.layout import Element, Layout, byte_layout, host_layout
+from devaddr.layout.layout import Element, Layout, byte_layout, device_layout, host_layout
 from devaddr.runtime.guard import guarded
 from devaddr.runtime.job import run_now
 from devaddr.runtime.memory import File, FileMemory, PlainFile, Tensor
+from devaddr.transfer.contents import Contents
 from devaddr.transfer.jobs import End, Transfer
 
 _RESERVED = 16 << 20  # from this size on, a write is faster into blocks that were reserved
+
+
+def dump(contents: Contents, name: str | None, path: PathLike, raw: bool, dtype: DTypeLike) -> Path:
+    region, own = contents.live(), contents.layout
+    layout = own if dtype is None else device_layout(own.shape, dtypes.resolve(dtype), own.format)
+    dtypes.check_cast(own.dtype, layout.dtype)
+    target = dump_path(path, name)
+    write(target, region, layout, raw, {} if name is None else {"name": name})
+    return target
 
 
 def dump_path(path: PathLike, name: str | None) -> Path:

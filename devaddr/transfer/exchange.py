@@ -107,12 +107,14 @@ def _export(storage: Storage) -> Finalizer:
     with LOCK:
         storage.share()
         storage.exports += 1
+        storage.refile()
     return Finalizer(partial(_end_export, storage))
 
 
 def _end_export(storage: Storage) -> None:
     with LOCK:
         storage.exports -= 1
+        storage.refile()
         if storage.block:
             storage.block.shared = True
     storage.drop()
@@ -128,6 +130,15 @@ def dlpack_device(device: Device) -> tuple[int, int]:
     if device._backend.dlpack_type is None:
         raise BufferError(f"the memory of {device} cannot be shared through DLPack")
     return device._backend.dlpack_type, device._backend.index
+
+
+def copy_for_export(device: Device, dl_device: tuple[int, int] | None, copy: bool | None) -> Device | None:
+    """The device of the copy that a consumer asks for, if it asks for one."""
+    if dl_device is None or tuple(dl_device) == (device._backend.dlpack_type, device._backend.index):
+        return device if copy else None
+    if tuple(dl_device) != (1, 0) or copy is False:
+        raise BufferError(f"an address on {device} cannot be exported to DLPack device {dl_device}")
+    return registry.device("cpu")
 
 
 def to_dlpack(region: Region, stream: Any, max_version: tuple[int, int] | None, copied: bool) -> object:

@@ -18,6 +18,7 @@ from devaddr.layout.plan import plan
 from devaddr.runtime import trace
 from devaddr.runtime.allocator import aligned
 from devaddr.runtime.device import Device
+from devaddr.runtime.guard import guarded
 from devaddr.runtime.job import Job
 from devaddr.runtime.memory import DeviceMemory, HostMemory, Tensor
 from devaddr.runtime.order import Access
@@ -70,6 +71,7 @@ class Scatter:
         members.append((program, offset, array))
         return Contents(storage, offset, layout)
 
+    @guarded
     def submit(self, stream: Stream) -> list[Task[Any]]:
         tasks = []
         for storage, members in self._slabs:

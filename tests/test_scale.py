@@ -1,0 +1,90 @@
+"""Ten times the usual count of things, and the extreme ranks. Cost is counted in calls, which no load can blur."""
+
+import sys
+
+import numpy as np
+import pytest
+from support import PATIENCE, assert_holds, held_stream, ramp, settled, used_elsewhere
+
+import devaddr
+from devaddr import DeviceAddress
+
+ROW = ramp(4)
+
+
+def calls_in(function):
+    count = 0
+
+    def profile(frame, event, _):
+        nonlocal count
+        count += event in ("call", "c_call")
+
+    sys.setprofile(profile)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def test_work_pending_on_other_views_does_not_slow_a_write():
+    whole = DeviceAddress.from_host(np.zeros((1000, 4), "float32"), device="cpu")
+    with held_stream(whole.device) as stream:
+
+        def write(row):
+            whole.view(4, offset=16 * row).async_host_to_device(ROW + row, stream=stream)
+
+        whole.async_device_to_host(stream=stream)
+        write(0)
+        first = calls_in(lambda: write(1))
+        for row in range(2, 999):
+            write(row)
+        assert calls_in(lambda: write(999)) < 2 * first
+    assert_holds(whole, ROW + np.arange(1000)[:, None])
+
+
+def test_addresses_that_cannot_move_do_not_slow_an_eviction():
+    cpu, kept, costs = devaddr.device("cpu"), [], []
+    settled(cpu)
+    try:
+        for count in (10, 1000):
+            cpu.set_memory_limit()
+            kept += [address for _ in range(count) if (address := DeviceAddress.from_host(ROW, device=cpu)).ptr]
+            victim = DeviceAddress.from_host(ROW, device=cpu)
+            cpu.set_memory_limit(cpu.memory_stats().allocated)
+            costs.append(calls_in(lambda: DeviceAddress.from_host(ROW, device=cpu)))
+            assert victim.location == "host"
+    finally:
+        cpu.set_memory_limit()
+    assert costs[1] < 2 * costs[0]
+
+
+def test_hundreds_of_streams_can_wait_at_once():
+    address = DeviceAddress.from_host(ROW, device="cpu")
+    with used_elsewhere(address, "w"):
+        reads = [address.async_device_to_host(stream=address.device.stream()) for _ in range(200)]
+    np.testing.assert_array_equal([read.wait(PATIENCE) for read in reads], [ROW] * 200)
+
+
+@pytest.mark.parametrize("shape", [(), (1,) * 27 + (2, 1, 3, 1, 2)])
+def test_the_lowest_and_the_highest_rank_go_everywhere(device, shape, tmp_path):
+    values = ramp(shape)
+    address = DeviceAddress(shape, "float32", device=device)
+    address.async_host_to_device(np.array(values, order="F"))
+    address.offload("file")
+    devaddr.save_weights(tmp_path / "w", {"w": address})
+    copies = [
+        address.to(format="FRACTAL_NZ"),
+        address.view(shape),
+        devaddr.load_dump(address.dump(tmp_path / "a"), device=device),
+        devaddr.load_weights(tmp_path / "w", device=device)["w"],
+        *devaddr.batch_to_device([values], device).wait(PATIENCE),
+    ]
+    for found in devaddr.batch_to_host(copies).wait(PATIENCE):
+        np.testing.assert_array_equal(found, values, strict=True)
+
+
+def test_a_higher_rank_is_refused():
+    for make in (lambda shape: DeviceAddress(shape, "uint8"), lambda shape: devaddr.pack(np.ones(shape), "ND")):
+        with pytest.raises(devaddr.ShapeError, match="rank 33"):
+            make((1,) * 33)
