@@ -1,0 +1,466 @@
+"""One thread's operations, each checked against the model."""
+
+import contextlib
+import copy
+import gc
+import os
+import pickle
+import re
+import threading
+from typing import NamedTuple
+
+import numpy as np
+import oracle
+import support
+from hazards import INJECTED
+from model import PERIOD, Model, Wrong, pattern
+
+import devaddr
+from devaddr import DeviceAddress
+
+# Within the path that enters no operation; past it; and of several windows and chunks.
+TINY, SMALL, LARGE, HUGE = (2, 5, 3, 2), (4, 17, 8, 9), (2, 20, 32, 40), (2, 1, 525, 1001)
+DTYPES, FORMATS = ("float32", "float16"), ("NCHW", "NCHW", "NHWC", "NC1HWC0")
+LIMITS = (1 << 20, 1 << 20, 6 << 20)
+
+_EXCUSES = re.compile(
+    f"{INJECTED}|CUDA_ERROR_UNKNOWN|checksum fails|cannot allocate|cannot limit|cannot offload|failed midway"
+    "|deadlock: |a finalizer interrupted"
+)
+_operations = {}
+
+
+def operation(weight):
+    return lambda method: _operations.setdefault(method, weight) and method
+
+
+def excuse(error, also=None):
+    """Raise unless the faults, the memory limit or the call itself explain `error`."""
+    known = isinstance(error, devaddr.Error | OSError)
+    if not known or not (_EXCUSES.search(str(error)) or (also and re.search(also, str(error)))):
+        raise Wrong(f"unexpected {error!r}") from error
+
+
+def succeeded(task, wait=False):
+    if not (wait or task.done()):
+        return None
+    try:
+        task.wait()
+    except Exception as error:
+        if "deadlock: " in str(error) or "a finalizer" in str(error):
+            return None
+        excuse(error)
+        return False
+    return True
+
+
+class Result(NamedTuple):
+    succeeded: bool
+    value: object = None
+    message: str = ""
+    may_have_run: bool = False
+
+    @property
+    def task(self):
+        return self.value if isinstance(self.value, devaddr.Task) else None
+
+
+class Tensor:
+    """An address and its model. The lock keeps the order of calls the same for both; their work still overlaps."""
+
+    def __init__(self, address, model):
+        self.address, self.model, self.lock = address, model, threading.Lock()
+
+
+class Litter:
+    """Only the collector frees it, wherever that happens to run."""
+
+    def __init__(self, actor, tensor):
+        self.actor, self.tensor, self.itself = actor, tensor, self
+
+    def __del__(self):
+        self.actor.world.counts["finalizers"] += 1
+        with self.actor.world.reporting():
+            self.actor.verify(self.tensor)
+            if self.actor.random.random() < 0.5:
+                self.actor.attempt(self.tensor.address.offload, "file")
+        self.tensor.address.free()
+
+
+class Actor:
+    def __init__(self, world, random, ctrl_c=None):
+        self.world, self.random, self.device, self._ctrl_c = world, random, world.devices[0], ctrl_c
+
+    def step(self):
+        (method,) = self.random.choices(list(_operations), _operations.values())
+        self.world.faults.arm_simulator()
+        with contextlib.suppress(_Skip):
+            method(self)
+            self.world.counts["operations"] += 1
+
+    def attempt(self, call, *args, also=None, **options):
+        """Call devaddr, open to Ctrl-C if this is the main thread."""
+        ctrl_c, counts = self._ctrl_c, self.world.counts
+        try:
+            try:
+                if ctrl_c:
+                    ctrl_c.armed = True
+                return Result(True, call(*args, **options))
+            finally:
+                if ctrl_c:
+                    ctrl_c.armed = False
+        except KeyboardInterrupt:
+            counts["interrupts"] += 1
+            return Result(False, may_have_run=True)
+        except Exception as error:
+            excuse(error, also)
+            counts["errors"] += 1
+            return Result(False, message=str(error))
+
+    def need(self, call, *args, **options):
+        if not (result := self.attempt(call, *args, **options)).succeeded:
+            raise _Skip
+        return result.value
+
+    def insist(self, call, *args, **options):
+        """A fault that was set in the simulator cannot be taken back, so even a calm actor may need to retry."""
+        while not (result := self.attempt(call, *args, **options)).succeeded:
+            pass
+        return result.value
+
+    def helper(self):
+        """An actor for callbacks and finalizers."""
+        return Actor(self.world, self.random)
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def shape(self):
+        return self.random.choices((TINY, SMALL, LARGE, HUGE), (30, 30, 30, 2))[0]
+
+    def values(self, shape):
+        return pattern(shape, self.random.randrange(PERIOD))
+
+    def dtype(self, shape):
+        return "float32" if shape == HUGE else self.pick(*DTYPES)  # a simulator's kernels are slow
+
+    def host_array(self, values):
+        return values.astype(self.dtype(values.shape), order="C" if values.shape == HUGE else self.pick("C", "C", "F"))
+
+    def stream(self, address):
+        return self.pick(None, *self.world.streams[address.device])
+
+    def blank(self, shape=None):
+        shape = shape or self.shape()
+        device = self.device if self.random.random() < 0.85 else self.pick(*self.world.devices)
+        address = DeviceAddress(
+            shape, self.dtype(shape), "NCHW" if shape == HUGE else self.pick(*FORMATS), device=device
+        )
+        return Tensor(address, Model.of(np.zeros(shape, "int8")))
+
+    def anyone(self):
+        """For calls that change no values, and so may race with any other."""
+        return self.pick(*self.world.tensors).address
+
+    @contextlib.contextmanager
+    def own(self, wanted=lambda address: True):
+        for tensor in self.random.sample(self.world.tensors, len(self.world.tensors)):
+            if tensor.lock.acquire(blocking=False):
+                try:
+                    if wanted(tensor.address):
+                        tensor.model = tensor.model.narrowed(succeeded)
+                        if len(tensor.model) > 8:
+                            self.verify(tensor)
+                        yield tensor
+                        return
+                finally:
+                    tensor.lock.release()
+        raise _Skip
+
+    def check(self, model, result, what):
+        """The model after a read that has ended."""
+        if result.succeeded or "failed midway" in result.message:
+            model = model.narrowed(lambda task: succeeded(task, wait=True))
+        if result.succeeded:
+            self.world.counts["reads checked"] += 1
+            return model.confirm(result.value, what)
+        if "failed midway" in result.message and not model.may_be_damaged:
+            raise Wrong(f"{what} is refused as damaged, but no write of it has failed")
+        return model
+
+    def verify(self, tensor):
+        tensor.model = self.check(tensor.model, self.attempt(tensor.address.sync_device_to_host), repr(tensor.address))
+
+    def verify_copy(self, tensor, address):
+        self.check(tensor.model, self.attempt(address.sync_device_to_host), f"a copy of {tensor.address!r}")
+
+    def store(self, tensor, values, rows=..., address=None):
+        address, array = address or tensor.address, self.host_array(values)
+        if self.random.random() < 0.4:
+            result = self.attempt(address.sync_host_to_device, array)
+        elif self.random.random() < 0.5:
+            result = self.attempt(address.async_host_to_device, array, stream=self.stream(address))
+            array.fill(-1)
+        else:
+            self.world.held.append(array) if array.size < 1000 else None
+            result = self.attempt(address.async_host_to_device, array, stream=self.stream(address), hold=True)
+        tensor.model = tensor.model.written(Model.of(values), result, rows)
+        return result
+
+    @operation(20)
+    def write(self):
+        with self.own() as tensor:
+            task = self.store(tensor, self.values(tensor.address.shape)).task
+        if task and self.random.random() < 0.2:
+            self.call_back(task, self.helper().step)
+
+    def call_back(self, task, call):
+        def callback(_):
+            with self.world.reporting():
+                call()
+            self.world.callbacks.discard(callback)
+            self.world.counts["callbacks"] += 1
+
+        self.world.callbacks.add(callback)
+        task.add_done_callback(callback)
+
+    @operation(10)
+    def read(self):
+        with self.own() as tensor:
+            self.verify(tensor)
+
+    @operation(12)
+    def read_later(self):
+        with self.own() as tensor:
+            address, model = tensor.address, tensor.model
+            out = self.pick(None, np.empty(address.shape, self.dtype(address.shape)))
+            task = self.need(address.async_device_to_host, out, stream=self.stream(address))
+        if self.random.random() < 0.5:
+            self.check(model, self.attempt(task.wait), "an async read")
+        else:
+            helper = self.helper()
+            self.call_back(task, lambda: helper.check(model, helper.attempt(task.wait), "a read in a callback"))
+
+    @operation(10)
+    def copy(self):
+        with self.own() as src, self.own(lambda address: address.shape == src.address.shape) as dst:
+            if self.random.random() < 0.4:
+                result = self.attempt(dst.address.sync_device_to_device, src.address)
+            else:
+                stream = self.stream(self.pick(src, dst).address)
+                result = self.attempt(dst.address.async_device_to_device, src.address, stream=stream)
+            dst.model = dst.model.written(src.model, result)
+
+    @operation(3)
+    def race(self):
+        """No lock: any write may come last, but a read never sees parts of two."""
+        address = self.pick(*self.world.contested)
+        array, later = self.host_array(self.values(address.shape)), self.random.random() < 0.5
+        if later:
+            self.attempt(address.async_host_to_device, array, stream=self.stream(address))
+        else:
+            self.attempt(address.sync_host_to_device, array)
+        found = self.need(address.sync_device_to_host)
+        Model.of(pattern(address.shape, int(found.flat[0]) % PERIOD)).confirm(found, "a contested address")
+
+    @operation(4)
+    def views(self):
+        with self.own(lambda address: address.format != "NC1HWC0") as tensor:
+            address, (count, *rest) = tensor.address, tensor.address.shape
+            self.verify(tensor)
+            if len(tensor.model) > 1 or tensor.model.may_be_damaged:
+                return
+            for row in self.random.sample(range(count), 2):
+                view = self.need(address.view, (1, *rest), format=address.format, offset=row * address.nbytes // count)
+                self.store(tensor, self.values(view.shape), slice(row, row + 1), view)
+                if self.random.random() < 0.5:
+                    self.attempt(view.free)
+
+    @operation(4)
+    def raw_bytes(self):
+        with self.own() as tensor:
+            address, values = tensor.address, self.values(tensor.address.shape)
+            image = oracle.image(values.astype(address.dtype), address.format.name)
+            if self.random.random() < 0.5:
+                result = self.attempt(address.write_bytes, image)
+            else:
+                result = self.attempt(address.sync_host_to_device, self.host_array(values))
+            tensor.model = tensor.model.written(Model.of(values), result)
+            if result.succeeded and self.need(address.read_bytes) != image:
+                raise Wrong(f"wrong bytes in {address!r}")
+
+    @operation(12)
+    def move(self):
+        address = self.pick(self.anyone(), self.anyone(), self.pick(*self.world.contested))
+        call, *args = self.pick((address.prefetch,), (address.offload, "host"), (address.offload, "file"))
+        task = self.need(call, *args, also="was freed|cannot be offloaded")
+        if self.random.random() < 0.3:
+            self.attempt(task.wait, also="was freed")
+
+    @operation(5)
+    def use(self):
+        """Read one address and write another with the caller's own kernel."""
+        with self.own() as src:
+            address = src.address
+            twin = DeviceAddress(address.shape, address.dtype, address.format, device=address.device)
+            stream = self.stream(address) or address.device.default_stream
+
+            def launch():
+                with address.use(stream, self.pick("r", "rw")) as source, twin.use(stream, "w") as target:
+                    with self._undisturbed():
+                        support.copy_kernel(stream, target, source, address.nbytes)
+                    if self.random.random() < 0.2:
+                        twin.async_device_to_host(stream=self.stream(address))
+
+            src.model = Model([*src.model, (None, ())]) if self.world.faults.rate else src.model  # its event can fail
+            self.need(launch)
+            self.check(Model([*src.model, (None, ())]), self.attempt(twin.sync_device_to_host), "a kernel's copy")
+
+    @contextlib.contextmanager
+    def _undisturbed(self):
+        if self._ctrl_c:
+            self._ctrl_c.armed = False
+        yield
+        if self._ctrl_c:
+            self._ctrl_c.armed = True
+
+    @operation(3)
+    def export(self):
+        with self.own(lambda address: address.device in self.world.with_pointers) as tensor:
+            address = tensor.address
+            tensor.model = Model([*tensor.model, (None, ())]) if self.world.faults.rate else tensor.model
+            if self.random.random() < 0.3:
+                self.attempt(lambda: address.ptr)
+                self.insist(address.offload, also="exported")  # which lets it move again
+            elif address.format == "NCHW":
+                shared = self.need(lambda: DeviceAddress.from_dlpack(_Producer(address)))
+                self.verify_copy(tensor, shared)
+                self.attempt(shared.free)
+
+    @operation(2)
+    def foreign_memory(self):
+        values, helper, world = self.values(SMALL), self.helper(), self.world
+        memory = values.astype("float32")
+
+        def deleter(_):
+            with world.reporting():
+                world.deleters.remove(id(memory))
+                memory.fill(-1)
+                helper.attempt(helper.device.memory_stats)
+                helper.attempt(DeviceAddress.from_host, values, device=helper.device)
+
+        with self.own(lambda address: address.shape == SMALL) as dst:
+            wrapped = [
+                helper.need(
+                    DeviceAddress.from_pointer, memory.ctypes.data, SMALL, "float32", device="cpu", deleter=deleter
+                )
+            ]
+            world.deleters.add(id(memory))
+            result = self.attempt(dst.address.async_device_to_device, wrapped[0], stream=self.stream(dst.address))
+            dst.model = dst.model.written(Model.of(values), result)
+        self.attempt(self.pick(wrapped.clear, wrapped[0].free))
+
+    @operation(8)
+    def replace(self):
+        with self.own() as tensor:
+            old, new = [Tensor(tensor.address, tensor.model)], self.blank()
+            tensor.address, tensor.model = new.address, new.model
+        if (choice := self.random.random()) < 0.4:
+            Litter(self.helper(), old.pop())
+        else:
+            self.attempt(old.clear if choice < 0.7 else old[0].address.free)
+
+    @operation(3)
+    def duplicate(self):
+        with self.own(lambda address: address.shape != HUGE) as tensor:
+            to = {"dtype": self.pick(*DTYPES), "format": self.pick(*FORMATS), "device": self.pick(*self.world.devices)}
+            call = self.pick(copy.copy, lambda address: address.to(**to), lambda x: pickle.loads(pickle.dumps(x)))
+            self.verify_copy(tensor, self.need(call, tensor.address))
+
+    @operation(2)
+    def files(self):
+        path = os.path.join(self.world.directory, f"{threading.get_ident()}")
+        with self.own() as tensor:
+            if self.random.random() < 0.5:
+                self.need(tensor.address.dump, f"{path}.npy", raw=self.pick(False, True))
+                loaded = self.need(devaddr.load_dump, f"{path}.npy", device=self.device)
+            else:
+                self.need(devaddr.save_weights, path, {"a": tensor.address, "b": tensor.address})
+                loaded = self.need(devaddr.load_weights, path, device=self.device)[self.pick("a", "b")]
+            tensor.address = loaded
+
+    @operation(3)
+    def batch(self):
+        values = [self.values(self.pick(TINY, TINY, SMALL, LARGE)) for _ in range(self.pick(1, 3))]
+        stream = self.pick(*self.world.streams[self.device])
+        addresses = self.need(self.need(devaddr.batch_to_device, map(self.host_array, values), stream=stream).wait)
+        with self.own() as tensor:
+            model, task = tensor.model, self.need(devaddr.batch_to_host, [*addresses, tensor.address], stream=stream)
+        for expected, found in zip([*map(Model.of, values), model], self.need(task.wait), strict=True):
+            self.check(expected, Result(True, found), "a batch")
+
+    @operation(2)
+    def strings(self):
+        texts = np.array(["é" * self.pick(0, 7, 3000) for _ in range(3)])
+        address = self.need(DeviceAddress.from_host, texts[::-1], device=self.device)
+        self.attempt(self.pick(address.offload, address.prefetch))
+        self.need(self.need(address.async_host_to_device, texts, stream=self.stream(address)).wait)
+        if self.need(address.sync_device_to_host).tolist() != texts.tolist():
+            raise Wrong("wrong strings")
+
+    @operation(1)
+    def overflow(self):
+        with self.own(lambda address: address.dtype == "float16") as tensor:
+            array = self.values(tensor.address.shape).astype("float32")
+            array.flat[-1] = 1e9
+            if self.attempt(tensor.address.sync_host_to_device, array, overflow="raise", also="does not fit").succeeded:
+                raise Wrong("an overflow was not refused")
+
+    @operation(2)
+    def pinned(self):
+        with self.own(lambda address: address.shape != HUGE) as tensor:
+            out = self.need(tensor.address.device.pinned_empty, tensor.address.shape, "float32")
+            self.check(tensor.model, self.attempt(tensor.address.sync_device_to_host, out), "a pinned array")
+            packed = self.need(devaddr.pack, out, "NC1HWC0", overflow="ignore")
+            oracle.assert_same(packed, oracle.pack(out, "NC1HWC0"), any_nan=True)
+
+    @operation(5)
+    def streams(self):
+        streams = self.world.streams[self.device]
+        first, second = self.random.sample(streams, 2)
+        match self.random.randrange(6):
+            case 0:
+                streams[self.random.randrange(len(streams))] = self.need(self.device.stream)
+            case 1:
+                self.attempt(first.synchronize)
+            case 2:
+                self.attempt(self.device.synchronize)
+            case _:
+                self.attempt(first.wait, self.need(second.record))
+
+    @operation(2)
+    def housekeeping(self):
+        match self.random.randrange(8):
+            case 0:
+                self.attempt(self.limit, self.pick(*LIMITS))
+            case 1:
+                self.attempt(gc.collect, 1)
+            case 2 | 3 | 4:
+                self.attempt(self.pick(*self.world.devices).empty_cache)
+            case _:
+                if min(self.need(self.device.memory_stats)) < 0:
+                    raise Wrong("a negative statistic")
+
+    def limit(self, nbytes):
+        self.device.set_memory_limit(nbytes, nbytes, directory=self.world.directory)
+
+
+class _Skip(Exception):
+    pass
+
+
+class _Producer:
+    """Hides that it is an address, so that the exchange goes through a capsule."""
+
+    def __init__(self, address):
+        self.__dlpack__, self.__dlpack_device__ = address.__dlpack__, address.__dlpack_device__
