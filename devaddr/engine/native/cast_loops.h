@@ -27,13 +27,21 @@ bool convert(const char* __restrict in, char* __restrict out, i64 blocks, const 
     In raw;
     __builtin_memcpy(&raw, in + i * sizeof raw, sizeof raw);
     const auto result = writer.encode(reader.decode(raw), saturate, bad);
-    __builtin_memcpy(out + i * sizeof result, &result, sizeof result);
+    const decltype(result) zero = 0;
+    __builtin_memcpy(out + i * PARTS<To> * sizeof result, &result, sizeof result);
+    if (PARTS<To> == 2) __builtin_memcpy(out + (2 * i + 1) * sizeof zero, &zero, sizeof zero);
   }
   return bad;
 }
 
 template <class From> CastKernel to_native(const Type& to) {
-  return with_native(to, [](auto tag) -> CastKernel { return convert<From, TYPE(tag)>; });
+  if (to.kind != Kind::Complex) return with_native(to, [](auto tag) -> CastKernel { return convert<From, TYPE(tag)>; });
+  return to.bits == 32 ? convert<From, AsComplex<cast::Float32>> : convert<From, AsComplex<cast::Float64>>;
+}
+
+CastKernel to_small_float(const Type& to) {
+  const auto kernel = [](auto tag) -> CastKernel { return convert<cast::Float32, TYPE(tag)>; };
+  return to.kind == Kind::Complex ? with_complex(to, kernel) : with_small_float(to, kernel);
 }
 
 CastSteps find_cast(const Type& from, const Type& to) {
@@ -43,11 +51,8 @@ CastSteps find_cast(const Type& from, const Type& to) {
       is_small_float(from)
           ? with_small_float(from, [](auto tag) -> CastKernel { return convert<TYPE(tag), cast::Float32>; })
           : with_native(from, [](auto tag) -> CastKernel { return convert<TYPE(tag), OddFloat32>; });
-  const CastKernel second =
-      is_small_float(to)
-          ? with_small_float(to, [](auto tag) -> CastKernel { return convert<cast::Float32, TYPE(tag)>; })
-          : to_native<cast::Float32>(to);
-  const auto is_float32 = [](const Type& type) { return type.kind >= Kind::Float && type.bits == 32; };
+  const CastKernel second = is_small_float(to) ? to_small_float(to) : to_native<cast::Float32>(to);
+  const auto is_float32 = [](const Type& type) { return type.kind == Kind::Float && type.bits == 32; };
   if (is_float32(from)) return {second, nullptr};
   return {first, is_float32(to) ? nullptr : second};
 }

@@ -3,8 +3,9 @@
 #include "kernels.h"
 
 #include "cast_loops.h"
+#include "copies.h"
 #include "line_loops.h"
-#include "move_loops.h"
+#include "transposes.h"
 
 #define QUOTED(name) #name
 #define NAME(level) QUOTED(level)
@@ -19,7 +20,7 @@ const Kernels LEVEL{
 #else
     nullptr,
 #endif
-    move,           make_complex, split_nibbles, join_nibbles, transpose, collect, copy, stream, fence,
+    move,           split_nibbles, join_nibbles, transpose<>, rearrange<>, copy, stream, fence,
 };
 
 }  // namespace devaddr

@@ -21,9 +21,30 @@ struct Type {
 constexpr i64 CAST_BLOCK = 32;
 using CastKernel = bool (*)(const char* in, char* out, i64 blocks, const Type& from, const Type& to, bool saturate);
 
-// The same for ordinary values, those that are finite and in range. It returns whether all were; if not,
-// what it wrote is wrong. With `stream` it writes as `Kernels::stream` does, and needs whole lines.
-using QuickCast = bool (*)(const char* in, char* out, i64 blocks, const Type& from, const Type& to, bool stream);
+// A segment, and where it goes, in bytes. The kernels that follow a list of these know nothing of shapes.
+struct Move {
+  i64 from, to;
+};
+
+// The source of some moves, for a kernel to prefetch while it does its own work.
+struct Wanted {
+  const char* base;
+  const Move* list;
+  i64 count;
+};
+
+// Segments of one size. With each, the one `ahead` moves on is prefetched from `later`, if that is not null.
+struct Moves {
+  const Move* list;
+  i64 count;
+  const char* later;
+  i64 ahead;
+};
+
+// Casts an even number of segments of ordinary values, those that are finite and in range. It returns
+// whether all were; if not, what it wrote is wrong. With `stream` it bypasses the caches, in whole lines.
+constexpr i64 SEGMENT = CAST_BLOCK / 2;  // in values
+using QuickCast = bool (*)(const char* in, char* out, const Moves&, const Type& from, const Type& to, bool stream);
 QuickCast find_avx2_cast(const Type& from, const Type& to);  // null for a pair that has none
 
 // A cast to or from a float of 16 bits or fewer takes two steps, through float32, so that only a
@@ -43,24 +64,45 @@ struct Matrices {
   i64 pitch;  // between rows, in bytes, if it is the same throughout each matrix; else 0
 };
 
+// The start of a cache line, not written yet because the run ended there.
+struct Carry {
+  char* end;  // of the run; null if nothing is carried
+  char line[LINE];
+};
+
+// Runs of at least a line that follow each other in a buffer. If they start or end inside lines, the
+// buffer needs a `LINE` of slack on both sides, and each carry a `flush` in the end.
+struct Streams {
+  const i64* offsets;  // where each goes
+  i64 count, bytes;
+  Carry* carries;  // one for each
+};
+
 struct Kernels {
   const char* name;
-  CastSteps (*find_cast)(const Type& from, const Type& to);
+  CastSteps (*find_cast)(const Type& from, const Type& to);        // from a real type
   QuickCast (*find_quick_cast)(const Type& from, const Type& to);  // may be null
   // Elements of `size` bytes, with their bytes reversed if it `swaps`.
   void (*move)(const char* in, i64 in_stride, char* out, i64 out_stride, i64 count, i64 size, bool swaps);
-  void (*make_complex)(const char* real, char* out, i64 count, i64 size);
   void (*split_nibbles)(const std::uint8_t* in, std::uint8_t* out, i64 bytes);
   void (*join_nibbles)(const std::uint8_t* in, std::uint8_t* out, i64 bytes);
   // For elements of 1, 2, 4 or 8 bytes.
-  void (*transpose)(const char* in, char* out, const Matrices&);
-  // Appends the `bytes` at each of `rows`, each followed by `pad` zero bytes. It needs the same slack.
-  void (*collect)(const char* in, char* out, const std::int32_t* rows, i64 count, i64 bytes, i64 pad);
+  void (*transpose)(const char* in, char* out, const Matrices&, const Wanted&);
+  // Segments of 1, 2, 4, ... `LINE` bytes.
+  void (*rearrange)(const char* in, char* out, const Moves&, i64 bytes);
   void (*copy)(const char* in, char* out, i64 bytes);
   // A copy that bypasses the caches. The thread must call `fence` before another may read the result.
-  void (*stream)(const char* in, char* out, i64 bytes);
+  void (*stream)(const char* in, char* base, const Streams&, const Wanted&);
   void (*fence)();
 };
+
+// These two are static, so that each level has its own. A prefetched line need not exist.
+static inline void prefetch(const char* base, i64 offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset));
+}
+static inline void flush(const Carry& carry) {
+  if (const i64 bytes = std::uintptr_t(carry.end) % LINE) __builtin_memcpy(carry.end - bytes, carry.line, bytes);
+}
 
 // The levels that this processor can run, the best one last, and then a null.
 const Kernels* const* levels();

@@ -38,29 +38,19 @@ void Element::move(const Kernels& kernels, const char* in, i64 in_stride, char* 
     kernels.move(in + at, in_stride, out + at, out_stride, count, part, swapped);
 }
 
+// Between complex types, each part is cast as a real number.
 Cast::Cast(const Kernels& kernels, const Element& from, const Element& to)
     : kernels_(kernels),
+      parts_(from.parts()),
       from_(from.type),
       to_(to.type),
-      in_size_(from.size() / from.parts()),
-      out_size_(to.size() / to.parts()) {
+      in_size_(from.size() / parts_),
+      out_size_(to.size() / parts_) {
   if (!std::memcmp(&from_, &to_, sizeof(Type))) return;
+  if (parts_ == 2) from_.kind = to_.kind = Kind::Float;
   steps_ = kernels.find_cast(from_, to_);
   if (kernels.find_quick_cast) quick_ = kernels.find_quick_cast(from_, to_);
-}
-
-bool Cast::operator()(const char* in, char* out, i64 count, bool saturate, bool stream) const {
-  if (from_.kind == Kind::Complex) return scalars(in, out, 2 * count, saturate, stream);
-  if (to_.kind != Kind::Complex) return scalars(in, out, count, saturate, stream);
-  constexpr i64 STRETCH = 512;
-  alignas(LINE) char real[STRETCH * 8];
-  bool bad = false;
-  for (i64 done = 0; done < count; done += STRETCH) {
-    const i64 now = std::min(STRETCH, count - done);
-    bad |= scalars(in + done * in_size_, real, now, saturate);
-    kernels_.make_complex(real, out + 2 * done * out_size_, now, out_size_);
-  }
-  return bad;
+  for (i64 i = 0; quick_ && i < 2 * STRETCH; i++) in_order_[i] = {i * SEGMENT * in_size_, i * SEGMENT * out_size_};
 }
 
 bool Cast::scalars(const char* in, char* out, i64 count, bool saturate, bool stream) const {
@@ -75,7 +65,7 @@ bool Cast::scalars(const char* in, char* out, i64 count, bool saturate, bool str
     return (count % CAST_BLOCK && blocks(in + last * in_size_, out + last * out_size_, 1, saturate)) || bad;
   }
   // The rest of the block repeats the first value: any other filler could overflow by itself.
-  alignas(LINE) char from[CAST_BLOCK * 8], to[CAST_BLOCK * 8];
+  alignas(LINE) char from[CAST_BLOCK * 8], to[CAST_BLOCK * 16];
   kernels_.move(in, 0, from, in_size_, CAST_BLOCK, in_size_, false);
   std::memcpy(from, in, count * in_size_);
   const bool bad = blocks(from, to, 1, saturate);
@@ -84,12 +74,14 @@ bool Cast::scalars(const char* in, char* out, i64 count, bool saturate, bool str
 }
 
 bool Cast::blocks(const char* in, char* out, i64 count, bool saturate, bool stream) const {
-  constexpr i64 STRETCH = 64;
+  if (!quick_ && !steps_.second) return steps_.first(in, out, count, from_, to_, saturate);
+  constexpr i64 LOOKAHEAD = 4096;  // bytes
   alignas(LINE) char floats[STRETCH * CAST_BLOCK * sizeof(float)];
   bool bad = false;
   for (i64 now; count; count -= now, in += now * CAST_BLOCK * in_size_, out += now * CAST_BLOCK * out_size_) {
     now = std::min(STRETCH, count);
-    if (quick_ && quick_(in, out, now, from_, to_, stream)) continue;
+    if (quick_ && quick_(in, out, {in_order_, 2 * now, stream ? in + LOOKAHEAD : nullptr, 0}, from_, to_, stream))
+      continue;
     bad |= steps_.first(in, steps_.second ? floats : out, now, from_, to_, saturate);
     if (steps_.second) bad |= steps_.second(floats, out, now, from_, to_, saturate);
   }

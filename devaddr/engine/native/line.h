@@ -26,19 +26,29 @@ class Cast {
  public:
   Cast(const Kernels& kernels, const Element& from, const Element& to);
   explicit operator bool() const { return steps_.first; }  // false between equal types
-  bool can_stream() const { return quick_ && (from_.kind == Kind::Complex || to_.kind != Kind::Complex); }
+  // Whether it can `stream`, and follow a list of moves.
+  bool is_quick() const { return quick_ && parts_ == 1; }
   // Returns whether a value overflowed. To `stream`, `out` must start a cache line, and `count` be whole blocks.
-  bool operator()(const char* in, char* out, i64 count, bool saturate, bool stream = false) const;
+  bool operator()(const char* in, char* out, i64 count, bool saturate, bool stream = false) const {
+    return scalars(in, out, count * parts_, saturate, stream);
+  }
+  bool try_quick(const char* in, char* out, const Moves& moves) const {
+    return quick_(in, out, moves, from_, to_, false);
+  }
 
  private:
+  static constexpr i64 STRETCH = 64;  // the blocks that are done again if a value is not ordinary
+
   bool scalars(const char* in, char* out, i64 count, bool saturate, bool stream = false) const;
   bool blocks(const char* in, char* out, i64 count, bool saturate, bool stream = false) const;
 
   const Kernels& kernels_;
+  i64 parts_;
   Type from_, to_;
-  i64 in_size_, out_size_;  // of one part
+  i64 in_size_, out_size_;  // of what is cast as one
   CastSteps steps_{};
   QuickCast quick_ = nullptr;
+  Move in_order_[2 * STRETCH];  // the segments of a dense buffer
 };
 
 }  // namespace devaddr

@@ -50,18 +50,6 @@ void move(const char* in, i64 in_stride, char* out, i64 out_stride, i64 count, i
   });
 }
 
-void make_complex(const char* __restrict in, char* __restrict out, i64 count, i64 size) {
-  const auto loop = [&](auto part) {
-    for (i64 i = 0; i < count; i++) {
-      const decltype(part) zero = 0;
-      __builtin_memcpy(&part, in + i * sizeof part, sizeof part);
-      __builtin_memcpy(out + 2 * i * sizeof part, &part, sizeof part);
-      __builtin_memcpy(out + (2 * i + 1) * sizeof part, &zero, sizeof part);
-    }
-  };
-  size == 2 ? loop(std::uint16_t()) : size == 4 ? loop(std::uint32_t()) : loop(std::uint64_t());
-}
-
 void split_nibbles(const Byte* __restrict in, Byte* __restrict out, i64 bytes) {
   for (i64 i = 0; i < bytes; i++) out[2 * i] = in[i] & 15, out[2 * i + 1] = in[i] >> 4;
 }

@@ -1,19 +1,16 @@
 // One thread's share of one run of a program: pieces of boxes, read, cast, permuted and written.
 #pragma once
 
-#include "tile.h"
+#include "tiling.h"
 
 namespace devaddr {
 
 struct Transfer {
   const Kernels& kernels;
-  const Element &from, &to;
-  const Cast& cast;
+  const Conversion& conversion;
   const char* src;
   char* dst;  // null: only look for overflow
   bool saturate;
-  bool prefetches;  // the source is unlikely to be in cache
-  bool streams;     // the result would not stay there
 };
 
 // Allocates this thread's buffers, if it has none. After that, nothing here can fail.

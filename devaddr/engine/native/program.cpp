@@ -16,9 +16,7 @@ namespace {
 
 // In bytes, read plus written.
 constexpr i64 WORTH_A_THREAD = 512 << 10;
-constexpr i64 SMALLEST_SHARE = 128 << 10, LARGEST_SHARE = 2 << 20;
-constexpr i64 CACHED = 1 << 20;     // up to here, the source is likely to be near already
-constexpr i64 UNCACHED = 12 << 20;  // past this, the result would not stay in cache anyway
+constexpr i64 SMALLEST_SHARE = 128 << 10, MIXED_SHARE = 2 << 20;
 
 // The caller may have flush-to-zero on, or another rounding mode.
 class DefaultRounding {
@@ -37,14 +35,28 @@ class DefaultRounding {
 #endif
 };
 
+i64 elements(const std::vector<Box>& boxes) {
+  i64 total = 0;
+  for (const Box& box : boxes) {
+    i64 count = box.dims.empty() ? 1 : box.dims[0].size + box.pad;
+    for (size_t d = 1; d < box.dims.size(); d++) count *= box.dims[d].size;
+    total += count;
+  }
+  return total;
+}
+
 }  // namespace
 
 Program::Program(const Kernels& kernels, Element src, Element dst, const std::vector<Box>& copies,
                  const std::vector<Box>& zeros, bool layered)
-    : kernels_(kernels), src_(src), dst_(dst), cast_(kernels, src, dst), zeros_(zeros.size()), layered_(layered) {
-  for (const Box& box : zeros) boxes_.emplace_back(box, src, dst, false, true);
-  for (const Box& box : copies) boxes_.emplace_back(box, src, dst, bool(cast_), false);
-  for (const Tiling& box : boxes_) bytes_ += box.pieces * box.piece_bytes;
+    : kernels_(kernels),
+      conversion_{src, dst, Cast(kernels, src, dst),
+                  elements(copies) * (src.size() + dst.size()) + elements(zeros) * dst.size()},
+      zeros_(zeros.size()),
+      layered_(layered) {
+  for (const Box& box : zeros) boxes_.push_back(tile_zeros(box, conversion_));
+  for (const Box& box : copies)
+    for (Tiling& tiling : tile_copy(box, conversion_)) boxes_.push_back(std::move(tiling));
 }
 
 bool Program::run(const char* src, char* dst, bool saturate) const {
@@ -53,10 +65,10 @@ bool Program::run(const char* src, char* dst, bool saturate) const {
 }
 
 bool Program::run_boxes(size_t first, size_t last, const char* src, char* dst, bool saturate) const {
-  const Transfer transfer{kernels_, src_, dst_, cast_, src, dst, saturate, bytes_ > CACHED, bytes_ > UNCACHED};
+  const Transfer transfer{kernels_, conversion_, src, dst, saturate};
   // Each share is the same fraction of every box, so boxes that lie between each other meet in cache.
-  const i64 shares =
-      bytes_ / std::clamp<i64>(bytes_ / 8 / std::max(num_threads(), 1), SMALLEST_SHARE, LARGEST_SHARE) + 1;
+  const i64 fair = num_threads() > 1 ? bytes() / 8 / num_threads() : bytes();
+  const i64 shares = bytes() / std::max(last - first > 1 ? std::min(fair, MIXED_SHARE) : fair, SMALLEST_SHARE) + 1;
   std::atomic<i64> next{0};
   std::atomic<bool> overflowed{false};
   const auto work = [&] {
@@ -64,14 +76,14 @@ bool Program::run_boxes(size_t first, size_t last, const char* src, char* dst, b
     reserve_buffers();
     for (i64 share; (share = next.fetch_add(1, std::memory_order_relaxed)) < shares;)
       for (size_t b = first; b < last; b++) {
-        const auto cut = [&](i64 k) { return i64(__int128(boxes_[b].pieces) * k / shares); };
+        const auto cut = [&](i64 k) { return i64(__int128(boxes_[b].pieces()) * k / shares); };
         const i64 begin = cut(share), end = cut(share + 1);
         if (begin < end && run_pieces(transfer, boxes_[b], begin, end - begin)) overflowed = true;
       }
-    if (transfer.streams) kernels_.fence();
+    if (conversion_.streams()) kernels_.fence();
   };
-  if (bytes_ < 2 * WORTH_A_THREAD) work();
-  else in_parallel(bytes_ / WORTH_A_THREAD, work);
+  if (bytes() < 2 * WORTH_A_THREAD) work();
+  else in_parallel(bytes() / WORTH_A_THREAD, work);
   return overflowed;
 }
 

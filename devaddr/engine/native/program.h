@@ -1,7 +1,7 @@
 // A plan, ready to run on host memory.
 #pragma once
 
-#include "tile.h"
+#include "tiling.h"
 
 namespace devaddr {
 
@@ -13,18 +13,16 @@ class Program {
 
   // Returns whether a value overflowed. With a null `dst` it only finds that out. Thread-safe.
   bool run(const char* src, char* dst, bool saturate) const;
-  i64 bytes() const { return bytes_; }  // read plus written
+  i64 bytes() const { return conversion_.bytes; }  // read plus written
 
  private:
   bool run_boxes(size_t first, size_t last, const char* src, char* dst, bool saturate) const;
 
   const Kernels& kernels_;
-  Element src_, dst_;
-  Cast cast_;
+  const Conversion conversion_;
   std::vector<Tiling> boxes_;  // the copies last
-  size_t zeros_;
-  bool layered_;
-  i64 bytes_ = 0;
+  const size_t zeros_;
+  const bool layered_;
 };
 
 }  // namespace devaddr

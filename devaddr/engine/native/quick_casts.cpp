@@ -27,13 +27,38 @@ template <class V> CAST_INLINE bool any(V bits) { return !_mm256_testz_si256(__m
 CAST_INLINE __m128i load16(const char* in) { return _mm_loadu_si128((const __m128i*)in); }
 CAST_INLINE __m128i load8(const char* in) { return _mm_loadl_epi64((const __m128i*)in); }
 
-// Takes the vectors of a result in order.
-struct Sink {
-  char* at;
+// A block is two segments, which may lie anywhere.
+template <int SIZE> struct Source {
+  const char* segments[2];
+  // The k-th of N equal parts.
+  template <int N> CAST_INLINE const char* part(int k) const {
+    return segments[2 * k / N] + k % (N / 2) * (CAST_BLOCK * SIZE / N);
+  }
+};
+
+// Takes the vectors of a block in order. With two `PARTS`, a zero follows each value.
+template <int SIZE, int PARTS> struct Sink {
+  char* segments[2];
   const bool stream;
-  template <class V> CAST_INLINE void put(V v) {
-    stream ? _mm256_stream_si256((__m256i*)at, __m256i(v)) : _mm256_storeu_si256((__m256i*)at, __m256i(v));
-    at += 32;
+  int done = 0;
+
+  template <class V> CAST_INLINE void put(V vector) {
+    const __m256i v = __m256i(vector);
+    if constexpr (SIZE > 1 && PARTS == 1) return store(v);
+    EACH(k, 2) {
+      const __m128i half = k ? _mm256_extracti128_si256(v, 1) : _mm256_castsi256_si128(v);
+      if (SIZE == 1)
+        stream ? _mm_stream_si128((__m128i*)segments[k], half) : _mm_storeu_si128((__m128i*)segments[k], half);
+      if (SIZE == 2) store(_mm256_cvtepu16_epi32(half));
+      if (SIZE == 4) store(_mm256_cvtepu32_epi64(half));
+      if (SIZE == 8) store(_mm256_permute4x64_epi64(_mm256_zextsi128_si256(half), 0xd8));
+    }
+  }
+  CAST_INLINE void store(__m256i v) {
+    constexpr int BYTES = SEGMENT * SIZE * PARTS;
+    __m256i* const at = (__m256i*)(segments[done / BYTES] + done % BYTES);
+    stream ? _mm256_stream_si256(at, v) : _mm256_storeu_si256(at, v);
+    done += 32;
   }
 };
 
@@ -61,10 +86,10 @@ struct Exact {
 
 template <> struct Codec<Float32> : Exact {
   using Exact::Exact;
-  CAST_INLINE void read(const char* in, Block& v) {
-    EACH(k, 4) v[k] = _mm256_loadu_ps((const float*)in + 8 * k);
+  CAST_INLINE void read(Source<4> in, Block& v) {
+    EACH(k, 4) v[k] = _mm256_loadu_ps((const float*)in.part<4>(k));
   }
-  CAST_INLINE void write(Sink& out, const Block& v) {
+  template <class Out> CAST_INLINE void write(Out out, const Block& v) {
     EACH(k, 4) out.put(v[k]);
   }
 };
@@ -75,24 +100,24 @@ template <> struct Codec<Float64> {
   CAST_INLINE bool failed() const { return any(peak >= INF); }
 
   // Bits in `dropped` fold into one sticky bit first, as in `to_odd`.
-  template <u64 dropped> CAST_INLINE void read(const char* in, Block& v) {
+  template <u64 dropped> CAST_INLINE void read(Source<8> in, Block& v) {
     const auto four = [&](int k) {
-      const Longs raw = Longs(_mm256_loadu_si256((const __m256i*)in + k));
+      const Longs raw = Longs(_mm256_loadu_si256((const __m256i*)in.part<8>(k)));
       return _mm256_cvtpd_ps(__m256d((raw | ((raw & dropped) + dropped)) & ~dropped));
     };
     EACH(k, 4) v[k] = _mm256_set_m128(four(2 * k + 1), four(2 * k)), peak = larger(peak, Ints(v[k]) & MAGNITUDE);
   }
-  CAST_INLINE void read(const char* in, IntBlock& v) {
-    const auto four = [&](int k) { return _mm256_cvttpd_epi32(_mm256_loadu_pd((const double*)in + 4 * k)); };
+  CAST_INLINE void read(Source<8> in, IntBlock& v) {
+    const auto four = [&](int k) { return _mm256_cvttpd_epi32(_mm256_loadu_pd((const double*)in.part<8>(k))); };
     EACH(k, 4) v[k] = Ints(_mm256_set_m128i(four(2 * k + 1), four(2 * k)));
   }
-  CAST_INLINE void write(Sink& out, const IntBlock& v) {
+  template <class Out> CAST_INLINE void write(Out out, const IntBlock& v) {
     EACH(k, 4) {
       out.put(_mm256_cvtepi32_pd(_mm256_castsi256_si128(__m256i(v[k]))));
       out.put(_mm256_cvtepi32_pd(_mm256_extracti128_si256(__m256i(v[k]), 1)));
     }
   }
-  CAST_INLINE void write(Sink& out, const Block& v) {
+  template <class Out> CAST_INLINE void write(Out out, const Block& v) {
     EACH(k, 4) {
       out.put(_mm256_cvtps_pd(_mm256_castps256_ps128(v[k])));
       out.put(_mm256_cvtps_pd(_mm256_extractf128_ps(v[k], 1)));
@@ -118,9 +143,9 @@ template <class T> struct Codec<Int<T>> : Range {
   CAST_INLINE Codec(Int<T>)
       : Range{i32(most<cast::i64>(lowest<T>, -(1 << 30))), u32(least<u64>(highest<T> - lowest<T>, MAGNITUDE))} {}
 
-  CAST_INLINE void read(const char* in, IntBlock& v) {
+  CAST_INLINE void read(Source<sizeof(T)> in, IntBlock& v) {
     EACH(k, 4) {
-      const char* at = in + 8 * k * sizeof(T);
+      const char* at = in.template part<4>(k);
       if constexpr (sizeof(T) == 1)
         v[k] = Ints(SIGNED ? _mm256_cvtepi8_epi32(load8(at)) : _mm256_cvtepu8_epi32(load8(at)));
       if constexpr (sizeof(T) == 2)
@@ -135,7 +160,7 @@ template <class T> struct Codec<Int<T>> : Range {
     }
     if constexpr (sizeof(T) >= 4 && !SIGNED) see(v);
   }
-  CAST_INLINE void write(Sink& out, const IntBlock& v) {
+  template <class Out> CAST_INLINE void write(Out out, const IntBlock& v) {
     see(v);
     if constexpr (sizeof(T) == 1) out.put(in_order(pack8<SIGNED>(v)));
     if constexpr (sizeof(T) == 2)
@@ -152,20 +177,20 @@ template <class T> struct Codec<Int<T>> : Range {
 
 template <> struct Codec<SmallInt> : Range {
   CAST_INLINE Codec(SmallInt type) : Range{-type.sign, type.mask} {}
-  CAST_INLINE void read(const char* in, IntBlock& v) {
-    EACH(k, 4) v[k] = ((Ints(_mm256_cvtepu8_epi32(load8(in + 8 * k))) & i32(span)) ^ -low) + low;
+  CAST_INLINE void read(Source<1> in, IntBlock& v) {
+    EACH(k, 4) v[k] = ((Ints(_mm256_cvtepu8_epi32(load8(in.part<4>(k)))) & i32(span)) ^ -low) + low;
   }
-  CAST_INLINE void write(Sink& out, const IntBlock& v) {
+  template <class Out> CAST_INLINE void write(Out out, const IntBlock& v) {
     see(v), out.put(in_order(pack8<true>(v)) & _mm256_set1_epi8(span));
   }
 };
 
 template <> struct Codec<Bool> : Exact {
   using Exact::Exact;
-  CAST_INLINE void read(const char* in, IntBlock& v) {
-    EACH(k, 4) v[k] = -(Ints(_mm256_cvtepu8_epi32(load8(in + 8 * k))) > 0);
+  CAST_INLINE void read(Source<1> in, IntBlock& v) {
+    EACH(k, 4) v[k] = -(Ints(_mm256_cvtepu8_epi32(load8(in.part<4>(k)))) > 0);
   }
-  template <class V> CAST_INLINE void write(Sink& out, const V (&v)[4]) {
+  template <class Out, class V> CAST_INLINE void write(Out out, const V (&v)[4]) {
     Ints truths[4];
     EACH(k, 4) truths[k] = v[k] != 0;
     out.put(in_order(pack8<true>(truths)) & _mm256_set1_epi8(1));
@@ -182,10 +207,10 @@ struct Peak {
 
 template <> struct Codec<Float16> : Peak {
   CAST_INLINE Codec(Float16 type) : Peak{u16(type.largest())} {}
-  CAST_INLINE void read(const char* in, Block& v) {
-    EACH(k, 4) v[k] = _mm256_cvtph_ps(load16(in + 16 * k));
+  CAST_INLINE void read(Source<2> in, Block& v) {
+    EACH(k, 4) v[k] = _mm256_cvtph_ps(load16(in.part<4>(k)));
   }
-  CAST_INLINE void write(Sink& out, const Block& v) {
+  template <class Out> CAST_INLINE void write(Out out, const Block& v) {
     EACH(k, 2) {
       const Halves codes = Halves(_mm256_set_m128i(_mm256_cvtps_ph(v[2 * k + 1], 0), _mm256_cvtps_ph(v[2 * k], 0)));
       see(codes), out.put(codes);
@@ -195,11 +220,11 @@ template <> struct Codec<Float16> : Peak {
 
 template <> struct Codec<BFloat16> : Peak {
   CAST_INLINE Codec(BFloat16 type) : Peak{u16(type.largest() - 1)} {}  // the last one may round up
-  CAST_INLINE void read(const char* in, Block& v) {
-    EACH(k, 4) v[k] = Floats(Words(_mm256_cvtepu16_epi32(load16(in + 16 * k))) << 16);
+  CAST_INLINE void read(Source<2> in, Block& v) {
+    EACH(k, 4) v[k] = Floats(Words(_mm256_cvtepu16_epi32(load16(in.part<4>(k)))) << 16);
   }
   // The upper and the lower halves of 16 floats are sorted apart, so that rounding works on all at once.
-  CAST_INLINE void write(Sink& out, const Block& v) {
+  template <class Out> CAST_INLINE void write(Out out, const Block& v) {
     const __m256i apart =
         _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     EACH(k, 2) {
@@ -223,18 +248,18 @@ template <> struct Codec<SmallFloat<u8>> {
   }
 
   // As the bits of a float16, a code is its value times a power of two, subnormals included.
-  CAST_INLINE void read(const char* in, Block& v) {
+  CAST_INLINE void read(Source<1> in, Block& v) {
     const float scale = power_of_two(15 - type.bias);
     const u16 step = 1 << (10 - type.mantissa), kept = 0x8000 | 0x7f * step;
     EACH(k, 2) {
-      const Halves halves = (Halves(_mm256_cvtepi8_epi16(load16(in + 16 * k))) * step) & kept;
+      const Halves halves = (Halves(_mm256_cvtepi8_epi16(load16(in.part<2>(k)))) * step) & kept;
       read_codes.see(halves);
       v[2 * k] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves))) * scale;
       v[2 * k + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1)) * scale;
     }
   }
   // Adding a power of two whose last bit is worth one of the result's makes the hardware round.
-  CAST_INLINE void write(Sink& out, const Block& v) {
+  template <class Out> CAST_INLINE void write(Out out, const Block& v) {
     const i32 shift = 23 - type.mantissa, least_normal = (128 - type.bias) << 23;
     Words codes[4];
     EACH(k, 4) {
@@ -247,16 +272,25 @@ template <> struct Codec<SmallFloat<u8>> {
   }
 };
 
+template <class T> struct Codec<AsComplex<T>> : Codec<T> {
+  using Codec<T>::Codec;
+};
+
 template <class T> constexpr bool is_integer = std::is_same_v<T, Bool> || std::is_same_v<T, SmallInt>;
 template <class T> constexpr bool is_integer<Int<T>> = true;
 
 template <class From, class To>
-bool convert(const char* in, char* to, i64 blocks, const Type& from_type, const Type& to_type, bool stream) {
+bool convert(const char* from, char* to, const Moves& moves, const Type& from_type, const Type& to_type, bool stream) {
   constexpr size_t IN = sizeof(typename From::Raw), OUT = sizeof(typename To::Raw);
   Codec<From> reader(make<From>(from_type));
   Codec<To> writer(make<To>(to_type));
   Range exact_as_floats{-(1 << 24), (1 << 25) - 1};
-  for (Sink out{to, stream}; blocks--; in += CAST_BLOCK * IN) {
+  const auto [list, count, later, ahead] = moves;
+  for (const Move* move = list; move < list + count; move += 2) {
+    const Source<IN> in{{from + move[0].from, from + move[1].from}};
+    const Sink<OUT, PARTS<To>> out{{to + move[0].to, to + move[1].to}, stream};
+    for (size_t at = 0; later && at < SEGMENT * IN; at += LINE)
+      EACH(k, 2) prefetch(later, move[ahead + k].from + at);
     Block floats;
     IntBlock ints;
     if constexpr (is_integer<From> || (IN == 8 && is_integer<To>)) {
@@ -285,7 +319,7 @@ bool convert(const char* in, char* to, i64 blocks, const Type& from_type, const 
 template <class From, class To> constexpr bool has_quick_cast() {
   if (std::is_same_v<From, UnsignedFloat8> || std::is_same_v<To, UnsignedFloat8>) return false;
   if (is_integer<From> && is_integer<To>) return false;  // as quick when exact
-  return !std::is_same_v<From, Float64> || !(std::is_same_v<To, Float64> || std::is_same_v<To, Bool>);
+  return !std::is_same_v<From, Float64> || !(std::is_base_of_v<Float64, To> || std::is_same_v<To, Bool>);
 }
 
 template <class F> QuickCast with_type(const Type& type, F f) {
@@ -297,10 +331,11 @@ template <class F> QuickCast with_type(const Type& type, F f) {
 
 QuickCast find_avx2_cast(const Type& from, const Type& to) {
   return with_type(from, [&](auto source) {
-    return with_type(to, [](auto target) -> QuickCast {
+    const auto kernel = [](auto target) -> QuickCast {
       if constexpr (has_quick_cast<TYPE(source), TYPE(target)>()) return convert<TYPE(source), TYPE(target)>;
       else return nullptr;
-    });
+    };
+    return to.kind == Kind::Complex ? with_complex(to, kernel) : with_type(to, kernel);
   });
 }
 

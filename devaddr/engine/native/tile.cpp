@@ -3,208 +3,233 @@
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
-#include <stdexcept>
 
 namespace devaddr {
 namespace {
 
-// All in bytes.
-constexpr i64 SMALL_TILE = 16 << 10;  // stays in the first-level cache
-constexpr i64 LARGE_TILE = 64 << 10;  // is worth the second level, if it takes that to get a GOOD_RUN
-constexpr i64 GOOD_RUN = 1024;
-constexpr i64 LONG_RUN = 2048;  // a run that both sides share needs no tile from here on
-constexpr i64 STRETCH = 64 << 10;
-constexpr i64 STRIP = 4096;
+// A shorter run is not worth a call of its own.
+constexpr i64 SHORT_RUN = 4 * LINE;    // the bytes of one that is dense
+constexpr i64 SHORT_STRIDED_RUN = 64;  // the elements of another
 
-using Extents = std::vector<i64>;
+constexpr i64 LEAD = 6 << 10;  // bytes. From further ahead, runs a power of two apart would evict each other.
 
-i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+Move operator+(Move a, Move b) { return {a.from + b.from, a.to + b.to}; }
+
+std::vector<int> indices(size_t count) {
+  std::vector<int> all(count);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
 
 // Every sum of one multiple of each stride, the first varying fastest.
-template <class T> void spread(std::vector<T>& offsets, i64 count, i64 stride) {
+template <class T, class Stride> void spread(std::vector<T>& offsets, i64 count, Stride stride) {
   const size_t inner = offsets.size();
   offsets.resize(inner * count);
   for (size_t i = inner; i < offsets.size(); i++) offsets[i] = offsets[i - inner] + stride;
 }
 
-class Cutter {
- public:
-  Cutter(const Box& box, const Element& src, const Element& dst, bool casts_first)
-      : dims_(box.dims),
-        pad_(box.pad),
-        src_(src),
-        dst_(dst),
-        casts_first_(casts_first),
-        element_(casts_first ? dst.size() : src.size()),
-        by_dst_(dims_.size()) {
-    std::iota(by_dst_.begin(), by_dst_.end(), 0);
-    by_src_ = by_dst_;
-    const auto distance = [&](int d) { return dims_[d].src ? std::abs(dims_[d].src) : INT64_MAX; };
-    std::stable_sort(by_src_.begin(), by_src_.end(), [&](int a, int b) { return distance(a) < distance(b); });
+// Segments that cover a run. The last one moves back to fit, and does some work twice.
+std::vector<Move> cover(i64 length, i64 segment, Move stride) {
+  std::vector<Move> moves((length + segment - 1) / segment);
+  for (i64 i = 0; i < i64(moves.size()); i++) {
+    const i64 at = std::min(i * segment, length - segment);
+    moves[i] = {at * stride.from, at * stride.to};
   }
+  return moves;
+}
 
-  const std::vector<int>& by_src() const { return by_src_; }
+// The segments that copy a run of elements of `size` bytes.
+Segments copy_run(i64 length, i64 size, Move stride) {
+  if (stride.from != size || stride.to != size) return {cover(length, 1, stride), size};
+  const i64 bytes = length * size, segment = std::min(LINE, i64(1) << (63 - __builtin_clzll(bytes)));
+  return {cover(bytes, segment, {1, 1}), segment};
+}
 
-  // The leading dims that form one run on a side, and how many elements it spans.
-  struct Run {
-    size_t dims;
-    i64 length;
-    bool grows;  // whether a larger tile would make it longer
-  };
+// Whether segments can do the runs of a side, and do them better than `Element` would.
+bool suits_segments(const Element& side, const Runs& runs) {
+  return side.dense(runs.stride) || (side.dense(side.size()) && runs.length < SHORT_STRIDED_RUN);
+}
 
-  Run run(const Extents& extents, bool reading) const {
-    const auto& order = reading ? by_src_ : by_dst_;
-    const auto stride = [&](size_t i) { return reading ? dims_[order[i]].src : dims_[order[i]].dst; };
-    // Reading through a small gap is cheaper than starting a new run, but what lies there must not be cast.
-    const i64 gap = reading && !casts_first_ && stride(0) == src_.size() ? LINE / src_.size() : 0;
-    i64 length = extents[order[0]] + (reading ? 0 : pad_);
-    for (size_t i = 1;; i++) {
-      if (extents[order[i - 1]] < dims_[order[i - 1]].size) return {i, length, true};
-      if (i == order.size() || !stride(0) || stride(i) % stride(0)) return {i, length, false};
-      const i64 pitch = stride(i) / stride(0);
-      if (pitch < length || pitch > length + gap) return {i, length, false};
-      length += (extents[order[i]] - 1) * pitch;
-    }
-  }
-
-  // Doubles the side whose runs are shorter until the tile is full.
-  Extents choose() const {
-    Extents extents(dims_.size(), 1);
-    if (pad_ || by_src_[0] == 0) extents[0] = dims_[0].size;
-    for (;;) {
-      const Run reads = run(extents, true), writes = run(extents, false);
-      const i64 read = reads.grows ? reads.length * src_.size() : INT64_MAX;
-      const i64 written = writes.grows ? writes.length * dst_.size() : INT64_MAX;
-      const auto& order = read < written ? by_src_ : by_dst_;
-      const auto next = std::find_if(order.begin(), order.end(), [&](int d) { return extents[d] < dims_[d].size; });
-      if (next == order.end()) return extents;
-      Extents larger = extents;
-      larger[*next] = dims_[*next].size <= 3 * extents[*next] ? dims_[*next].size : 2 * extents[*next];
-      if (footprint(larger) > (std::min(read, written) < GOOD_RUN ? LARGE_TILE : SMALL_TILE)) return extents;
-      extents = larger;
-    }
-  }
-
-  Tile tile(const Extents& extents) const {
-    if (footprint(extents) > LARGE_TILE) throw std::length_error("a padded run is too long for a tile");
-    Tile tile{};
-    const int inner = by_src_[0];
-    const Run reads = run(extents, true), writes = run(extents, false);
-    tile.reads = {{0}, reads.length, dims_[inner].src};
-    tile.read_pitch = reads.length * element_;
-    if (reads.length >= SHORT_RUN && tile.read_pitch % (4 * LINE) == 0)
-      tile.read_pitch += LINE;  // to spread over the sets
-    Extents buffered(dims_.size());
-    for (size_t i = 0; i < dims_.size(); i++) {
-      const int d = by_src_[i];
-      if (i < reads.dims) buffered[d] = i ? dims_[d].src / dims_[inner].src * element_ : element_;
-      else
-        buffered[d] = tile.read_pitch * tile.reads.offsets.size(), spread(tile.reads.offsets, extents[d], dims_[d].src);
-    }
-    tile.writes = {{0}, writes.length, dims_[0].dst};
-    for (size_t d = writes.dims; d < dims_.size(); d++) spread(tile.writes.offsets, extents[d], dims_[d].dst);
-
-    const i64 height = std::accumulate(extents.begin() + 1, extents.begin() + std::max(inner, 1), extents[0] + pad_,
-                                       std::multiplies<i64>());
-    // A matrix that fills so little of the registers is quicker to move one element at a time.
-    const bool tiny = height * element_ < VECTOR && extents[inner] * std::min(height, VECTOR / 2 / element_) < 24;
-    if (inner != 0 && element_ <= 8 && !tiny) {
-      tile.width = extents[inner], tile.height = height;
-      tile.strip = ceil_div(STRIP, tile.height * VECTOR) * VECTOR / element_;
-    } else {
-      tile.bytes = inner == 0 ? extents[0] * element_ : element_;
-      tile.pad = inner == 0 ? pad_ * element_ : 0;
-      tile.strip = ceil_div(STRIP, tile.bytes + tile.pad);
-    }
-    tile.buffered = rows(tile, extents, buffered);
-    if (permutes_in_place(extents)) {
-      Extents strides;
-      for (const Dim& dim : dims_) strides.push_back(dim.src);
-      tile.in_place = rows(tile, extents, strides);
-      const auto& offsets = tile.in_place.offsets;
-      tile.reach = *std::max_element(offsets.begin(), offsets.end()) + extents[inner] * element_ + VECTOR;
-    }
-    return tile;
-  }
-
- private:
-  // In bytes, of the larger buffer.
-  i64 footprint(const Extents& extents) const {
-    const Run reads = run(extents, true);
-    i64 in = reads.length, out = extents[0] + pad_;
-    for (size_t i = reads.dims; i < dims_.size(); i++) in *= extents[by_src_[i]];
-    for (size_t d = 1; d < dims_.size(); d++) out *= extents[d];
-    return std::max(in, out) * element_;
-  }
-
-  Rows rows(const Tile& tile, const Extents& extents, const Extents& strides) const {
-    const int inner = by_src_[0];
-    const i64 zero_rows = inner == 0 ? 0 : pad_;
-    Rows rows{{0}, 0};
-    auto& offsets = rows.offsets;
-    for (int d = 0; d < int(dims_.size()); d++)
-      if (d != inner || (inner != 0 && !tile.width)) spread(offsets, extents[d] + (d ? 0 : zero_rows), strides[d]);
-    for (size_t i = 0; zero_rows && i < offsets.size(); i += extents[0] + zero_rows)
-      std::fill_n(offsets.begin() + i + extents[0], zero_rows, ZERO_ROW);
-    if (tile.height > 1 && !zero_rows) rows.pitch = offsets[1] - offsets[0];
-    for (i64 r = 2; r < tile.height; r++)
-      if (offsets[r] - offsets[r - 1] != rows.pitch) rows.pitch = 0;
-    return rows;
-  }
-
-  bool permutes_in_place(const Extents& extents) const {
-    if (casts_first_ || (pad_ && by_src_[0] != 0) || !src_.dense(dims_[by_src_[0]].src)) return false;
-    for (size_t d = 0; d < dims_.size(); d++) {
-      const bool too_far = std::abs(dims_[d].src) > (1 << 26) / extents[d];  // for the table of rows
-      const bool share_sets = extents[d] > 8 && dims_[d].src % (16 * LINE) == 0;
-      if (extents[d] > 1 && (too_far || share_sets)) return false;
-    }
-    return true;
-  }
-
-  const std::vector<Dim>& dims_;
-  const i64 pad_;
-  const Element &src_, &dst_;
-  const bool casts_first_;
-  const i64 element_;
-  std::vector<int> by_dst_, by_src_;
-};
+// Takes a line from each of a few runs in turn. A core reads memory half again as fast that way.
+std::vector<Move> in_turn(const std::vector<Move>& moves, i64 runs, i64 per_line) {
+  const i64 each = moves.size() / runs;
+  std::vector<Move> mixed;
+  mixed.reserve(moves.size() + 1);
+  for (i64 first = 0; first < runs; first += STREAMS)
+    for (i64 line = 0; line < each; line += per_line)
+      for (i64 run = first; run < std::min(first + STREAMS, runs); run++)
+        for (i64 i = line; i < std::min(line + per_line, each); i++) mixed.push_back(moves[run * each + i]);
+  return mixed;
+}
 
 }  // namespace
 
-Tiling::Tiling(Box given, const Element& src, const Element& dst, bool casts, bool zeros)
-    : box(std::move(given)), zeros(zeros) {
-  if (box.dims.empty()) box.dims.push_back({1, src.size(), dst.size()});
-  const auto& dims = box.dims;
-  const i64 widest = std::max(src.size(), dst.size());
-  const Cutter early(box, src, dst, true), late(box, src, dst, false);
+std::vector<int> source_order(const Box& box) {
+  const auto distance = [&](int d) { return box.dims[d].src ? std::abs(box.dims[d].src) : INT64_MAX; };
+  std::vector<int> order = indices(box.dims.size());
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return distance(a) < distance(b); });
+  return order;
+}
 
-  if (zeros || dims.size() == 1 || (late.by_src()[0] == 0 && dims[0].size * widest >= LONG_RUN)) {
-    stretch = std::min(dims[0].size, STRETCH / widest);
-    grid.push_back({ceil_div(dims[0].size, stretch), stretch * dims[0].src, stretch * dims[0].dst, 1});
-    for (size_t d = 1; d < dims.size(); d++) grid.push_back({dims[d].size, dims[d].src, dims[d].dst, 0});
-    piece_bytes = stretch * (dst.size() + (zeros ? 0 : src.size())) + box.pad * dst.size();
-  } else {
-    // Permute the narrower type, unless that makes the reads short. Padding must not be cast.
-    casts_first =
-        casts && (box.pad || (dst.size() < src.size() && early.run(early.choose(), true).length >= SHORT_RUN));
-    element = casts_first ? dst.size() : src.size();
-    const Cutter& cutter = casts_first ? early : late;
-    const Extents extents = cutter.choose();
-    std::vector<Extents> kinds{extents};
-    src_end = box.src + src.size();
-    for (int d : cutter.by_src()) {
-      const i64 rest = dims[d].size % extents[d], known = kinds.size();
-      if (extents[d] < dims[d].size)
-        grid.push_back({ceil_div(dims[d].size, extents[d]), extents[d] * dims[d].src, extents[d] * dims[d].dst,
-                        rest ? int(known) : 0});
-      for (i64 i = 0; rest && i < known; i++) kinds.push_back(kinds[i]), kinds.back()[d] = rest;
-      src_end += std::max<i64>((dims[d].size - 1) * dims[d].src, 0);
-    }
-    for (const Extents& kind : kinds) shapes.push_back(cutter.tile(kind));
-    piece_bytes = shapes[0].writes.elements() * dst.size() + shapes[0].reads.elements() * src.size();
+Cutter::Cutter(const Box& box, const Conversion& conversion, bool casts_first)
+    : by_src(source_order(box)),
+      by_dst(indices(box.dims.size())),
+      dims_(box.dims),
+      rank_(dims_.size()),
+      pad_(box.pad),
+      src_(conversion.from),
+      dst_(conversion.to),
+      casts_first_(casts_first),
+      fetch_casts_(casts_first && conversion.cast.is_quick() && src_.dense(dims_[by_src[0]].src)),
+      element_(casts_first ? dst_.size() : src_.size()) {}
+
+Cutter::Run Cutter::reads(const Extents& extents) const {
+  // Reading through a small gap is cheaper than starting a new run, but what lies there must not be cast.
+  const bool bridges = !casts_first_ && dims_[by_src[0]].src == src_.size();
+  return run(extents, by_src, &Dim::src, 0, bridges ? LINE / src_.size() : 0);
+}
+
+Cutter::Run Cutter::writes(const Extents& extents) const { return run(extents, by_dst, &Dim::dst, pad_, 0); }
+
+Cutter::Run Cutter::run(const Extents& extents, const std::vector<int>& order, i64 Dim::* stride, i64 pad,
+                        i64 gap) const {
+  const i64 step = dims_[order[0]].*stride;
+  Run run{1, extents[order[0]] + pad, 1, false};
+  for (;; run.dims++) {
+    run.grows = extents[order[run.dims - 1]] < dims_[order[run.dims - 1]].size;
+    if (run.grows || run.dims == rank_ || !step) break;
+    const int d = order[run.dims];
+    const i64 pitch = dims_[d].*stride / step;
+    if (dims_[d].*stride % step || pitch < run.length || pitch > run.length + gap) break;
+    run.length += (extents[d] - 1) * pitch;
   }
-  for (const Axis& axis : grid) pieces *= axis.count;
+  for (int i = run.dims; i < rank_; i++) run.count *= extents[order[i]];
+  return run;
+}
+
+i64 Cutter::footprint(const Extents& extents) const {
+  const Run reading = reads(extents), writing = writes(extents);
+  const i64 in = reading.length * reading.count, out = writing.length * writing.count;
+  return std::max(std::max(in, out) * element_, std::max(in * src_.size(), out * dst_.size()) * TILE_LIMIT / BUFFER);
+}
+
+Tile Cutter::cut(const Extents& extents) const {
+  const int inner = by_src[0];
+  const Run reading = reads(extents), writing = writes(extents);
+  Tile tile{};
+
+  // The strides of the tile in a buffer: as it is read, and as it is written.
+  Extents read(rank_), written(rank_, element_);
+  tile.reads = {{0}, reading.length, dims_[inner].src};
+  for (int i = 0; i < rank_; i++) {
+    const int d = by_src[i];
+    if (i < reading.dims) read[d] = i ? dims_[d].src / dims_[inner].src * element_ : element_;
+    else read[d] = tile.reads.elements() * element_, spread(tile.reads.offsets, extents[d], dims_[d].src);
+  }
+  tile.writes = {{0}, writing.length, dims_[0].dst};
+  for (int d = 1; d < rank_; d++) written[d] = written[d - 1] * (extents[d - 1] + (d == 1 ? pad_ : 0));
+  for (int d = writing.dims; d < rank_; d++) spread(tile.writes.offsets, extents[d], dims_[d].dst);
+
+  Extents held = read;
+  tile.transposition = transposition(extents, held);
+  if (tile.transposition && (tile.in_place = in_place(extents)).width != tile.transposition.width) tile.in_place = {};
+  if (const Transposition& t = tile.in_place)
+    tile.reach = *std::max_element(t.rows.begin(), t.rows.end()) + t.width * t.element + VECTOR;
+
+  const bool lacks_padding = pad_ && !tile.transposition;
+  int placed = 0;  // the leading dims that lie as they will be written
+  i64 length = 1;
+  while (placed < (lacks_padding ? 1 : rank_) && (held[placed] == written[placed] || extents[placed] == 1))
+    length *= extents[placed] + (placed || lacks_padding ? 0 : pad_), placed++;
+  if (placed < rank_ || lacks_padding) {
+    tile.regroup = copy_run(length, element_, {element_, element_});
+    for (int d = placed; d < rank_; d++) spread(tile.regroup.list, extents[d], Move{held[d], written[d]});
+  }
+
+  if (suits_segments(src_, tile.reads)) {
+    tile.fetch_regroups =
+        tile.regroup && !tile.transposition && (!casts_first_ || (fetch_casts_ && inner == 0 && extents[0] >= SEGMENT));
+    const Run innermost{1, extents[inner], reading.count, false};
+    tile.fetch = tile.fetch_regroups ? fetch(extents, innermost, written[inner], written)
+                                     : fetch(extents, reading, element_, read);
+    const i64 each = tile.fetch.bytes ? tile.fetch.bytes : SEGMENT * src_.size();
+    tile.lead = std::min(LEAD / each, tile.fetch.size()) & -2;
+  }
+  const bool long_runs = dst_.dense(dims_[0].dst) && writing.length * dst_.size() >= SHORT_RUN;
+  if (suits_segments(dst_, tile.writes) && !long_runs) {
+    tile.store = copy_run(writing.length, dst_.size(), {dst_.size(), dims_[0].dst});
+    for (int d = writing.dims; d < rank_; d++)
+      spread(tile.store.list, extents[d], Move{written[d] / element_ * dst_.size(), dims_[d].dst});
+  }
+  return tile;
+}
+
+// In the buffer, the elements of a run lie `stride` apart, and the other dims as `to` says. Both hold
+// once the values are cast, which a fetch may leave for later.
+Segments Cutter::fetch(const Extents& extents, Run run, i64 stride, const Extents& to) const {
+  const bool casts = fetch_casts_ && run.length >= SEGMENT;
+  const auto placed = [&](i64 bytes) { return casts ? bytes : bytes / element_ * src_.size(); };
+  const Move step{dims_[by_src[0]].src, placed(stride)};
+  Segments all = casts ? Segments{cover(run.length, SEGMENT, step)} : copy_run(run.length, src_.size(), step);
+  for (int i = run.dims; i < rank_; i++)
+    spread(all.list, extents[by_src[i]], Move{dims_[by_src[i]].src, placed(to[by_src[i]])});
+  all.list = in_turn(all.list, run.count, std::max<i64>(LINE / (casts ? SEGMENT * src_.size() : all.bytes), 1));
+  if (casts && all.size() % 2) all.list.push_back(all.list.back());
+  return all;
+}
+
+// The columns are the source's innermost dims, and the rows those that come before them in the
+// destination. `strides` change from where the tile lies before to where it lies after.
+Transposition Cutter::transposition(const Extents& extents, Extents& strides) const {
+  // A run of a few bytes that both sides share moves as one element.
+  const int first = by_src[0] == 0;
+  const i64 element = first ? extents[0] * element_ : element_;
+  if (first == rank_ || (first && pad_) || element > 8 || element & (element - 1)) return {};
+  const int inner = by_src[first];
+  if (inner == first || strides[inner] != element) return {};
+
+  std::vector<int> columns{inner};
+  i64 width = extents[inner], height = 1;
+  const bool narrow = width * element < VECTOR / 2;  // then more columns are worth a `regroup` afterwards
+  for (int i = first + 1; i < rank_; i++) {
+    const int d = by_src[i], last = columns.back();
+    if (extents[d] == 1) continue;
+    if (d < inner || strides[d] != width * element) break;
+    const bool follows = d > last && std::all_of(&extents[last + 1], &extents[d], [](i64 n) { return n == 1; });
+    if (!follows && !narrow) break;
+    columns.push_back(d), width *= extents[d];
+  }
+  const auto size = [&](int d) { return extents[d] + (d ? 0 : pad_); };
+  for (int d = first; d < inner; d++) height *= size(d);
+  // A matrix that fills so little of the registers is quicker to move one element at a time.
+  if (height * element < VECTOR && width * std::min(height, VECTOR / 2 / element) < 24) return {};
+
+  Transposition result{{0}, height, width, element, 0};
+  auto& rows = result.rows;
+  i64 next = element;
+  const auto place = [&](int d) { strides[d] = next, next *= size(d); };
+  for (int d = first; d < inner; d++) spread(rows, size(d), strides[d]), place(d);
+  for (int d : columns) place(d);
+  for (int d = inner; d < rank_; d++)
+    if (!std::count(columns.begin(), columns.end(), d)) spread(rows, size(d), strides[d]), place(d);
+
+  for (size_t i = 0; pad_ && i < rows.size(); i += size(0)) std::fill_n(rows.begin() + i + extents[0], pad_, ZERO_ROW);
+  if (height > 1 && !pad_) result.pitch = rows[1] - rows[0];
+  for (i64 r = 2; r < height; r++)
+    if (rows[r] - rows[r - 1] != result.pitch) result.pitch = 0;
+  return result;
+}
+
+Transposition Cutter::in_place(const Extents& extents) const {
+  if (casts_first_ || pad_ || !src_.dense(dims_[by_src[0]].src)) return {};
+  Extents strides;
+  for (int d = 0; d < rank_; d++) {
+    const bool too_far = std::abs(dims_[d].src) > (1 << 26) / extents[d];  // for the table of rows
+    const bool share_sets = extents[d] > 8 && dims_[d].src % (16 * LINE) == 0;
+    if (extents[d] > 1 && (too_far || share_sets)) return {};
+    strides.push_back(dims_[d].src);
+  }
+  return transposition(extents, strides);
 }
 
 }  // namespace devaddr

@@ -1,7 +1,7 @@
-// How a box is cut into tiles that fit the cache, and what to do with each.
+// What to do with one tile: a part of a box that fits the first-level cache.
 //
-// A tile is read as long source runs into one buffer, permuted into a second in destination order,
-// and written from there as long runs. So memory only ever sees whole cache lines, in sequence.
+// It is fetched as runs of the source into a buffer, put in the destination's order there, and written
+// out as runs. So memory only ever sees whole cache lines, in a few sequences.
 #pragma once
 
 #include <vector>
@@ -20,10 +20,21 @@ struct Box {
   i64 pad;
 };
 
-// The most that a tile takes of each buffer. `ZERO_ROW` is where zeros lie, from the first buffer.
-constexpr i64 TILE_LIMIT = 96 << 10, ZERO_ROW = -TILE_LIMIT;
-// In elements. Shorter runs are cast all together, not one by one.
-constexpr i64 SHORT_RUN = 2 * CAST_BLOCK;
+// What all the boxes of a program share.
+struct Conversion {
+  Element from, to;
+  Cast cast;
+  i64 bytes;  // read plus written
+
+  bool prefetches() const { return bytes > 1 << 20; }  // the source is unlikely to be near already
+  bool streams() const { return bytes > 12 << 20; }    // the result would not stay in cache
+  bool uncached() const { return bytes > 24 << 20; }   // the source cannot be there
+};
+
+// In bytes: the most that a tile takes while it is permuted, and while it is cast.
+constexpr i64 TILE_LIMIT = 64 << 10, BUFFER = 4 * TILE_LIMIT;
+constexpr i64 ZERO_ROW = -TILE_LIMIT;  // where zeros lie, from the first buffer
+constexpr i64 STREAMS = 8;             // the runs that a core reads best side by side
 
 // Lines of one length and stride.
 struct Runs {
@@ -33,42 +44,76 @@ struct Runs {
   i64 elements() const { return length * offsets.size(); }
 };
 
-// Where the rows of a permutation start, as in `Matrices`.
-struct Rows {
-  std::vector<std::int32_t> offsets;
-  i64 pitch;
+// As in `Moves`.
+struct Segments {
+  std::vector<Move> list;
+  i64 bytes = 0;  // of each; 0 if each is a `SEGMENT` of values to cast
+
+  explicit operator bool() const { return !list.empty(); }
+  i64 size() const { return list.size(); }
+  Moves moves() const { return {list.data(), size(), nullptr, 0}; }
 };
 
+// As in `Matrices`.
+struct Transposition {
+  std::vector<std::int32_t> rows;
+  i64 height, width, element, pitch;
+
+  explicit operator bool() const { return !rows.empty(); }
+  Matrices matrices() const { return {rows.data(), i64(rows.size()) / height, height, width, element, pitch}; }
+};
+
+// The steps in their order. A tile has only those that it needs.
 struct Tile {
-  Runs reads, writes;
-  i64 read_pitch;  // between runs in the first buffer, in bytes
-  Rows buffered;   // in the first buffer
-  Rows in_place;   // in the source itself, if that can spare the first buffer
-  i64 reach;       // how far into the source that reads; 0 if it cannot
-  // With a width, the rows are transposed. Without, `bytes` of each are collected, and `pad` zeros.
-  i64 height, width, bytes, pad;
-  i64 strip;  // the columns that are transposed, or the rows that are collected, at a time
+  Runs reads;
+  Segments fetch;       // does the `reads` faster
+  bool fetch_regroups;  // and what `regroup` would do as well
+  i64 lead;             // how many segments it prefetches ahead
+  Transposition transposition;
+  Transposition in_place;  // the same from the source itself, which spares the fetch
+  i64 reach;               // how far into the source that reads
+  Segments regroup;        // into the destination's order, around the padding
+  Segments store;          // does the `writes` faster, if they are short
+  Runs writes;
 };
 
-// The box as a grid of pieces. A piece is a tile, or, where runs are long on both sides already and
-// there are no tiles, a stretch of one run.
-struct Tiling {
-  struct Axis {
-    i64 count, src, dst;  // pieces along it, and the step between them
-    int ragged;           // what its last piece adds to the number of the shape
+using Extents = std::vector<i64>;  // a number for each dim of a box
+
+// The dims of a box, from the source's innermost on.
+std::vector<int> source_order(const Box& box);
+
+// Cuts tiles of any extents from one box.
+class Cutter {
+ public:
+  // If it `casts_first`, it does so before the permutation rather than after.
+  Cutter(const Box& box, const Conversion& conversion, bool casts_first);
+
+  // The leading dims that form one run on a side.
+  struct Run {
+    int dims;
+    i64 length;  // the elements that it spans
+    i64 count;   // of such runs in the tile
+    bool grows;  // whether a larger tile would make it longer
   };
+  Run reads(const Extents& extents) const;
+  Run writes(const Extents& extents) const;
+  i64 footprint(const Extents& extents) const;  // to compare with `TILE_LIMIT`
+  Tile cut(const Extents& extents) const;
 
-  Tiling(Box box, const Element& src, const Element& dst, bool casts, bool zeros);
+  const std::vector<int> by_src, by_dst;
 
-  Box box;
-  bool zeros;
-  bool casts_first = false;  // before the permutation, rather than after
-  i64 element = 0;           // the size of what is permuted
-  i64 stretch = 0;           // without tiles: the elements in a piece, all but the last of a run
-  i64 src_end = 0;           // past the last byte that is known to be readable
-  std::vector<Axis> grid;    // the fastest first
-  std::vector<Tile> shapes;
-  i64 pieces = 1, piece_bytes = 0;
+ private:
+  Run run(const Extents& extents, const std::vector<int>& order, i64 Dim::* stride, i64 pad, i64 gap) const;
+  Segments fetch(const Extents& extents, Run run, i64 stride, const Extents& to) const;
+  Transposition transposition(const Extents& extents, Extents& strides) const;
+  Transposition in_place(const Extents& extents) const;
+
+  const std::vector<Dim>& dims_;
+  const int rank_;
+  const i64 pad_;
+  const Element &src_, &dst_;
+  const bool casts_first_, fetch_casts_;
+  const i64 element_;  // the size of what is permuted
 };
 
 }  // namespace devaddr

@@ -12,6 +12,11 @@ namespace {
 using Float8 = cast::SmallFloat<cast::u8>;
 using UnsignedFloat8 = cast::SmallFloat<cast::u8, false>;
 
+// Writes real numbers as complex ones, whose parts are of type `Part`.
+template <class Part> struct AsComplex : Part {};
+template <class T> constexpr int PARTS = 1;
+template <class T> constexpr int PARTS<AsComplex<T>> = 2;
+
 template <class T> CAST_INLINE T make(const Type& type) {
   if constexpr (std::is_same_v<T, cast::SmallInt>) return T(type.bits, type.is_signed);
   else if constexpr (std::is_empty_v<T> || sizeof(typename T::Raw) == 2) return T();
@@ -30,7 +35,13 @@ template <class F> auto with_small_float(const Type& type, F f) {
   return type.is_signed ? f(Tag<Float8>()) : f(Tag<UnsignedFloat8>());
 }
 
-// Any type but a small float.
+template <class F> auto with_complex(const Type& type, F f) {
+  using namespace cast;
+  if (type.bits == 16) return type.bias == 127 ? f(Tag<AsComplex<BFloat16>>()) : f(Tag<AsComplex<Float16>>());
+  return type.bits == 32 ? f(Tag<AsComplex<Float32>>()) : f(Tag<AsComplex<Float64>>());
+}
+
+// Any real type but a small float.
 template <class F> auto with_native(const Type& type, F f) {
   using namespace cast;
   if (type.kind == Kind::Bool) return f(Tag<Bool>());

@@ -1,0 +1,157 @@
+#include "tiling.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace devaddr {
+namespace {
+
+// All in bytes. Small tiles keep reads, arithmetic and writes going on together.
+constexpr i64 MOVED_TILE = 2 << 10, TRANSPOSED_TILE = 8 << 10;
+constexpr i64 LARGE_TILE = 32 << 10;  // if it takes that to get good runs
+constexpr i64 GOOD_READ = 256, GOOD_WRITE = 512;
+constexpr i64 LONG_RUN = 2048;  // a run that both sides share needs no tile from here on
+constexpr i64 STRETCH = 64 << 10;
+
+constexpr i64 PARTS = 4;          // of a box that would be read as one run
+constexpr i64 MOST_MOVES = 2048;  // of a tile: the lists take room in the cache too
+
+i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+Extents sizes(const Box& box) {
+  Extents all;
+  for (const Dim& dim : box.dims) all.push_back(dim.size);
+  return all;
+}
+
+Tiling stretches(const Box& box, const Conversion& conversion) {
+  Tiling tiling;
+  tiling.box = box;
+  if (box.dims.empty()) tiling.box.dims.push_back({1, conversion.from.size(), conversion.to.size()});
+  const auto& dims = tiling.box.dims;
+  const i64 count = std::min(dims[0].size, STRETCH / std::max(conversion.from.size(), conversion.to.size()));
+  tiling.stretch = count;
+  tiling.grid.push_back({ceil_div(dims[0].size, count), count * dims[0].src, count * dims[0].dst, 1});
+  for (size_t d = 1; d < dims.size(); d++) tiling.grid.push_back({dims[d].size, dims[d].src, dims[d].dst, 0});
+  return tiling;
+}
+
+// Doubles `extents`, on the side that needs longer runs the most, until the tile is full.
+Extents grow(Extents extents, const Cutter& cutter, const Box& box, const Conversion& conversion, i64 limit) {
+  const auto& dims = box.dims;
+  const i64 from = conversion.from.size(), to = conversion.to.size();
+  for (;;) {
+    const Cutter::Run reads = cutter.reads(extents), writes = cutter.writes(extents);
+    const i64 read = reads.grows ? reads.length * from : BUFFER, written = writes.grows ? writes.length * to : BUFFER;
+    const bool poor = read < GOOD_READ || written < GOOD_WRITE;
+    const bool lengthens_reads =
+        poor ? read * GOOD_WRITE < written * GOOD_READ : reads.grows && (reads.count >= STREAMS || read < written);
+    const auto& order = lengthens_reads ? cutter.by_src : cutter.by_dst;
+    const auto next = std::find_if(order.begin(), order.end(), [&](int d) { return extents[d] < dims[d].size; });
+    if (next == order.end()) return extents;
+    Extents larger = extents;
+    larger[*next] = dims[*next].size <= 3 * extents[*next] ? dims[*next].size : 2 * extents[*next];
+    const i64 room = poor ? LARGE_TILE : cutter.by_src[0] == 0 ? MOVED_TILE : TRANSPOSED_TILE;
+    if (cutter.footprint(larger) > std::min(room, limit)) return extents;
+    extents = larger;
+  }
+}
+
+// Each tile spans at least `least`.
+Tiling tiles(const Box& box, const Conversion& conversion, Extents least) {
+  const auto& dims = box.dims;
+  Tiling tiling;
+  tiling.box = box;
+  tiling.src_end = box.src + conversion.from.size();
+  for (const Dim& dim : dims) tiling.src_end += std::max<i64>((dim.size - 1) * dim.src, 0);
+
+  // The narrower type is transposed, unless that makes the reads short. Padding must not be cast.
+  const Cutter early(box, conversion, true), late(box, conversion, false);
+  const bool gains = conversion.to.size() <= conversion.from.size() || early.by_src[0] == 0;
+  tiling.casts_first = conversion.cast && (box.pad || (gains && early.reads(sizes(box)).length >= SEGMENT));
+  const Cutter& cutter = tiling.casts_first ? early : late;
+
+  if (box.pad) least[0] = dims[0].size;
+  if (cutter.footprint(least) > TILE_LIMIT) throw std::length_error("a padded run is too long for a tile");
+  Extents extents = grow(least, cutter, box, conversion, TILE_LIMIT);
+  Tile whole = cutter.cut(extents);
+  if (const i64 moves = std::max({whole.fetch.size(), whole.regroup.size(), whole.store.size()}); moves > MOST_MOVES) {
+    extents = grow(least, cutter, box, conversion, cutter.footprint(extents) * MOST_MOVES / moves);
+    whole = cutter.cut(extents);
+  }
+  tiling.shapes.push_back(std::move(whole));
+
+  // Tiles follow the source, unless too many written runs would be waiting for their next part.
+  std::vector<int> order = cutter.by_src;
+  if (const Cutter::Run writes = cutter.writes(extents); writes.grows) {
+    const auto onward = std::find(order.begin(), order.end(), writes.dims - 1);
+    for (auto d = order.begin(); d != onward; d++) tiling.period *= ceil_div(dims[*d].size, extents[*d]);
+    if (tiling.period * writes.count > MOST_CARRIES) tiling.period = 1, std::rotate(order.begin(), onward, onward + 1);
+  }
+  std::vector<Extents> kinds{extents};
+  for (int d : order) {
+    if (extents[d] == dims[d].size) continue;
+    const i64 rest = dims[d].size % extents[d];
+    const int ragged = rest ? kinds.size() : 0;
+    tiling.grid.push_back(
+        {ceil_div(dims[d].size, extents[d]), extents[d] * dims[d].src, extents[d] * dims[d].dst, ragged});
+    for (int i = 0; i < ragged; i++) {
+      kinds.push_back(kinds[i]), kinds.back()[d] = rest;
+      tiling.shapes.push_back(cutter.cut(kinds.back()));
+    }
+  }
+  return tiling;
+}
+
+Tiling cut(const Box& box, const Conversion& conversion) {
+  const i64 widest = std::max(conversion.from.size(), conversion.to.size());
+  if (box.dims.size() <= 1) return stretches(box, conversion);
+  Extents least(box.dims.size(), 1);
+  if (source_order(box)[0] == 0) least[0] = box.dims[0].size;
+  return least[0] * widest >= LONG_RUN ? stretches(box, conversion) : tiles(box, conversion, least);
+}
+
+// Whether the time would go into reading one sequence of lines from memory.
+bool starves(const Tiling& tiling, const Conversion& conversion) {
+  const i64 from = conversion.from.size(), to = conversion.to.size();
+  if (tiling.shapes.empty()) return from >= to && conversion.from.dense(tiling.box.dims[0].src) && !tiling.box.pad;
+  const Tile& tile = tiling.shapes[0];
+  return tile.reads.offsets.size() == 1 && tile.reads.elements() * from >= 2 * tile.writes.elements() * to;
+}
+
+}  // namespace
+
+i64 Tiling::pieces() const {
+  i64 count = 1;
+  for (const Axis& axis : grid) count *= axis.count;
+  return count;
+}
+
+Tiling tile_zeros(const Box& box, const Conversion& conversion) {
+  Tiling tiling = stretches(box, conversion);
+  tiling.zeros = true;
+  return tiling;
+}
+
+std::vector<Tiling> tile_copy(const Box& box, const Conversion& conversion) {
+  Tiling plain = cut(box, conversion);
+  if (!conversion.uncached() || box.dims.empty() || !starves(plain, conversion)) return {std::move(plain)};
+
+  // The source's outermost dim is split, and each tile takes from all the parts.
+  const int outer = source_order(box).back();
+  const Dim dim = box.dims[outer];
+  i64 part = dim.size / PARTS;
+  if (part > 4096) part = (part / 1024 - 1) * 1024 + 64 * 5;  // whole lines, and no large power of two
+  if (!part || (outer == 0 && box.pad)) return {std::move(plain)};
+  Box most = box, rest = box;
+  most.dims[outer].size = part;
+  most.dims.insert(most.dims.begin() + outer + 1, {PARTS, part * dim.src, part * dim.dst});
+  rest.dims[outer].size -= PARTS * part, rest.src += PARTS * part * dim.src, rest.dst += PARTS * part * dim.dst;
+  Extents least(most.dims.size(), 1);
+  least[outer + 1] = PARTS;
+  std::vector<Tiling> all{tiles(most, conversion, least)};
+  if (rest.dims[outer].size) all.push_back(cut(rest, conversion));
+  return all;
+}
+
+}  // namespace devaddr
