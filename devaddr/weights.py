@@ -11,7 +11,6 @@ import numpy as np
 from devaddr import dtypes, engine
 from devaddr.address import DeviceAddress
 from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
-from devaddr.engine.memory import map_pages
 from devaddr.errors import ArgumentError, CastOverflowWarning, naming, warn
 from devaddr.files import safetensors, shards
 from devaddr.files.atomic import PathLike, replacing
@@ -28,14 +27,13 @@ from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.storage import Region, storages
 from devaddr.transfer.contents import contents_for
 from devaddr.transfer.jobs import Transfer, transfer_silently
-from devaddr.transfer.route import WINDOW
 from devaddr.transfer.shortcut import first_write
 
 T = TypeVar("T")
 _Stored: TypeAlias = dict[str, tuple[Checkpoint, Entry]]
 Choice: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
 
-_SMALL = 64 << 10  # bytes: up to here, a second copy costs less than an operation does
+_SMALL = 256 << 10  # bytes: up to here, a second copy costs less than a mapping does
 
 
 @guarded
@@ -107,16 +105,15 @@ def _load_all(
 ) -> tuple[dict[str, DeviceAddress], list[str]]:
     """The addresses, and the names of those whose cast overflowed."""
     sizes = {name: stored_size(entry, layouts[name]) for name, (_, entry) in stored.items()}
-    spare = map_pages(WINDOW) if device == "cpu" else np.empty(_SMALL, np.uint8)
+    spare = np.empty(_SMALL, np.uint8)
     addresses, overflowed = {}, []
     for (name, (file, entry)), storage in zip(stored.items(), storages(device, sizes)):
-        allow_interrupt()
         allow_interrupt()
         contents = contents_for(storage, 0, layouts[name])
         with naming("tensor", name):
             if entry.nbytes and entry.layout.same(contents.layout) and file.may_stay_open:
                 extent = Extent.within(file, entry.offset, entry.nbytes, device._residency.disk)
-                _load(contents.live(), extent, entry._replace(offset=0), spare[:_SMALL])
+                _load(contents.live(), extent, entry._replace(offset=0), spare)  # which takes its checksums
                 storage.fall_back_on(extent)
             elif _load(contents.live(), file, entry, spare):
                 overflowed.append(name)
@@ -125,14 +122,14 @@ def _load_all(
 
 
 def _load(dst: Region, file: File, entry: Entry, spare: Array) -> bool:
-    """`copy_entry` into a new storage. What fits in `spare` is read sooner than a stream of it is set up.
-
-    The file is read, not mapped: mapping its pages costs about as much, and a file that shrank would be fatal.
-    """
-    if not 0 < entry.nbytes <= spare.size:
+    """`copy_entry` into a new storage, with no stream of windows if the bytes can be had at once."""
+    if 0 < entry.nbytes <= spare.size:
+        file.read(entry.offset, data := spare[: entry.nbytes])
+    elif entry.nbytes and isinstance(file, Checkpoint) and (pages := file.mapped(entry.offset, entry.nbytes)) is not None:
+        data = pages
+    else:
         return copy_entry(dst, file, entry)
-    file.read(entry.offset, spare[: entry.nbytes])
-    source = _tensor(HostMemory(engine.pointer(spare), spare), entry)
+    source = _tensor(HostMemory(engine.pointer(data), data), entry)
     overflowed = first_write(dst, source)
     return transfer_silently(dst, source, "warn") is not None if overflowed is None else overflowed
 

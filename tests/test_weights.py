@@ -106,6 +106,24 @@ def test_tensors_of_every_size_are_converted_into_used_memory(device, path):
             address.write_bytes(b"\xff" * address.nbytes)
 
 
+def test_a_file_that_is_not_in_the_page_cache_loads_the_same(device, path):
+    array = oracle.noise((700, 300), "float32")
+    safetensors.numpy.save_file({"w": array}, path)
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    address = load_weights(path, device=device, format="FRACTAL_NZ")["w"]
+    assert_same(address.read_bytes(), oracle.image(array, "FRACTAL_NZ"))
+
+
+@pytest.mark.parametrize("count", [10, 1 << 20])
+def test_a_file_that_shrinks_after_its_header_was_read_is_an_error(device, path, count):
+    safetensors.numpy.save_file({"w": np.ones(count, "float32")}, path)
+    with pytest.raises(FileFormatError, match="truncated"):
+        load_weights(path, device=device, dtype=lambda *_: os.truncate(path, path.stat().st_size - 8) or "float16")
+
+
 def test_loaded_tensors_are_independent(device, path):
     safetensors.numpy.save_file({name: np.full(3, 1, "int8") for name in "abc"}, path)
     loaded = load_weights(path, device=device)

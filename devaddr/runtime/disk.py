@@ -75,6 +75,18 @@ class Checkpoint(OwnedFile):
     def unchanged(self) -> bool:
         return self._current_stamp() == self._stamp
 
+    def mapped(self, offset: int, nbytes: int) -> Array | None:
+        """The bytes themselves, if their end is in the page cache.
+
+        A mapping has no way to report an error, so what may have to come from the disk is better read.
+        """
+        start = offset - offset % mmap.ALLOCATIONGRANULARITY
+        with contextlib.suppress(AttributeError, OSError, NotImplementedError, ValueError):
+            if os.preadv(self.descriptor, [bytearray(1)], offset + nbytes - 1, os.RWF_NOWAIT):
+                pages = mmap.mmap(self.descriptor, offset + nbytes - start, access=mmap.ACCESS_READ, offset=start)
+                return np.frombuffer(pages, np.uint8, nbytes, offset - start)
+        return None
+
 
 class SpillFile(OwnedFile):
     """One nameless file for any number of tensors, so that nothing outlives the process."""

@@ -18,7 +18,7 @@ from devaddr.runtime.threads import LOCK
 # The program; the distances from source to destination between which the two may overlap; and the cast.
 Conversion: TypeAlias = tuple[_core.Program, int, int, tuple[DType, DType]]
 
-_QUICK = 128 << 10  # bytes that are converted sooner than an operation is entered
+_QUICK = 512 << 10  # bytes that are converted sooner than an operation is entered
 
 
 def at_once(dst: Region | Tensor, src: Region | Tensor, overflow: Overflow) -> bool | None:

@@ -19,7 +19,6 @@ from devaddr.cli.bench.peers import BLOCK, Blocking
 from devaddr.dtypes import Array
 from devaddr.engine.memory import map_pages
 from devaddr.errors import ArgumentError, Error
-from devaddr.transfer.route import WINDOW
 
 _BY_RANK = {4: CONVERSIONS["conv_fz_f16"], 2: CONVERSIONS["mat_nz_f16"]}
 
@@ -102,11 +101,8 @@ def race(path: str, options: Options) -> Result:
 
 
 def _read_and_touch(path: str, nbytes: int) -> None:
-    """The system's share of a load: the file's bytes out of the page cache, and new pages for the result."""
-    window = map_pages(WINDOW)
-    with open(path, "rb", buffering=0) as file:
-        while file.readinto(window.data):
-            pass
+    """The memory's share of a load: one look at each byte of the file, and new pages for the result."""
+    np.memmap(path, np.uint8, "r").max()
     map_pages(nbytes or 1)[:: mmap.PAGESIZE] = 1
 
 
