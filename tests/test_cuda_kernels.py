@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import locale
 
 import numpy as np
 import oracle
@@ -47,6 +48,17 @@ def variant(src: str, dst: str) -> Variant:
 @pytest.mark.parametrize(("src", "dst"), CASTS)
 def test_a_known_gpu_gets_a_cubin(src: str, dst: str, capability: int) -> None:
     assert build(variant(src, dst), capability).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+def test_compiling_leaves_the_locale_alone() -> None:
+    usual = locale.setlocale(locale.LC_CTYPE)
+    try:
+        locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+        nvrtc.compile("__global__ void nothing() {}", {}, {}, 90)
+        assert locale.getencoding() == "UTF-8"
+    finally:
+        locale.setlocale(locale.LC_CTYPE, usual)
 
 
 @needs_nvrtc

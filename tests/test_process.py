@@ -165,7 +165,7 @@ def test_many_checkpoints_do_not_use_up_the_descriptors(tmp_path):
 
 def test_a_first_transfer_imports_nothing_for_files_or_batches():
     code = """
-        import sys, numpy
+        import sys, numpy, traceback  # the last imports pathlib, from Python 3.15 on
         before = set(sys.modules)
         import devaddr
         devaddr.DeviceAddress.from_host([1.0], "float16", "NC1HWC0", device="cpu").sync_device_to_host()

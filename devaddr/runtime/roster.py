@@ -29,7 +29,11 @@ class Rosters:
         """Put `storage` in these and no others. Where it is already, it keeps its place."""
         self._sweep()
         if storage.key is None or storage.key() is None:  # the collector clears it even if a finalizer revives it
+            revived = storage.key is not None
             storage.key, storage.rosters = weakref.ref(storage, self._gone.append), ()
+            if revived:  # Python 3.15 clears this one without calling back, but not one to an object that is new
+                storage.witness = set()
+                weakref.finalize(storage.witness, self._gone.append, storage.key)
             hash(storage.key)  # which it keeps, but can work out only while the storage lives
         for name in storage.rosters:
             if name not in names:

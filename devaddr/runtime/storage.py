@@ -56,6 +56,7 @@ class Storage:
     exports = 0
     faults: tuple[Fault, ...] = ()
     key: Key | None = None  # in the device's rosters
+    witness: set[None] | None = None  # dies with it, if a finalizer revived it
     rosters: Sequence[str] = ()  # that it is in
 
     def __init__(self, device: Device, nbytes: int, name: str | None, block: Block | Foreign | None = None) -> None:

@@ -84,8 +84,8 @@ def _attempt(promise: Promise, rig: Rig, timeout: float | None) -> Result | None
         except Broken as reason:
             outcome.append(_result(promise, "broken", str(reason)))
         except BaseException as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"{frame.name}, {Path(frame.filename).name}:{frame.lineno}"
+            *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+            where = f"{frame.f_code.co_name}, {Path(frame.f_code.co_filename).name}:{line}"
             outcome.append(_result(promise, "broken", f"{type(error).__name__}: {error} (in {where})"))
 
     thread = threading.Thread(target=run, name=f"devaddr conformance {promise.__name__}", daemon=True)

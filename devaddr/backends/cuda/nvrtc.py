@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import locale
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -50,6 +51,7 @@ def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object
         options.append("-minimal")  # skips declarations that the kernels do not use
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"devaddr.cu", len(headers), texts, names)
+    users_locale = locale.setlocale(locale.LC_ALL)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
@@ -58,6 +60,9 @@ def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object
         return _fetch(get_size, get, program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+        # NVRTC 12 leaves the whole process in the C locale, where Python opens text files as ASCII.
+        if users_locale != "C" and locale.setlocale(locale.LC_ALL) == "C":
+            locale.setlocale(locale.LC_ALL, users_locale)
 
 
 def _call(function: Callable[..., Any], *args: object) -> Any:
