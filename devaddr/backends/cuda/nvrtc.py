@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import locale
+import ctypes
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +10,8 @@ from cuda.bindings import nvrtc
 
 from devaddr.backends.cuda.driver import call, cu
 from devaddr.errors import DeviceError
+
+_uselocale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
 
 
 def version() -> tuple[int, int] | None:
@@ -51,7 +53,7 @@ def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object
         options.append("-minimal")  # skips declarations that the kernels do not use
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"devaddr.cu", len(headers), texts, names)
-    users_locale = locale.setlocale(locale.LC_ALL)
+    locale = _uselocale(None)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
@@ -60,9 +62,7 @@ def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object
         return _fetch(get_size, get, program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-        # NVRTC 12 leaves the whole process in the C locale, where Python opens text files as ASCII.
-        if users_locale != "C" and locale.setlocale(locale.LC_ALL) == "C":
-            locale.setlocale(locale.LC_ALL, users_locale)
+        _uselocale(locale)  # NVRTC 12 leaves the thread in the C locale, where Python opens text files as ASCII
 
 
 def _call(function: Callable[..., Any], *args: object) -> Any:
