@@ -329,7 +329,7 @@ def test_the_overhead_suite_shows_the_difference_at_start(run):
     cases = run("bench overhead --quick --case elements --case cpu --json")["suites"]["overhead"]["cases"]
     seconds, more = cases["start on cpu"]["seconds"], cases["start on cpu"]["figures"]["ms more"]
     assert more == pytest.approx(1e3 * (seconds["devaddr"] - seconds["import numpy"]))
-    assert f"ms more: {more:.1f}" in run.stderr
+    assert f"ms more: {round(more, 1):g}" in run.stderr
     assert ("torch" in cases["64 elements"]["ratios"]) == bool(importlib.util.find_spec("torch"))
 
 
