@@ -16,7 +16,7 @@ from support import PATIENCE, assert_holds, background, ramp, settled, used_else
 import devaddr
 from devaddr import DeviceAddress, StateError
 
-OLD, NEW = ramp(20_000), -ramp(20_000)  # too large for the path that enters no operation
+OLD, NEW = ramp(20_000), -ramp(20_000)
 PACKAGE = devaddr.__file__.removesuffix("__init__.py")
 STRIDE = 7  # one point in so many is tried; the soak tries the others
 
@@ -27,6 +27,11 @@ def quick_collections():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def too_large_for_the_path_that_enters_no_operation(monkeypatch):
+    monkeypatch.setattr("devaddr.transfer.shortcut._QUICK", OLD.nbytes)
 
 
 @pytest.fixture(autouse=True)
