@@ -34,7 +34,7 @@ import devaddr
 
 THREADS, TENSORS, STREAMS = 8, 32, 4
 FAULT_RATES = (0.003, 0.02, 0)  # of each round in turn
-ROUND = 20  # seconds, at most
+ROUND = 60  # seconds, roughly
 GROWTH = 32 << 20  # of resident memory after the first third of the run: the C heap's holes, and late kernels
 
 
