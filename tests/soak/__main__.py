@@ -31,6 +31,7 @@ from hazards import BUGS, CtrlC, Faults
 from model import Wrong, pattern
 
 import devaddr
+from devaddr.transfer import shortcut
 
 THREADS, TENSORS, STREAMS = 8, 32, 4
 FAULT_RATES = (0.003, 0.02, 0)  # of each round in turn
@@ -198,6 +199,7 @@ def main():
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(-8, 1)  # one arena: glibc trims no other, and each would keep some megabytes
     sys.setswitchinterval(2e-4)
+    shortcut._QUICK = 128 << 10  # so that tensors on both sides of it are cheap to check
     with tempfile.TemporaryDirectory(prefix="devaddr-soak-") as directory:
         world = World(devaddr.device(options.device), options.seed, directory)
         listen(world)

@@ -73,8 +73,8 @@ class Faults:
         return failing
 
     def _reading(self, preadv):
-        def failing(descriptor, buffers, offset):
-            count = preadv(descriptor, buffers, offset)
+        def failing(descriptor, buffers, offset, *flags):
+            count = preadv(descriptor, buffers, offset, *flags)
             if self._strikes("disk", 3):
                 is_spill = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT  # only it has checksums
                 if not is_spill or self._random.random() < 0.5:
