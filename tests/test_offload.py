@@ -20,6 +20,7 @@ from support import (
     driver_calls,
     fill_kernel,
     held_stream,
+    is_opencl,
     libcuda,
     need_cuda,
     need_pointers,
@@ -522,6 +523,8 @@ def test_a_failed_write_changes_nothing(device, spill, monkeypatch, pwrite, caus
 
 
 def test_memory_that_direct_io_cannot_reach_is_copied_first(device, spill, monkeypatch):
+    if is_opencl(device):
+        pytest.skip("its pinned memory need not start on a page, and is then copied anyway")
     refusals, pwrite = [failing(errno.EFAULT)], os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda *args: (refusals.pop() if refusals else pwrite)(*args))
     settled(device)  # so that the block starts on a page
