@@ -48,10 +48,10 @@ i64 elements(const std::vector<Box>& boxes) {
 }  // namespace
 
 Program::Program(const Kernels& kernels, Element src, Element dst, const std::vector<Box>& copies,
-                 const std::vector<Box>& zeros, bool layered)
+                 const std::vector<Box>& zeros, bool layered, i64 cache)
     : kernels_(kernels),
       conversion_{src, dst, Cast(kernels, src, dst),
-                  elements(copies) * (src.size() + dst.size()) + elements(zeros) * dst.size()},
+                  elements(copies) * (src.size() + dst.size()) + elements(zeros) * dst.size(), cache},
       zeros_(zeros.size()),
       layered_(layered) {
   for (const Box& box : zeros) boxes_.push_back(tile_zeros(box, conversion_));

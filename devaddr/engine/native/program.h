@@ -9,7 +9,7 @@ class Program {
  public:
   // If `layered`, the zeros lie under the copies too, and are written before them.
   Program(const Kernels& kernels, Element src, Element dst, const std::vector<Box>& copies,
-          const std::vector<Box>& zeros, bool layered);
+          const std::vector<Box>& zeros, bool layered, i64 cache = 12 << 20);
 
   // Returns whether a value overflowed. With a null `dst` it only finds that out. Thread-safe.
   bool run(const char* src, char* dst, bool saturate) const;

@@ -24,11 +24,11 @@ struct Box {
 struct Conversion {
   Element from, to;
   Cast cast;
-  i64 bytes;  // read plus written
+  i64 bytes, cache;  // read plus written; and how many of those the caches can be counted on to hold
 
-  bool prefetches() const { return bytes > 1 << 20; }  // the source is unlikely to be near already
-  bool streams() const { return bytes > 12 << 20; }    // the result would not stay in cache
-  bool uncached() const { return bytes > 24 << 20; }   // the source cannot be there
+  bool prefetches() const { return bytes > cache / 12; }  // the source is unlikely to be near already
+  bool streams() const { return bytes > cache; }          // the result would not stay in cache
+  bool uncached() const { return bytes > 2 * cache; }     // the source cannot be there
 };
 
 // In bytes: the most that a tile takes while it is permuted, and while it is cast.
