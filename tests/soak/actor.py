@@ -314,7 +314,13 @@ class Actor:
 
             src.model = Model([*src.model, (None, ())]) if self.world.faults.rate else src.model  # its event can fail
             self.need(launch)
+            self._skip_if_a_write_failed(src)
             self.check(Model([*src.model, (None, ())]), self.attempt(twin.sync_device_to_host), "a kernel's copy")
+
+    def _skip_if_a_write_failed(self, tensor):
+        """The caller's kernels are queued behind a write before anyone can know that it will fail."""
+        if not all(succeeded(task, wait=True) for _, conditions in tensor.model for task, _ in conditions):
+            raise _Skip
 
     @contextlib.contextmanager
     def _undisturbed(self):
@@ -334,6 +340,7 @@ class Actor:
                 self.insist(address.offload, also="exported")  # which lets it move again
             elif address.format == "NCHW":
                 shared = self.need(lambda: DeviceAddress.from_dlpack(_Producer(address)))
+                self._skip_if_a_write_failed(tensor)
                 self.verify_copy(tensor, shared)
                 self.attempt(shared.free)
 
