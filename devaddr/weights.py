@@ -125,7 +125,9 @@ def _load(dst: Region, file: File, entry: Entry, spare: Array) -> bool:
     """`copy_entry` into a new storage, with no stream of windows if the bytes can be had at once."""
     if 0 < entry.nbytes <= spare.size:
         file.read(entry.offset, data := spare[: entry.nbytes])
-    elif entry.nbytes and isinstance(file, Checkpoint) and (pages := file.mapped(entry.offset, entry.nbytes)) is not None:
+    elif (
+        entry.nbytes and isinstance(file, Checkpoint) and (pages := file.mapped(entry.offset, entry.nbytes)) is not None
+    ):
         data = pages
     else:
         return copy_entry(dst, file, entry)

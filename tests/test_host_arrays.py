@@ -18,6 +18,7 @@ SOURCES = {
     "flipped": np.flip([1, 34]),
     "big-endian": np.array([1.0, 1.5], ">f8"),
     "overlapping": np.lib.stride_tricks.sliding_window_view(np.arange(99, dtype="uint8"), 40),
+    "overlapping, transposed": np.lib.stride_tricks.sliding_window_view(np.arange(250, dtype="uint8"), 40)[::5].T,
     "field": np.array([(i, i / 2) for i in range(50)], [("a", "u1"), ("b", "<f8")])["b"],
     "read-only and unaligned": np.frombuffer(b"\0" + np.arange(99, dtype="float32").tobytes(), "float32", offset=1),
     "list": [[1, 2], [3, 4]],
@@ -69,6 +70,17 @@ def test_pack_and_unpack_take_and_fill_any_strides(seed):
     back, memory = oracle.scattered(oracle.noise(after.shape, dst), seed + 40)
     assert devaddr.unpack(out, "FRACTAL_Z", after.shape, out=back) is back
     assert_same(memory, oracle.scattered(after, seed + 40)[1])
+
+
+@pytest.mark.parametrize(("format", "step"), [("ND", 1), ("ND", -2), ("NHWC", 1), ("FRACTAL_NZ", 1)])
+def test_a_tensor_that_no_cache_holds_goes_there_and_back_at_an_odd_address(format, step):
+    values = np.random.default_rng(0).integers(2048, size=(5, 33, 161, 197 * abs(step)), dtype="int16")
+    source = values.astype("float32")[..., ::step]
+    packed = devaddr.pack(source, format, dtype="float16")
+    assert_same(packed, oracle.pack(source.astype("float16"), format))
+    room = np.full(source.size + 8, -1, "float32")
+    devaddr.unpack(packed, format, source.shape, out=room[3:-5].reshape(source.shape))
+    assert_same(room, np.pad(source.reshape(-1), (3, 5), constant_values=-1))
 
 
 def test_out_may_overlap_the_source():

@@ -12,7 +12,7 @@ template <int BYTES = 1> void rearrange(const char* in, char* out, const Moves& 
   const auto [list, count, later, ahead] = moves;
   _Pragma("GCC unroll 4") for (const Move* move = list; move < list + count; move++) {
     const auto [from, to] = *move;
-    if (later) prefetch(later, move[ahead].from);
+    for (int at = 0; later && at <= BYTES; at += LINE) prefetch(later, move[ahead].from + at);
     if (BYTES < WIDTH) __builtin_memcpy(out + to, in + from, BYTES);
     for (int at = 0; at + WIDTH <= BYTES; at += WIDTH) store(out + to + at, load(in + from + at));
   }

@@ -34,6 +34,7 @@ struct Wanted {
 };
 
 // Segments of one size. With each, the one `ahead` moves on is prefetched from `later`, if that is not null.
+// A segment of a line or more is taken to straddle one more.
 struct Moves {
   const Move* list;
   i64 count;

@@ -1,6 +1,7 @@
 #include "pass.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 
@@ -120,12 +121,22 @@ class Pass : Transfer {
       for (const Moves& part : parts)
         if (part.count) kernels.rearrange(src + source, raw, part, all.bytes);
     } else {
-      for (size_t run = 0; run < reads.offsets.size(); run++)
-        from_.read(kernels, src, source + reads.offsets[run], reads.stride, reads.length,
-                   raw + run * reads.length * in_size_);
+      gather(reads, source, next, raw);
     }
     if (tiling_.casts_first) overflowed_ |= cast_(raw, space_.first, reads.elements(), saturate);
     return tile.fetch_regroups && all.bytes;
+  }
+
+  // Reads runs of any kind. Between them it prefetches those of the next tile, a line of each in turn.
+  void gather(const Runs& reads, i64 source, i64 next, char* out) {
+    const bool close = conversion.prefetches() && !from_.packed && std::abs(reads.stride) <= LINE;
+    const i64 span = close ? reads.length * std::abs(reads.stride) + LINE : 0, sign = reads.stride < 0 ? -1 : 1;
+    const i64 runs = reads.offsets.size();
+    for (i64 run = 0, at = 0; run < runs; run++, out += reads.length * in_size_) {
+      for (; at * runs < span * (run + 1); at += LINE)
+        for (i64 offset : reads.offsets) prefetch(src, next + offset + sign * at);
+      from_.read(kernels, src, source + reads.offsets[run], reads.stride, reads.length, out);
+    }
   }
 
   // Writes dense values to one run of the destination.

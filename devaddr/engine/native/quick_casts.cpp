@@ -289,7 +289,7 @@ bool convert(const char* from, char* to, const Moves& moves, const Type& from_ty
   for (const Move* move = list; move < list + count; move += 2) {
     const Source<IN> in{{from + move[0].from, from + move[1].from}};
     const Sink<OUT, PARTS<To>> out{{to + move[0].to, to + move[1].to}, stream};
-    for (size_t at = 0; later && at < SEGMENT * IN; at += LINE)
+    for (size_t at = 0; later && at <= SEGMENT * IN; at += LINE)
       EACH(k, 2) prefetch(later, move[ahead + k].from + at);
     Block floats;
     IntBlock ints;

@@ -1,6 +1,7 @@
 #include "tiling.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
 
 namespace devaddr {
@@ -111,12 +112,15 @@ Tiling cut(const Box& box, const Conversion& conversion) {
   return least[0] * widest >= LONG_RUN ? stretches(box, conversion) : tiles(box, conversion, least);
 }
 
-// Whether the time would go into reading one sequence of lines from memory.
+// Whether the time would go into reading one sequence of lines from memory. Only tiles prefetch a source
+// that is not dense.
 bool starves(const Tiling& tiling, const Conversion& conversion) {
   const i64 from = conversion.from.size(), to = conversion.to.size();
-  if (tiling.shapes.empty()) return from >= to && conversion.from.dense(tiling.box.dims[0].src) && !tiling.box.pad;
-  const Tile& tile = tiling.shapes[0];
-  return tile.reads.offsets.size() == 1 && tile.reads.elements() * from >= 2 * tile.writes.elements() * to;
+  if (tiling.shapes.empty())
+    return conversion.from.dense(tiling.box.dims[0].src) ? conversion.uncached() && from >= to : conversion.streams();
+  const Runs &reads = tiling.shapes[0].reads, &writes = tiling.shapes[0].writes;
+  return conversion.uncached() && reads.offsets.size() == 1 &&
+         reads.length * std::abs(reads.stride) >= 2 * writes.elements() * to;
 }
 
 }  // namespace
@@ -135,7 +139,7 @@ Tiling tile_zeros(const Box& box, const Conversion& conversion) {
 
 std::vector<Tiling> tile_copy(const Box& box, const Conversion& conversion) {
   Tiling plain = cut(box, conversion);
-  if (!conversion.uncached() || box.dims.empty() || !starves(plain, conversion)) return {std::move(plain)};
+  if (box.dims.empty() || !starves(plain, conversion)) return {std::move(plain)};
 
   // The source's outermost dim is split, and each tile takes from all the parts.
   const int outer = source_order(box).back();
