@@ -231,6 +231,11 @@ def settled(device):
     return device.memory_stats()
 
 
+def held(stats):
+    """Every figure of a `MemoryStats` but the peak."""
+    return [size for name, size in vars(stats).items() if name != "peak"]
+
+
 def run_python(*args, device, **environment):
     """Run Python with `device` as its default, and return the finished process."""
     environment = {**os.environ, "DEVADDR_DEVICE": str(device), **environment}

@@ -11,6 +11,7 @@ from support import (
     PATIENCE,
     assert_holds,
     driver_calls,
+    held,
     held_stream,
     libcuda,
     need_simulator,
@@ -42,7 +43,7 @@ def in_use(devices):
     for each in devices:
         each.synchronize(PATIENCE)
         each.empty_cache()
-    return [size for stats in map(devaddr.Device.memory_stats, devices) for size in stats._replace(peak=0)]
+    return [size for stats in map(devaddr.Device.memory_stats, devices) for size in held(stats)]
 
 
 def failures(prepare, calls):

@@ -8,10 +8,11 @@ import sys
 import threading
 import time
 from concurrent import futures
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_holds, background, ramp, settled, used_elsewhere
+from support import PATIENCE, assert_holds, background, held, ramp, settled, used_elsewhere
 
 import devaddr
 from devaddr import DeviceAddress, StateError
@@ -82,13 +83,17 @@ CALLS = {
 }
 
 
+def offloaded(stats):
+    return stats.offloaded_host, stats.offloaded_file
+
+
 @pytest.fixture
 def room_for_one(device):
     before = settled(device)
     device.set_memory_limit(before.allocated + OLD.nbytes * 3 // 2)
     yield
     device.set_memory_limit()
-    assert settled(device)._replace(peak=0, reserved=0) <= before._replace(peak=0, reserved=0)
+    assert held(replace(settled(device), reserved=0)) <= held(replace(before, reserved=0))
 
 
 def check_whole_and_movable(address):
@@ -119,7 +124,7 @@ def test_ctrl_c_while_the_last_reference_goes_leaves_nothing_counted(device, roo
         addresses = [DeviceAddress.from_host(OLD, device=device)]
         addresses[0].offload(tier).wait(PATIENCE)
         broken_into(addresses.clear, step, ctrl_c)
-        assert settled(device)[4:] == before[4:]
+        assert offloaded(settled(device)) == offloaded(before)
 
 
 def test_ctrl_c_while_the_last_reference_goes_does_not_cost_the_deleter_its_call():
@@ -227,7 +232,7 @@ def test_a_finalizer_in_a_cycle_finds_its_address_intact(device, place, tmp_path
         addresses[0].offload("file").wait(PATIENCE)
     collect_with(addresses, finalizer)
     np.testing.assert_array_equal(found, [OLD])
-    assert settled(device)[4:] == before[4:]
+    assert offloaded(settled(device)) == offloaded(before)
 
 
 def test_a_finalizer_in_a_cycle_never_reads_foreign_memory_after_its_deleter():

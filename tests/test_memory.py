@@ -15,6 +15,7 @@ from support import (
     driver_calls,
     eventually,
     has_driver_queues,
+    held,
     held_stream,
     libcuda,
     need_cuda,
@@ -44,9 +45,18 @@ def test_statistics_follow_first_use_free_and_empty_cache(device):
     during = device.memory_stats()
     assert during.allocated == before.allocated + 3 * MIB <= min(during.peak, during.reserved)
     address.free()
-    assert device.memory_stats()[:3] == (before.allocated, during.peak, during.reserved)
+    after = device.memory_stats()
+    assert (after.allocated, after.peak, after.reserved) == (before.allocated, during.peak, during.reserved)
     device.empty_cache()
-    assert device.memory_stats()._replace(peak=0) == before._replace(peak=0)
+    assert held(device.memory_stats()) == held(before)
+
+
+def test_statistics_are_read_by_name_so_that_they_can_gain_fields(device):
+    stats = device.memory_stats()
+    with pytest.raises(TypeError):
+        iter(stats)
+    with pytest.raises(AttributeError):
+        stats.peak = 0
 
 
 def test_live_blocks_are_aligned_and_apart(device):

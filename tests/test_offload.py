@@ -357,7 +357,9 @@ def test_offloaded_weights_are_copied_into_one_slot_with_no_allocation_or_conver
         with devaddr.trace(tmp_path / "trace.json"):
             slot.sync_device_to_device(weight)
         assert '"copy"' in (events := (tmp_path / "trace.json").read_text()) and '"kernel"' not in events
-        assert device.memory_stats()[:2] == before[:2] and (whereabouts(slot), weight.location) == (pointer, tier)
+        after = device.memory_stats()
+        assert (after.allocated, after.peak) == (before.allocated, before.peak)
+        assert (whereabouts(slot), weight.location) == (pointer, tier)
         assert_holds(slot, value)
 
 

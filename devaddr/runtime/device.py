@@ -8,8 +8,9 @@ import operator
 import os
 import weakref
 from collections import deque
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from devaddr import dtypes, engine
 from devaddr.backends.protocol import HOST, Backend, Buffer, Position, Queue
@@ -30,7 +31,8 @@ STAGING_LIMIT = 256 << 20
 _STAGING_RESERVE = 32 << 20  # that snapshots leave for the windows of running transfers
 
 
-class MemoryStats(NamedTuple):
+@dataclass(frozen=True)
+class MemoryStats:
     """A device's memory, in bytes."""
 
     allocated: int  #: held by addresses, each rounded up to 256

@@ -135,7 +135,7 @@ def check_round(world, calm):
         quiet()
         for device in world.devices:
             calm.attempt(device.empty_cache)
-        return [stats for device in world.devices if any((stats := device.memory_stats())._replace(peak=0))]
+        return [device.memory_stats() for device in world.devices if any(support.held(device.memory_stats()))]
 
     expect(quiet, "a callback was never called")
     expect(lambda: quiet() and calm.attempt(calm.limit, 0).succeeded, lambda: f"cannot evict: {calm.limit(0)}")

@@ -455,7 +455,7 @@ class Actor:
             case 2 | 3 | 4:
                 self.attempt(self.pick(*self.world.devices).empty_cache)
             case _:
-                if min(self.need(self.device.memory_stats)) < 0:
+                if min(vars(self.need(self.device.memory_stats)).values()) < 0:
                     raise Wrong("a negative statistic")
 
     def limit(self, nbytes):
