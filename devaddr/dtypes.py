@@ -107,7 +107,6 @@ _TABLE = {
     )
 }
 BYTE, STRING = _TABLE["uint8"], _TABLE["string"]
-NUMERIC = tuple(dtype for dtype in _TABLE.values() if dtype is not STRING)
 
 # Only names that NumPy does not read as another supported type: "i8" stays its int64.
 _ALIASES = {

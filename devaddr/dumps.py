@@ -15,7 +15,6 @@ from devaddr.runtime.storage import Storage
 from devaddr.transfer import dumping
 from devaddr.transfer.contents import contents_for
 from devaddr.transfer.jobs import transfer_now
-from devaddr.weights import stored_size
 
 
 def load_dump(path: PathLike, *, device: DeviceLike = None) -> DeviceAddress:
@@ -33,7 +32,7 @@ def load_dump(path: PathLike, *, device: DeviceLike = None) -> DeviceAddress:
             layout, entry, metadata, _ = npy.read_header(stream.fileno(), name)
         except npy.UntypedError as error:
             raise FileFormatError(f"{error}; `devaddr convert --from-dtype` can name the type") from None
-        storage = Storage(target, stored_size(entry, layout), metadata.get("name"))
+        storage = Storage(target, entry.nbytes_as(layout), metadata.get("name"))
         contents = contents_for(storage, 0, layout)
         transfer_now(contents.live(), dumping.in_file(PlainFile(stream.fileno(), name), entry, layout), "ignore")
     storage.exposed = entry.layout is layout  # a raw dump brings its padding as it was

@@ -10,7 +10,7 @@ import numpy as np
 
 from devaddr import dtypes, engine
 from devaddr.address import DeviceAddress
-from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
+from devaddr.dtypes import STRING, Array, DTypeLike
 from devaddr.errors import ArgumentError, CastOverflowWarning, naming, warn
 from devaddr.files import safetensors, shards
 from devaddr.files.atomic import PathLike, replacing
@@ -22,10 +22,11 @@ from devaddr.runtime.device import Device
 from devaddr.runtime.disk import Checkpoint, Extent
 from devaddr.runtime.guard import allow_interrupt, guarded
 from devaddr.runtime.job import run_now
-from devaddr.runtime.memory import File, FileMemory, HostMemory, Memory, PlainFile, Tensor
+from devaddr.runtime.memory import File, FileMemory, HostMemory, PlainFile, Tensor
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.storage import Region, storages
 from devaddr.transfer.contents import contents_for
+from devaddr.transfer.entries import as_tensor, copy_entry
 from devaddr.transfer.jobs import Transfer, transfer_silently
 from devaddr.transfer.shortcut import first_write
 
@@ -90,21 +91,12 @@ def _as_function(choice: Any, resolve: Callable[[Any], T]) -> Callable[[str, Lay
     return choose
 
 
-def stored_size(entry: Entry, layout: Layout) -> int:
-    return entry.nbytes if layout.dtype is STRING else layout.nbytes
-
-
-def copy_entry(dst: Region | Tensor, file: File, entry: Entry, overflow: Overflow = "warn") -> bool:
-    """Stream one tensor of a file into `dst`, and return whether to warn of overflow."""
-    return transfer_silently(dst, _tensor(FileMemory(file, entry.offset), entry), overflow) is not None
-
-
 @guarded
 def _load_all(
     stored: _Stored, layouts: Mapping[str, Layout], device: Device
 ) -> tuple[dict[str, DeviceAddress], list[str]]:
     """The addresses, and the names of those whose cast overflowed."""
-    sizes = {name: stored_size(entry, layouts[name]) for name, (_, entry) in stored.items()}
+    sizes = {name: entry.nbytes_as(layouts[name]) for name, (_, entry) in stored.items()}
     spare = np.empty(_SMALL, np.uint8)
     addresses, overflowed = {}, []
     for (name, (file, entry)), storage in zip(stored.items(), storages(device, sizes)):
@@ -131,13 +123,9 @@ def _load(dst: Region, file: File, entry: Entry, spare: Array) -> bool:
         data = pages
     else:
         return copy_entry(dst, file, entry)
-    source = _tensor(HostMemory(engine.pointer(data), data), entry)
+    source = as_tensor(HostMemory(engine.pointer(data), data), entry)
     overflowed = first_write(dst, source)
     return transfer_silently(dst, source, "warn") is not None if overflowed is None else overflowed
-
-
-def _tensor(memory: Memory, entry: Entry) -> Tensor:
-    return Tensor(memory, byte_layout(entry.nbytes) if entry.layout.dtype is STRING else entry.layout, clean=True)
 
 
 @guarded

@@ -19,7 +19,6 @@ from devaddr.errors import ArgumentError, FileFormatError, naming
 from devaddr.files.found import Found
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, device_layout
-from devaddr.weights import stored_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +103,7 @@ def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -
             if found[name].blocked and format != PLAIN:
                 raise ArgumentError(f"it cannot become {format}: it {found[name].note}")
             new = device_layout(old.shape, dtype, format)
-        tensors[name] = new, stored_size(found[name].entry, new)
+        tensors[name] = new, found[name].entry.nbytes_as(new)
     return tensors
 
 

@@ -18,7 +18,7 @@ from devaddr.files.found import Found
 from devaddr.files.names import file_stem
 from devaddr.layout.layout import Layout, byte_layout
 from devaddr.runtime.memory import FileMemory, PlainFile, Tensor
-from devaddr.weights import copy_entry
+from devaddr.transfer.entries import copy_entry
 
 Sized: TypeAlias = Mapping[str, tuple[Layout, int]]
 Framing: TypeAlias = tuple[bytes, dict[str, int], bytes]  # the header, each tensor's offset, the trailer

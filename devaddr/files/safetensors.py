@@ -42,6 +42,10 @@ class Entry(NamedTuple):
     offset: int  # in the file
     nbytes: int  # those of the layout, or more for strings
 
+    def nbytes_as(self, layout: Layout) -> int:
+        """Its size once converted to `layout`."""
+        return self.nbytes if layout.dtype is STRING else layout.nbytes
+
 
 class Header(NamedTuple):
     entries: dict[str, Entry]
