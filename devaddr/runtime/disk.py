@@ -76,9 +76,9 @@ class Checkpoint(OwnedFile):
         return self._current_stamp() == self._stamp
 
     def mapped(self, offset: int, nbytes: int) -> Array | None:
-        """The bytes themselves, if their end is in the page cache.
+        """The bytes themselves, if the last one is in the page cache, so that the rest likely are.
 
-        A mapping has no way to report an error, so what may have to come from the disk is better read.
+        A mapping has no way to report an error, so what has to come from the disk is better read.
         """
         start = offset - offset % mmap.ALLOCATIONGRANULARITY
         with contextlib.suppress(AttributeError, OSError, NotImplementedError, ValueError):

@@ -223,7 +223,7 @@ u64 check(u64 seed, bool large) {
   for (auto level = levels(); *level; level++) {
     current = "FAILED: seed " + std::to_string(seed) + (large ? " (large)" : "") + " at level " + (*level)->name +
               " with " + std::to_string(threads) + " threads" + (saturate ? ", saturating\n" : "\n") + describe(plan);
-    const i64 caches[]{12 << 20, 0, 32 << 10};  // a small one sends small plans down the paths of large ones
+    const i64 caches[]{CACHE, 0, 32 << 10};  // a small one sends small plans down the paths of large ones
     const Program program(**level, plan.src.element, plan.dst.element, plan.copies, plan.zeros, plan.layered,
                           caches[seed % 3]);
     const auto run_into = [&](Byte* out) {

@@ -14,13 +14,21 @@ namespace devaddr {
 
 extern const Kernels LEVEL;
 const Kernels LEVEL{
-    NAME(LEVEL),    find_cast,
+    NAME(LEVEL),
+    find_cast,
 #ifdef __AVX2__
-    find_avx2_cast,
+    find_avx2_casts,
 #else
     nullptr,
 #endif
-    move,           split_nibbles, join_nibbles, transpose<>, rearrange<>, copy, stream, fence,
+    move,
+    split_nibbles,
+    join_nibbles,
+    transpose<>,
+    rearrange<>,
+    copy,
+    stream,
+    fence,
 };
 
 }  // namespace devaddr

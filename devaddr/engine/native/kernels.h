@@ -42,11 +42,18 @@ struct Moves {
   i64 ahead;
 };
 
-// Casts an even number of segments of ordinary values, those that are finite and in range. It returns
-// whether all were; if not, what it wrote is wrong. With `stream` it bypasses the caches, in whole lines.
-constexpr i64 SEGMENT = CAST_BLOCK / 2;  // in values
-using QuickCast = bool (*)(const char* in, char* out, const Moves&, const Type& from, const Type& to, bool stream);
-QuickCast find_avx2_cast(const Type& from, const Type& to);  // null for a pair that has none
+// Casts an even number of segments, and says whether it got them right. With `stream` it bypasses the
+// caches, in whole lines.
+constexpr i64 SEGMENT = CAST_BLOCK / 2;           // in values
+enum class Verdict { Right, Overflowed, Wrong };  // the second is right too, unless values should saturate
+using QuickCast = Verdict (*)(const char* in, char* out, const Moves&, const Type& from, const Type& to, bool stream);
+
+// Either may be null.
+struct QuickCasts {
+  QuickCast ordinary;  // for values that are finite and in range
+  QuickCast careful;   // for infinities, NaN and overflow too
+};
+QuickCasts find_avx2_casts(const Type& from, const Type& to);
 
 // A cast to or from a float of 16 bits or fewer takes two steps, through float32, so that only a
 // fraction of the pairs need a kernel. `second` is null for the others.
@@ -81,8 +88,8 @@ struct Streams {
 
 struct Kernels {
   const char* name;
-  CastSteps (*find_cast)(const Type& from, const Type& to);        // from a real type
-  QuickCast (*find_quick_cast)(const Type& from, const Type& to);  // may be null
+  CastSteps (*find_cast)(const Type& from, const Type& to);          // from a real type
+  QuickCasts (*find_quick_casts)(const Type& from, const Type& to);  // may be null
   // Elements of `size` bytes, with their bytes reversed if it `swaps`.
   void (*move)(const char* in, i64 in_stride, char* out, i64 out_stride, i64 count, i64 size, bool swaps);
   void (*split_nibbles)(const std::uint8_t* in, std::uint8_t* out, i64 bytes);

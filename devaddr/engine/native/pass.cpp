@@ -33,7 +33,7 @@ class Pass : Transfer {
   bool run(Cursor at, i64 count) {
     if (tiling_.shapes.empty()) {
       for (; count--; at.advance()) stretch(at);
-      return overflowed_;
+      return caster_.overflowed();
     }
     // A run finds its carry where the tile of one period earlier left it.
     const Tile& whole = tiling_.shapes[0];
@@ -43,7 +43,7 @@ class Pass : Transfer {
     for (i64 slot = 0; count--; slot = slot + runs < carries ? slot + runs : 0)
       tile(at, carries ? space_.carries + slot : nullptr);
     std::for_each(space_.carries, space_.carries + carries, flush);
-    return overflowed_;
+    return caster_.overflowed();
   }
 
  private:
@@ -53,6 +53,8 @@ class Pass : Transfer {
     if (tiling_.zeros) return zero(at.dst, dim.dst, count);
     if (from_.dense(dim.src)) {
       write(src + at.src, bool(cast_), at.dst, dim.dst, count);
+    } else if (!cast_ && dst && to_.dense(dim.dst)) {
+      from_.read(kernels, src, at.src, dim.src, count, dst + at.dst);
     } else {
       for (i64 done = 0; done < count; done += chunk_) {
         const i64 now = std::min(chunk_, count - done);
@@ -88,8 +90,7 @@ class Pass : Transfer {
       if (tiling_.box.pad) std::memset(spare, 0, writes.elements() * out_size_);
       kernels.rearrange(in, spare, tile.regroup.moves(), tile.regroup.bytes), std::swap(in, spare);
     }
-    if (casts && (tile.store || streams))
-      overflowed_ |= cast_(in, spare, writes.elements(), saturate), in = spare, casts = false;
+    if (casts && (tile.store || streams)) caster_(in, spare, writes.elements()), in = spare, casts = false;
 
     if (streams) {
       kernels.stream(in, dst + target, {writes.offsets.data(), runs, writes.length * out_size_, carries}, later);
@@ -111,20 +112,21 @@ class Pass : Transfer {
         {all.list.data(), early, src + source, tile.lead},
         {all.list.data() + early, all.size() - early, conversion.prefetches() ? src + next : nullptr, -early}};
     const auto try_quick = [&](const Moves& part) {
-      return !part.count || cast_.try_quick(src + source, space_.first, part);
+      return !part.count || caster_.try_quick(src + source, space_.first, part);
     };
     if (tile.fetch_regroups && tiling_.box.pad) std::memset(space_.first, 0, tile.writes.elements() * out_size_);
-    if (all && !all.bytes && try_quick(parts[0]) && try_quick(parts[1])) return tile.fetch_regroups;
+    if (all.casts && try_quick(parts[0]) && try_quick(parts[1])) return tile.fetch_regroups;
 
     char* const raw = tiling_.casts_first ? space_.second : space_.first;
-    if (all.bytes) {
+    const bool copies = all && !all.casts;
+    if (copies) {
       for (const Moves& part : parts)
         if (part.count) kernels.rearrange(src + source, raw, part, all.bytes);
     } else {
       gather(reads, source, next, raw);
     }
-    if (tiling_.casts_first) overflowed_ |= cast_(raw, space_.first, reads.elements(), saturate);
-    return tile.fetch_regroups && all.bytes;
+    if (tiling_.casts_first) caster_(raw, space_.first, reads.elements());
+    return tile.fetch_regroups && copies;
   }
 
   // Reads runs of any kind. Between them it prefetches those of the next tile, a line of each in turn.
@@ -152,7 +154,7 @@ class Pass : Transfer {
     }
     char* const out = dst + offset;
     const auto cached = [&](i64 at, i64 some) {
-      if (casts && some) overflowed_ |= cast_(in + at * size, out + at * out_size_, some, saturate);
+      if (casts && some) caster_(in + at * size, out + at * out_size_, some);
       else if (some) kernels.copy(in + at * size, out + at * out_size_, some * out_size_);
     };
     if (!streams_ || count * out_size_ < 8 * LINE || std::uintptr_t(out) % out_size_) return cached(0, count);
@@ -164,7 +166,7 @@ class Pass : Transfer {
   }
 
   void stream_lines(const char* in, bool casts, char* out, i64 count) {
-    if (casts && cast_.is_quick()) return void(overflowed_ |= cast_(in, out, count, saturate, true));
+    if (casts && cast_.is_quick()) return caster_(in, out, count, true);
     const i64 size = casts ? in_size_ : out_size_, start = 0;
     Carry none{};
     for (i64 done = 0; done < count; done += chunk_) {
@@ -175,7 +177,7 @@ class Pass : Transfer {
   }
 
   const char* cast_to_buffer(const char* in, i64 count) {
-    overflowed_ |= cast_(in, space_.cast, count, saturate);
+    caster_(in, space_.cast, count);
     return space_.cast;
   }
 
@@ -192,7 +194,7 @@ class Pass : Transfer {
   const i64 in_size_ = from_.size(), out_size_ = to_.size();
   const i64 chunk_ = CHUNK / std::max(in_size_, out_size_);  // in elements
   Workspace& space_ = Workspace::mine();
-  bool overflowed_ = false;
+  Caster caster_{cast_, saturate};
 };
 
 }  // namespace

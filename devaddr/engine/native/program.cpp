@@ -76,8 +76,8 @@ bool Program::run_boxes(size_t first, size_t last, const char* src, char* dst, b
     reserve_buffers();
     for (i64 share; (share = next.fetch_add(1, std::memory_order_relaxed)) < shares;)
       for (size_t b = first; b < last; b++) {
-        const auto cut = [&](i64 k) { return i64(__int128(boxes_[b].pieces()) * k / shares); };
-        const i64 begin = cut(share), end = cut(share + 1);
+        const auto boundary = [&](i64 k) { return i64(__int128(boxes_[b].pieces()) * k / shares); };
+        const i64 begin = boundary(share), end = boundary(share + 1);
         if (begin < end && run_pieces(transfer, boxes_[b], begin, end - begin)) overflowed = true;
       }
     if (conversion_.streams()) kernels_.fence();

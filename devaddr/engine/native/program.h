@@ -5,11 +5,14 @@
 
 namespace devaddr {
 
+// Bytes read plus written that one transfer can count on the caches for: a core's share of the last level.
+constexpr i64 CACHE = 12 << 20;
+
 class Program {
  public:
   // If `layered`, the zeros lie under the copies too, and are written before them.
   Program(const Kernels& kernels, Element src, Element dst, const std::vector<Box>& copies,
-          const std::vector<Box>& zeros, bool layered, i64 cache = 12 << 20);
+          const std::vector<Box>& zeros, bool layered, i64 cache = CACHE);
 
   // Returns whether a value overflowed. With a null `dst` it only finds that out. Thread-safe.
   bool run(const char* src, char* dst, bool saturate) const;

@@ -96,16 +96,19 @@ template <> struct Codec<Float32> : Exact {
 
 template <> struct Codec<Float64> {
   CAST_INLINE Codec(Float64) {}
+  // Of the upper halves, raised so that infinity and NaN wrap below zero: only a finite value can be too large.
+  static constexpr u32 RAISE = 1 << 20, NEARLY_TOO_LARGE = 0x47ef0000;
   Ints peak{};
-  CAST_INLINE bool failed() const { return any(peak >= INF); }
+  CAST_INLINE bool failed() const { return any(Longs(peak >= i32(NEARLY_TOO_LARGE + RAISE)) >> 32); }
 
   // Bits in `dropped` fold into one sticky bit first, as in `to_odd`.
   template <u64 dropped> CAST_INLINE void read(Source<8> in, Block& v) {
     const auto four = [&](int k) {
       const Longs raw = Longs(_mm256_loadu_si256((const __m256i*)in.part<8>(k)));
+      peak = larger(peak, Ints((Words(raw) & MAGNITUDE) + RAISE));
       return _mm256_cvtpd_ps(__m256d((raw | ((raw & dropped) + dropped)) & ~dropped));
     };
-    EACH(k, 4) v[k] = _mm256_set_m128(four(2 * k + 1), four(2 * k)), peak = larger(peak, Ints(v[k]) & MAGNITUDE);
+    EACH(k, 4) v[k] = _mm256_set_m128(four(2 * k + 1), four(2 * k));
   }
   CAST_INLINE void read(Source<8> in, IntBlock& v) {
     const auto four = [&](int k) { return _mm256_cvttpd_epi32(_mm256_loadu_pd((const double*)in.part<8>(k))); };
@@ -237,6 +240,27 @@ template <> struct Codec<BFloat16> : Peak {
   }
 };
 
+// Writes any float to a type of 16 bits. Infinity comes out of the rounding by itself.
+template <class T> struct Careful : T {};
+template <class T> constexpr bool is_careful = false;
+template <class T> constexpr bool is_careful<Careful<T>> = true;
+
+template <class T> struct Codec<Careful<T>> : Exact {
+  static constexpr i32 TOO_LARGE = std::is_same_v<T, Float16> ? 0x477ff000 : 0x7f7f8000;
+  CAST_INLINE Codec(T type) : Exact(type), plain(type) {}
+  Codec<T> plain;
+  Ints over{};
+  template <class Out> CAST_INLINE void write(Out out, const Block& v) {
+    Block tamed;
+    EACH(k, 4) {
+      const Ints size = Ints(v[k]) & MAGNITUDE;
+      over |= (size > TOO_LARGE - 1) & (size < INF);
+      tamed[k] = Floats(size > INF ? Ints{} + (INF | 1 << 22) : Ints(v[k]));
+    }
+    plain.write(out, tamed);
+  }
+};
+
 // The signed types of 8 bits whose zero has a sign.
 template <> struct Codec<SmallFloat<u8>> {
   CAST_INLINE Codec(SmallFloat<u8> type) : type(type), read_codes{u16(type.largest() << (10 - type.mantissa))} {}
@@ -280,7 +304,8 @@ template <class T> constexpr bool is_integer = std::is_same_v<T, Bool> || std::i
 template <class T> constexpr bool is_integer<Int<T>> = true;
 
 template <class From, class To>
-bool convert(const char* from, char* to, const Moves& moves, const Type& from_type, const Type& to_type, bool stream) {
+Verdict convert(const char* from, char* to, const Moves& moves, const Type& from_type, const Type& to_type,
+                bool stream) {
   constexpr size_t IN = sizeof(typename From::Raw), OUT = sizeof(typename To::Raw);
   Codec<From> reader(make<From>(from_type));
   Codec<To> writer(make<To>(to_type));
@@ -313,7 +338,10 @@ bool convert(const char* from, char* to, const Moves& moves, const Type& from_ty
       }
     }
   }
-  return !reader.failed() && !writer.failed() && !exact_as_floats.failed();
+  if (reader.failed() || writer.failed() || exact_as_floats.failed()) return Verdict::Wrong;
+  if constexpr (is_careful<To>)
+    if (any(writer.over)) return Verdict::Overflowed;
+  return Verdict::Right;
 }
 
 template <class From, class To> constexpr bool has_quick_cast() {
@@ -322,19 +350,25 @@ template <class From, class To> constexpr bool has_quick_cast() {
   return !std::is_same_v<From, Float64> || !(std::is_base_of_v<Float64, To> || std::is_same_v<To, Bool>);
 }
 
-template <class F> QuickCast with_type(const Type& type, F f) {
+template <class From, class To> QuickCasts quick_casts() {
+  QuickCasts found{};
+  if constexpr (has_quick_cast<From, To>()) found.ordinary = convert<From, To>;
+  constexpr bool to_half = std::is_same_v<To, Float16> || std::is_same_v<To, BFloat16>;
+  if constexpr (to_half && !is_integer<From> && sizeof(typename From::Raw) > 1)
+    found.careful = convert<From, Careful<To>>;
+  return found;
+}
+
+template <class F> QuickCasts with_type(const Type& type, F f) {
   if (!is_small_float(type)) return with_native(type, f);
-  return type.bits >= 8 && type.specials != ZERO_NAN ? with_small_float(type, f) : nullptr;
+  return type.bits >= 8 && type.specials != ZERO_NAN ? with_small_float(type, f) : QuickCasts{};
 }
 
 }  // namespace
 
-QuickCast find_avx2_cast(const Type& from, const Type& to) {
+QuickCasts find_avx2_casts(const Type& from, const Type& to) {
   return with_type(from, [&](auto source) {
-    const auto kernel = [](auto target) -> QuickCast {
-      if constexpr (has_quick_cast<TYPE(source), TYPE(target)>()) return convert<TYPE(source), TYPE(target)>;
-      else return nullptr;
-    };
+    const auto kernel = [](auto target) { return quick_casts<TYPE(source), TYPE(target)>(); };
     return to.kind == Kind::Complex ? with_complex(to, kernel) : with_type(to, kernel);
   });
 }

@@ -11,7 +11,8 @@ namespace {
 constexpr i64 SHORT_RUN = 4 * LINE;    // the bytes of one that is dense
 constexpr i64 SHORT_STRIDED_RUN = 64;  // the elements of another
 
-constexpr i64 LEAD = 6 << 10;  // bytes. From further ahead, runs a power of two apart would evict each other.
+constexpr i64 WORTH_A_SQUARE = 24;  // elements in the registers; fewer are quicker to move one at a time
+constexpr i64 LEAD = 6 << 10;       // bytes. From further ahead, runs a power of two apart would evict each other.
 
 Move operator+(Move a, Move b) { return {a.from + b.from, a.to + b.to}; }
 
@@ -152,8 +153,7 @@ Tile Cutter::cut(const Extents& extents) const {
     const Run innermost{1, extents[inner], reading.count, false};
     tile.fetch = tile.fetch_regroups ? fetch(extents, innermost, written[inner], written)
                                      : fetch(extents, reading, element_, read);
-    const i64 each = tile.fetch.bytes ? tile.fetch.bytes : SEGMENT * src_.size();
-    tile.lead = std::min(LEAD / each, tile.fetch.size()) & -2;
+    tile.lead = std::min(LEAD / tile.fetch.bytes, tile.fetch.size()) & -2;
   }
   const bool long_runs = dst_.dense(dims_[0].dst) && writing.length * dst_.size() >= SHORT_RUN;
   if (suits_segments(dst_, tile.writes) && !long_runs) {
@@ -170,10 +170,11 @@ Segments Cutter::fetch(const Extents& extents, Run run, i64 stride, const Extent
   const bool casts = fetch_casts_ && run.length >= SEGMENT;
   const auto placed = [&](i64 bytes) { return casts ? bytes : bytes / element_ * src_.size(); };
   const Move step{dims_[by_src[0]].src, placed(stride)};
-  Segments all = casts ? Segments{cover(run.length, SEGMENT, step)} : copy_run(run.length, src_.size(), step);
+  Segments all = casts ? Segments{cover(run.length, SEGMENT, step), SEGMENT * src_.size(), true}
+                       : copy_run(run.length, src_.size(), step);
   for (int i = run.dims; i < rank_; i++)
     spread(all.list, extents[by_src[i]], Move{dims_[by_src[i]].src, placed(to[by_src[i]])});
-  all.list = in_turn(all.list, run.count, std::max<i64>(LINE / (casts ? SEGMENT * src_.size() : all.bytes), 1));
+  all.list = in_turn(all.list, run.count, std::max<i64>(LINE / all.bytes, 1));
   if (casts && all.size() % 2) all.list.push_back(all.list.back());
   return all;
 }
@@ -182,9 +183,10 @@ Segments Cutter::fetch(const Extents& extents, Run run, i64 stride, const Extent
 // destination. `strides` change from where the tile lies before to where it lies after.
 Transposition Cutter::transposition(const Extents& extents, Extents& strides) const {
   // A run of a few bytes that both sides share moves as one element.
-  const int first = by_src[0] == 0;
-  const i64 element = first ? extents[0] * element_ : element_;
-  if (first == rank_ || (first && pad_) || element > 8 || element & (element - 1)) return {};
+  const bool shares_run = by_src[0] == 0;
+  const int first = shares_run ? 1 : 0;  // of the dims that are left
+  const i64 element = shares_run ? extents[0] * element_ : element_;
+  if (first == rank_ || (shares_run && pad_) || element > 8 || element & (element - 1)) return {};
   const int inner = by_src[first];
   if (inner == first || strides[inner] != element) return {};
 
@@ -201,8 +203,7 @@ Transposition Cutter::transposition(const Extents& extents, Extents& strides) co
   }
   const auto size = [&](int d) { return extents[d] + (d ? 0 : pad_); };
   for (int d = first; d < inner; d++) height *= size(d);
-  // A matrix that fills so little of the registers is quicker to move one element at a time.
-  if (height * element < VECTOR && width * std::min(height, VECTOR / 2 / element) < 24) return {};
+  if (height * element < VECTOR && width * std::min(height, VECTOR / 2 / element) < WORTH_A_SQUARE) return {};
 
   Transposition result{{0}, height, width, element, 0};
   auto& rows = result.rows;

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "line.h"
+#include "caster.h"
 
 namespace devaddr {
 
@@ -26,7 +26,7 @@ struct Conversion {
   Cast cast;
   i64 bytes, cache;  // read plus written; and how many of those the caches can be counted on to hold
 
-  bool prefetches() const { return bytes > cache / 12; }  // the source is unlikely to be near already
+  bool prefetches() const { return bytes > cache / 12; }  // more than a core's own cache holds
   bool streams() const { return bytes > cache; }          // the result would not stay in cache
   bool uncached() const { return bytes > 2 * cache; }     // the source cannot be there
 };
@@ -47,7 +47,8 @@ struct Runs {
 // As in `Moves`.
 struct Segments {
   std::vector<Move> list;
-  i64 bytes = 0;  // of each; 0 if each is a `SEGMENT` of values to cast
+  i64 bytes = 0;       // that each reads
+  bool casts = false;  // each is a `SEGMENT` of values, for a quick cast
 
   explicit operator bool() const { return !list.empty(); }
   i64 size() const { return list.size(); }

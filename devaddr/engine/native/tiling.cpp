@@ -12,7 +12,7 @@ constexpr i64 MOVED_TILE = 2 << 10, TRANSPOSED_TILE = 8 << 10;
 constexpr i64 LARGE_TILE = 32 << 10;  // if it takes that to get good runs
 constexpr i64 GOOD_READ = 256, GOOD_WRITE = 512;
 constexpr i64 LONG_RUN = 2048;  // a run that both sides share needs no tile from here on
-constexpr i64 STRETCH = 64 << 10;
+constexpr i64 LONGEST_STRETCH = 64 << 10;
 
 constexpr i64 PARTS = 4;          // of a box that would be read as one run
 constexpr i64 MOST_MOVES = 2048;  // of a tile: the lists take room in the cache too
@@ -30,7 +30,7 @@ Tiling stretches(const Box& box, const Conversion& conversion) {
   tiling.box = box;
   if (box.dims.empty()) tiling.box.dims.push_back({1, conversion.from.size(), conversion.to.size()});
   const auto& dims = tiling.box.dims;
-  const i64 count = std::min(dims[0].size, STRETCH / std::max(conversion.from.size(), conversion.to.size()));
+  const i64 count = std::min(dims[0].size, LONGEST_STRETCH / std::max(conversion.from.size(), conversion.to.size()));
   tiling.stretch = count;
   tiling.grid.push_back({ceil_div(dims[0].size, count), count * dims[0].src, count * dims[0].dst, 1});
   for (size_t d = 1; d < dims.size(); d++) tiling.grid.push_back({dims[d].size, dims[d].src, dims[d].dst, 0});
@@ -104,20 +104,35 @@ Tiling tiles(const Box& box, const Conversion& conversion, Extents least) {
   return tiling;
 }
 
-Tiling cut(const Box& box, const Conversion& conversion) {
+Tiling stretches_or_tiles(const Box& box, const Conversion& conversion) {
   const i64 widest = std::max(conversion.from.size(), conversion.to.size());
   if (box.dims.size() <= 1) return stretches(box, conversion);
+  const Dim& run = box.dims[0];
+  if (!run.src && run.size * widest >= GOOD_READ) return stretches(box, conversion);  // one value, repeated
   Extents least(box.dims.size(), 1);
-  if (source_order(box)[0] == 0) least[0] = box.dims[0].size;
+  if (source_order(box)[0] == 0) least[0] = run.size;
   return least[0] * widest >= LONG_RUN ? stretches(box, conversion) : tiles(box, conversion, least);
+}
+
+// A source whose short innermost dim runs backwards, as the channels of BGR do, is dense if the destination
+// runs backwards instead. That costs nothing where the destination's runs are long without that dim.
+Box read_forwards(Box box, const Conversion& conversion) {
+  if (box.dims.empty()) return box;
+  Dim& inner = box.dims[source_order(box)[0]];
+  if (&inner == &box.dims[0] || inner.src >= 0 || inner.dst < LONG_RUN ||
+      inner.size * conversion.from.size() > GOOD_READ)
+    return box;
+  box.src += (inner.size - 1) * inner.src, box.dst += (inner.size - 1) * inner.dst;
+  inner.src = -inner.src, inner.dst = -inner.dst;
+  return box;
 }
 
 // Whether the time would go into reading one sequence of lines from memory. Only tiles prefetch a source
 // that is not dense.
 bool starves(const Tiling& tiling, const Conversion& conversion) {
   const i64 from = conversion.from.size(), to = conversion.to.size();
-  if (tiling.shapes.empty())
-    return conversion.from.dense(tiling.box.dims[0].src) ? conversion.uncached() && from >= to : conversion.streams();
+  if (const i64 stride = tiling.box.dims[0].src; tiling.shapes.empty())
+    return conversion.from.dense(stride) ? conversion.uncached() && from >= to : stride && conversion.streams();
   const Runs &reads = tiling.shapes[0].reads, &writes = tiling.shapes[0].writes;
   return conversion.uncached() && reads.offsets.size() == 1 &&
          reads.length * std::abs(reads.stride) >= 2 * writes.elements() * to;
@@ -137,15 +152,17 @@ Tiling tile_zeros(const Box& box, const Conversion& conversion) {
   return tiling;
 }
 
-std::vector<Tiling> tile_copy(const Box& box, const Conversion& conversion) {
-  Tiling plain = cut(box, conversion);
+std::vector<Tiling> tile_copy(const Box& given, const Conversion& conversion) {
+  const Box box = read_forwards(given, conversion);
+  Tiling plain = stretches_or_tiles(box, conversion);
   if (box.dims.empty() || !starves(plain, conversion)) return {std::move(plain)};
 
   // The source's outermost dim is split, and each tile takes from all the parts.
   const int outer = source_order(box).back();
   const Dim dim = box.dims[outer];
   i64 part = dim.size / PARTS;
-  if (part > 4096) part = (part / 1024 - 1) * 1024 + 64 * 5;  // whole lines, and no large power of two
+  // An odd number of lines apart, long parts are aligned alike and do not share cache sets.
+  if (part > LINE * LINE) part = ((part / LINE - 1) | 1) * LINE;
   if (!part || (outer == 0 && box.pad)) return {std::move(plain)};
   Box most = box, rest = box;
   most.dims[outer].size = part;
@@ -154,7 +171,7 @@ std::vector<Tiling> tile_copy(const Box& box, const Conversion& conversion) {
   Extents least(most.dims.size(), 1);
   least[outer + 1] = PARTS;
   std::vector<Tiling> all{tiles(most, conversion, least)};
-  if (rest.dims[outer].size) all.push_back(cut(rest, conversion));
+  if (rest.dims[outer].size) all.push_back(stretches_or_tiles(rest, conversion));
   return all;
 }
 
