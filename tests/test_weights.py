@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 from pathlib import Path
 
@@ -154,6 +155,27 @@ def test_a_registered_format_opens_in_a_process_that_lacks_it(path):
     assert oracle.run_python(code, path).splitlines() == ["SAVED_TILES (1, 1, 2, 4) [[1 2 3]]"] * 2
 
 
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    [
+        (Format("NCHW_VECT_C"), (1, 32, 2, 2)),
+        (Format("FRACTAL_Z", groups=2), (4, 8, 2, 2)),
+        (Format("NC1HWC0"), (32, 4)),
+    ],
+    ids=str,
+)
+def test_a_format_that_the_reader_does_not_know_keeps_its_meaning(path, format, shape):
+    values = np.arange(128, dtype="int8").reshape(shape)
+    address = DeviceAddress.from_host(values, format=format, device="cpu")
+    save_weights(path, {"w": address})
+    known = format.name.encode()
+    path.write_bytes(path.read_bytes().replace(known, b"X" + known[1:]))
+    pickled = pickle.dumps(address).replace(known, b"X" + known[1:])
+    for loaded in (load_weights(path, device="cpu")["w"], pickle.loads(pickled)):
+        assert loaded.format.name.startswith("X")
+        assert_same(np.asarray(loaded), values)
+
+
 def test_a_file_of_version_1_still_opens(device):
     loaded, values = load_weights(FIXTURE, device=device), np.arange(-6, 6).reshape(4, 3)
     assert np.asarray(loaded.pop("words")).tolist() == ["é", ""]
@@ -236,6 +258,8 @@ LIES = [
     (ours(dtype="int32"), "metadata says"),
     (ours(dtype="string"), "metadata says"),
     (ours(format={"name": "X", "pattern": "a ->"}), "pattern"),
+    (ours(format={"name": "X", "pattern": "a -> a", "rules": {"c0": "4"}}), "bad rules"),
+    (ours(format={"name": "X", "pattern": "a -> a", "rules": {"max_channels": 4}}), "bad rules"),
     (ours(format={"name": "X", "pattern": "(a b:4) -> a b"}), "metadata says"),
     (ours(format={"name": "ND", "pattern": "... -> ...", "groups": 2}), "groups"),
 ]

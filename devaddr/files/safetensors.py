@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from devaddr import dtypes
 from devaddr.dtypes import STRING, DType
 from devaddr.errors import ArgumentError, Error, FileFormatError, check_version
-from devaddr.layout.format import MAX_RANK, PLAIN, as_shape
+from devaddr.layout.catalogue import MAX_RANK
+from devaddr.layout.format import PLAIN, as_shape
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.record import holds, layout_from_record, layout_to_record
 

@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from devaddr.errors import FormatError
 from devaddr.layout.pattern import parse
+
+MAX_RANK = 32
 
 
 class Definition(NamedTuple):
@@ -22,6 +24,9 @@ class Definition(NamedTuple):
     c0: int | None = None
     grouped: str | None = None
     max_channels: int | None = None
+
+
+_RULES = {"axes": str, "min_rank": int, "c0": int, "grouped": str, "max_channels": int}
 
 
 @cache
@@ -75,6 +80,26 @@ def define(name: str, pattern: str) -> Definition:
         if any(isinstance(size, str) and size != "C0" for size in rule.sizes.values()):
             raise FormatError(f"bad pattern {pattern!r}: sizes must be numbers, as in v:16")
     return Definition(name, " ".join(pattern.split()))
+
+
+def rules(definition: Definition) -> dict[str, Any]:
+    """The keys that it sets beside its pattern."""
+    return {key: value for key in _RULES if (value := getattr(definition, key))}
+
+
+def restore(name: str, pattern: str, stored: object) -> Definition:
+    """The definition that a file holds, with `stored` as its `rules`."""
+    if (known := find(name)) and parse(known.pattern) == parse(pattern) and rules(known) == stored:
+        return known
+    if not isinstance(stored, dict) or any(type(value) is not _RULES.get(key) for key, value in stored.items()):
+        raise FormatError(f"the format {name!r} has bad rules: {stored!r:.200}")
+    definition = define(name, pattern)._replace(**stored)
+    rank, least = len(definition.axes) or definition.min_rank, 2 if definition.grouped or definition.max_channels else 0
+    if not least <= rank <= MAX_RANK or stored.get("c0", 1) < 1:
+        raise FormatError(f"the format {name!r} has bad rules: {stored!r:.200}")
+    if definition.grouped not in {entry.grouped for entry in _shipped().values()}:
+        return definition._replace(grouped=None)  # it takes code, so `groups` is then refused
+    return definition
 
 
 def find(name: str) -> Definition | None:

@@ -12,11 +12,11 @@ from devaddr import dtypes
 from devaddr.dtypes import DType, DTypeLike
 from devaddr.errors import FormatError, ShapeError, check_version
 from devaddr.layout import catalogue
+from devaddr.layout.catalogue import MAX_RANK
 from devaddr.layout.pattern import Digit, Index, Round, parse
 
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
-MAX_RANK = 32
 _PICKLE_VERSION = 1
 _CUBE = 16  # the block of output channels in grouped weights
 
@@ -116,18 +116,18 @@ _named = lru_cache(maxsize=256)(Format)
 
 
 def to_record(format: Format) -> dict[str, Any]:
-    """What a file or a pickle stores: with the pattern, so that it opens without the registration."""
-    return {"name": format.name, "pattern": format._definition.pattern, **format._options()}
+    """What a file or a pickle stores: the whole definition, so that it opens where the name is unknown."""
+    name, pattern, *_ = definition = format._definition
+    rules = catalogue.rules(definition)
+    return {"name": name, "pattern": pattern, **({"rules": rules} if rules else {}), **format._options()}
 
 
 def from_record(record: Mapping[str, Any]) -> Format:
-    """The inverse of `to_record`. The stored pattern wins over what the name means here."""
+    """The inverse of `to_record`. The stored definition wins over what the name means here."""
     name, pattern = record.get("name"), record.get("pattern")
     if not isinstance(name, str) or not isinstance(pattern, str):
         raise FormatError(f"a stored format needs a name and a pattern, got {dict(record)!r}")
-    definition = catalogue.find(name)
-    if definition is None or parse(definition.pattern) != parse(pattern):
-        definition = catalogue.define(name, pattern)
+    definition = catalogue.restore(name, pattern, record.get("rules", {}))
     format = Format.__new__(Format)
     format._set(definition, record.get("groups", 1), record.get("c0"), record.get("axes"))
     return format
