@@ -8,8 +8,9 @@ import numpy as np
 
 from devaddr import pack
 from devaddr.cli.bench import peers
-from devaddr.cli.bench.engine import CONVERSIONS, race
+from devaddr.cli.bench.engine import CONVERSIONS, Conversion, race
 from devaddr.cli.bench.measure import Call, Case, Options, Result, best_times, check
+from devaddr.dtypes import Array
 
 _LIKE = {
     "c17_5hd_f16": ("act_5hd_f16", (16, 17, 111, 111)),
@@ -24,13 +25,22 @@ _LIKE = {
     "odd_nz_f16": ("mat_nz_f16", (3001, 2999)),
 }
 AWKWARD = {name: CONVERSIONS[like]._replace(shape=shape) for name, (like, shape) in _LIKE.items()}
-_SLICES = {"stepped": np.s_[..., ::2], "cropped": np.s_[..., 3:-9, 5:-7]}
+_SLICES = {"step2": np.s_[..., ::2], "step3": np.s_[..., ::3], "cropped": np.s_[..., 3:-9, 5:-7]}
 
 
 def sliced(index: tuple[object, ...], options: Options) -> Result:
-    case = CONVERSIONS["act_5hd_f16"]
     shape = (2, 16, 16, 16) if options.quick else (16, 64, 112, 112)
     source = np.random.default_rng(0).standard_normal(shape, np.float32)[index]  # type: ignore[index]
+    return _pack(source, CONVERSIONS["act_5hd_f16"], options)
+
+
+def masked(options: Options) -> Result:
+    """Half of an attention mask is infinite, and takes another kernel."""
+    size = 16 if options.quick else 4096
+    return _pack(np.triu(np.full((size, size), -np.inf, np.float32), 1).ravel(), CONVERSIONS["flat_f32_f16"], options)
+
+
+def _pack(source: Array, case: Conversion, options: Options) -> Result:
     expected = case.blocking.packed(source.astype(np.float16))
     out = np.zeros_like(expected)
     ways: dict[str, Call] = {"devaddr": partial(pack, source, case.format, out=out)}
@@ -45,8 +55,12 @@ def sliced(index: tuple[object, ...], options: Options) -> Result:
     return Result(times.pop("devaddr"), times, {})
 
 
-CASES: dict[str, Case] = {
-    f"{name}/{direction}": partial(race, conversion, direction == "pack")
-    for name, conversion in AWKWARD.items()
-    for direction in ("pack", "unpack")
-} | {f"{name}_5hd_f16/pack": partial(sliced, index) for name, index in _SLICES.items()}
+CASES: dict[str, Case] = (
+    {
+        f"{name}/{direction}": partial(race, conversion, direction == "pack")
+        for name, conversion in AWKWARD.items()
+        for direction in ("pack", "unpack")
+    }
+    | {f"{name}_5hd_f16/pack": partial(sliced, index) for name, index in _SLICES.items()}
+    | {"mask_f32_f16/pack": masked}
+)

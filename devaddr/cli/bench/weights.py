@@ -126,7 +126,10 @@ def _load_with_torch(path: str, place: str, cast_first: bool) -> dict[str, Any]:
         padding = [-size % BLOCK if axis in blocking.blocked else 0 for axis, size in enumerate(shape)]
         if any(padding):
             tensor = torch.nn.functional.pad(tensor, [side for after in reversed(padding) for side in (0, after)])
-        blocks = tensor.view(blocking.split(shape)).permute(blocking.order)
+        blocks = tensor.view(blocking.split(shape))
+        if cast_first and len(shape) == 2:  # the rows of blocks move as wide elements
+            return blocks.view(torch.complex128).permute(blocking.order).contiguous().view(torch.float16)
+        blocks = blocks.permute(blocking.order)
         return torch.empty(blocks.shape, dtype=torch.float16, device=place).copy_(blocks)
 
     loaded = {}
