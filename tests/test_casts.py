@@ -57,6 +57,25 @@ def check_policies(prepare, src, dst):
     assert_same(prepare(values[~overflowed], dst)("raise"), expected[~overflowed], any_nan=True, note=note)
 
 
+EDGES = [0.9, 65520, 2**31, 2**51, 2**63, float.fromhex("0x1.ffp127"), float.fromhex("0x1.ffffffp127"), np.inf, np.nan]
+
+
+@pytest.mark.parametrize("dst", ["float32", "float16", "bfloat16", "float8_e4m3fn", "int64"])
+@pytest.mark.parametrize("src", ["float64", "float32"])
+def test_a_value_at_the_edge_of_a_quick_kernel_is_right_with_no_worse_one_beside_it(src, dst):
+    with np.errstate(over="ignore"):
+        edges = np.array([*EDGES, *np.negative(EDGES)]).astype(src)
+        edges = np.concatenate([edges, np.nextafter(edges, 0), np.nextafter(edges, 2 * edges)])
+    for edge in edges:
+        values = np.array([1, edge, -2], src)
+        expected, overflowed = oracle.cast(values, dst)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert_same(devaddr.pack(values, "ND", dtype=dst), expected, any_nan=True, note=repr(edge))
+        assert len(caught) == overflowed.any(), edge
+        saturated = devaddr.pack(values, "ND", dtype=dst, overflow="saturate")
+        assert_same(saturated, oracle.cast(values, dst, saturate=True)[0], any_nan=True, note=repr(edge))
+
+
 def partner(src):
     """One target for each source, such that every dtype is a target too."""
     family = COMPLEX if src in COMPLEX else [dtype for dtype in DTYPES if dtype not in COMPLEX]

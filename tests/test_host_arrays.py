@@ -19,6 +19,8 @@ SOURCES = {
     "big-endian": np.array([1.0, 1.5], ">f8"),
     "overlapping": np.lib.stride_tricks.sliding_window_view(np.arange(99, dtype="uint8"), 40),
     "overlapping, transposed": np.lib.stride_tricks.sliding_window_view(np.arange(250, dtype="uint8"), 40)[::5].T,
+    "BGR to CHW": np.arange(40 * 50 * 3, dtype="int16").reshape(40, 50, 3)[..., ::-1].transpose(2, 0, 1),
+    "broadcast long columns": np.broadcast_to(np.arange(5, dtype="int16")[:, None], (3, 5, 300)),
     "field": np.array([(i, i / 2) for i in range(50)], [("a", "u1"), ("b", "<f8")])["b"],
     "read-only and unaligned": np.frombuffer(b"\0" + np.arange(99, dtype="float32").tobytes(), "float32", offset=1),
     "list": [[1, 2], [3, 4]],

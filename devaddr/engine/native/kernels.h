@@ -51,7 +51,7 @@ using QuickCast = Verdict (*)(const char* in, char* out, const Moves&, const Typ
 // Either may be null.
 struct QuickCasts {
   QuickCast ordinary;  // for values that are finite and in range
-  QuickCast careful;   // for infinities, NaN and overflow too
+  QuickCast careful;   // for some more: infinities, NaN and overflow, or large integers
 };
 QuickCasts find_avx2_casts(const Type& from, const Type& to);
 

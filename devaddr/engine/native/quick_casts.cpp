@@ -344,6 +344,22 @@ Verdict convert(const char* from, char* to, const Moves& moves, const Type& from
   return Verdict::Right;
 }
 
+// From float64 to int64, for values that 32 bits do not hold, such as times. Added to a number whose last
+// bit is worth one, a whole number lies in the low bits.
+Verdict truncate_widely(const char* from, char* to, const Moves& moves, const Type&, const Type&, bool stream) {
+  const __m256d magic = _mm256_set1_pd(0x1.8p52);
+  Longs exponents{};
+  for (const Move* move = moves.list; move < moves.list + moves.count; move += 2) {
+    const Source<8> in{{from + move[0].from, from + move[1].from}};
+    Sink<8, 1> out{{to + move[0].to, to + move[1].to}, stream};
+    _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) {
+      const Longs sum = Longs(_mm256_round_pd(_mm256_loadu_pd((const double*)in.part<8>(k)), _MM_FROUND_TRUNC) + magic);
+      exponents |= sum ^ Longs(magic), out.put(sum - Longs(magic));
+    }
+  }
+  return any(exponents >> 52) ? Verdict::Wrong : Verdict::Right;
+}
+
 template <class From, class To> constexpr bool has_quick_cast() {
   if (std::is_same_v<From, UnsignedFloat8> || std::is_same_v<To, UnsignedFloat8>) return false;
   if (is_integer<From> && is_integer<To>) return false;  // as quick when exact
@@ -356,6 +372,7 @@ template <class From, class To> QuickCasts quick_casts() {
   constexpr bool to_half = std::is_same_v<To, Float16> || std::is_same_v<To, BFloat16>;
   if constexpr (to_half && !is_integer<From> && sizeof(typename From::Raw) > 1)
     found.careful = convert<From, Careful<To>>;
+  if (std::is_same_v<From, Float64> && std::is_same_v<To, Int<cast::i64>>) found.careful = truncate_widely;
   return found;
 }
 
