@@ -1,6 +1,6 @@
 """Print what the CUDA simulator counts for the benchmark's cases and for odd shapes, and fail if a target is missed.
 
-Usage: python .ci/kernel_stats.py [path of cudasim's `run`]
+Usage: python .ci/kernel_stats.py SIMULATOR, the path of cudasim's `run` script
 """
 
 from __future__ import annotations
@@ -214,4 +214,4 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--launch"]:
         launch_all()
     else:
-        sys.exit(main(sys.argv[1] if sys.argv[1:] else str(ROOT.parent / "shared/cudasim/run")))
+        sys.exit(main(sys.argv[1]) if sys.argv[1:] else __doc__)

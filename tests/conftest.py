@@ -48,7 +48,7 @@ def device(request):
 @pytest.fixture
 def simulated():
     """Whether CUDA is a simulator, whose kernels are slow and which counts and fails calls on request."""
-    return bool(os.environ.get("CUDASIM"))
+    return os.environ.get("CUDASIM") == "1"  # which the simulator sets; outside it, this may be its path
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ def byte_number(address):
 
 
 def need_simulator(device):
-    if not (is_cuda(device) and os.environ.get("CUDASIM")):
+    if not (is_cuda(device) and os.environ.get("CUDASIM") == "1"):
         pytest.skip("needs the CUDA simulator")
 
 

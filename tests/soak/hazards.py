@@ -24,7 +24,7 @@ class Faults:
 
     def __init__(self, devices, random, counts):
         self.rate, self._random, self._counts = 0.0, random, counts
-        self._simulated = os.environ.get("CUDASIM") and support.is_cuda(devices[0])
+        self._simulated = os.environ.get("CUDASIM") == "1" and support.is_cuda(devices[0])
         for device in devices:
             backend = device._backend
             for name in ("allocate", "allocate_pinned", "upload", "download", "copy", "zero", "convert", "wait"):
