@@ -10,7 +10,7 @@ import numpy as np
 
 from devaddr import dtypes
 from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
-from devaddr.errors import ArgumentError, DTypeError
+from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error
 from devaddr.layout.format import Format, FormatLike, ShapeLike, as_format, as_shape
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.runtime import registry
@@ -241,20 +241,26 @@ class DeviceAddress:
         return self._contents.read_bytes(exchange.integer("offset", offset), count)
 
     def to(
-        self, device: DeviceLike = None, *, dtype: DTypeLike = None, format: FormatLike | None = None
+        self,
+        device: DeviceLike = None,
+        *,
+        dtype: DTypeLike = None,
+        format: FormatLike | None = None,
+        overflow: Overflow = "warn",
     ) -> DeviceAddress:
         """The values in a new address; or this one, if nothing would change. None keeps what it has."""
         self._contents.live()
+        dtypes.check_overflow(overflow)
         now = self._contents.layout
-        target = self.device if device is None else registry.device(device)
+        target = self.device if device is None else _destination(device)
         layout = _layout(now.shape, now.dtype if dtype is None else dtype, now.format if format is None else format)
         if (target, layout.dtype, layout.format) == (self.device, now.dtype, now.format):
             return self
-        return self._copy(target, layout)
+        return self._copy(target, layout, overflow)
 
-    def _copy(self, device: Device, layout: Layout) -> DeviceAddress:
+    def _copy(self, device: Device, layout: Layout, overflow: Overflow = "warn") -> DeviceAddress:
         copy = DeviceAddress(layout.shape, layout.dtype, layout.format, device=device, name=self._name)
-        copy.sync_device_to_device(self)
+        copy.sync_device_to_device(self, overflow=overflow)
         return copy
 
     def view(
@@ -381,6 +387,20 @@ class DeviceAddress:
 
 def _layout(shape: ShapeLike, dtype: DTypeLike, format: FormatLike) -> Layout:
     return device_layout(as_shape(shape), dtypes.resolve(dtype), as_format(format))
+
+
+def _destination(device: Any) -> Device:
+    """The first argument of `to`, where PyTorch takes a dtype as well."""
+    try:
+        return registry.device(device)
+    except DeviceError:
+        for keyword, parse in (("dtype", dtypes.resolve), ("format", as_format)):
+            try:
+                parse(device)
+            except Error:
+                continue
+            raise DeviceError(f"{device!r} is a {keyword}, not a device; pass it as {keyword}=") from None
+        raise
 
 
 def _numeric(layout: Layout, action: str) -> Layout:

@@ -311,3 +311,12 @@ def test_a_transfer_takes_under_64_mib_of_extra_memory(device, tmp_path):
     path.unlink()
     assert (low, high) == (3, 3)
     assert extra < 64
+
+
+def test_to_follows_the_overflow_policy(device):
+    address = DeviceAddress.from_host([1e6, 1], "float32", device=device)
+    assert np.asarray(address.to(dtype="float16", overflow="saturate")).tolist() == [65504, 1]
+    with pytest.raises(devaddr.CastOverflowError):
+        address.to(dtype="float16", overflow="raise")
+    with pytest.warns(devaddr.CastOverflowWarning):
+        address.to(dtype="float16")

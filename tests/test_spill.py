@@ -96,7 +96,7 @@ def test_a_refused_limit_leaves_the_old_one(device, limit, tmp_path):
         limit(0)
     with pytest.raises(FileNotFoundError):
         limit(9, directory=tmp_path / "missing")
-    for bad in (-1, "1GB", True, float("nan")):
+    for bad in (-1, "1GB", True, float("nan"), 0.5):
         with pytest.raises(ValueError, match="number of bytes"):
             device.set_memory_limit(host=bad)
     assert where(anchored, filled(device, 1), filled(device, 2)) == "device host device"

@@ -28,4 +28,6 @@ def opened(path: str, args: argparse.Namespace, loose: bool = False) -> Run:
     try:
         return open_run(path, Hints(args.shape, args.from_dtype, args.from_format, loose))
     except UntypedError as error:
+        if args.from_dtype is not None:
+            raise
         raise FileFormatError(f"{error}; name the type with {args.dtype_option}") from None

@@ -55,8 +55,9 @@ def _read(descriptor: int, path: str, name: str, hints: Hints) -> Found | list[F
     try:
         return _operator(descriptor, path, hints)
     except Error:
+        need = "give --shape" if hints.shape is None else "their dtype is missing"
         raise npy.UntypedError(
-            f"its {size} bytes are not .npy, safetensors or an operator dump; if they are raw, give --shape"
+            f"its {size} bytes are not .npy, safetensors or an operator dump; if they are raw, {need}"
         ) from None
 
 

@@ -227,4 +227,6 @@ def _limit(name: str, value: Any) -> int | None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise ArgumentError(f"{name}={value!r} is not a number of bytes, or None")
-    return operator.index(math.floor(value))
+    if (whole := math.floor(value)) != value:
+        raise ArgumentError(f"{name}={value!r} is not a whole number of bytes; a limit is not a share of the memory")
+    return operator.index(whole)
