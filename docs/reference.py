@@ -12,10 +12,16 @@ import io
 import json
 import re
 import tempfile
+from operator import attrgetter
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import devaddr
 from devaddr import cli
+from devaddr.layout.layout import byte_layout
+from devaddr.layout.plan import plan
+from devaddr.testing import suite
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, PIN = ROOT / "docs/api.md", ROOT / "tests/public.txt"
@@ -166,20 +172,35 @@ def command_surface():
             )
 
 
-def json_surface():
-    """The keys that each command prints, and those of a row of its table."""
-    with tempfile.TemporaryDirectory() as folder:
+def printed(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        cli.main(list(arguments))
+    return output.getvalue()
+
+
+def output_surface():
+    """The keys that each command prints as JSON, with those of a row of its tables, and its columns in CSV."""
+    # One promise of the conformance suite shows the keys as well as all do.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(suite, "_STAGES", suite._STAGES[:1]):
         path = str(devaddr.DeviceAddress((1,), "int8", device="cpu").dump(f"{folder}/x"))
-        commands = {"formats": ["ND", "--shape=1"], "convert": [path, path], "inspect": [path], "diff": [path, path]}
-        for name, arguments in {"info": [], "demo": ["--device=cpu"], **commands}.items():
-            with contextlib.redirect_stdout(io.StringIO()) as output:
-                cli.main([name, *arguments, "--json"])
-            result = json.loads(output.getvalue())
-            for key, value in result.items():
-                rows = value if key in ("tensors", "formats") else [None]
-                yield from (
-                    f"devaddr {name} --json: {key}" + (f"[].{each}" if each else "") for each in rows[0] or [""]
-                )
+        tables = {"formats": ["ND", "--shape=1"], "convert": [path, path], "inspect": [path], "diff": [path, path]}
+        for name, arguments in {"info": [], "demo": ["--device=cpu"], **tables, "conformance": ["cpu"]}.items():
+            for key, value in json.loads(printed(name, *arguments, "--json")).items():
+                is_table = isinstance(value, list) and value and isinstance(value[0], dict)
+                keys = [f"{key}[].{column}" for column in value[0]] if is_table else [key]
+                yield from (f"devaddr {name} --json: {each}" for each in keys)
+        for name, arguments in tables.items():
+            columns = printed(name, *arguments, "--csv").splitlines()[0].split(",")
+            yield from (f"devaddr {name} --csv: {column}" for column in columns)
+
+
+def plan_surface():
+    """What backends.md lists as the public parts of a plan, each looked up in a real one."""
+    table = (ROOT / "docs/backends.md").read_text().partition("These parts of a plan are public:")[2].split("\n\n")[1]
+    layout = byte_layout(2)
+    given = SimpleNamespace(plan=(made := plan(layout, layout)), box=made.copies[0])
+    for name in re.findall(r"`((?:plan|box)\.[\w.]+)", table):
+        yield f"Backend.convert: {name}{signature(attrgetter(name)(given))}"
 
 
 def variables():
@@ -188,7 +209,8 @@ def variables():
 
 
 def pin():
-    return "".join(f"{line}\n" for line in (*python_surface(), *command_surface(), *json_surface(), *variables()))
+    surfaces = python_surface, plan_surface, command_surface, output_surface, variables
+    return "".join(f"{line}\n" for surface in surfaces for line in surface())
 
 
 if __name__ == "__main__":

@@ -54,7 +54,26 @@ def test_the_metrics_are_the_usual_ones():
     found = diff([1.0, 2, 3, 5], [1.0, 2, 3, 4])
     figures = found.cosine, found.max_abs, found.max_rel, found.mean_rel, found.rmse, found.relative_l2
     assert figures == pytest.approx((0.993999, 1, 0.25, 0.0625, 0.5, 0.182574), abs=1e-6)
-    assert (found.passed, found.mismatches, found.first_index, found.worst_values) == (False, 1, (3,), ("5.0", "4.0"))
+    assert (found.passed, found.mismatches, found.first_index, found.worst_values) == (False, 1, (3,), (5.0, 4.0))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "a", "b", "shown"),
+    [
+        ("bool", True, False, "A True, B False"),
+        ("int4", -3, 2, "A -3, B 2"),
+        ("uint64", 2**64 - 1, 1, f"A {2**64 - 1}, B 1"),
+        ("bfloat16", -1.5, 2.0, "A -1.5, B 2.0"),
+        ("float32", float(np.float32(0.1)), 2.0, "A 0.1, B 2.0"),
+        ("float64", 1 / 3, 2.0, f"A {1 / 3}, B 2.0"),
+        ("complex64", 1 + 2j, 3j, "A (1+2j), B 3j"),
+        ("string", "-" * 99, "b", f"A '{'-' * 79}, B 'b'"),
+    ],
+)
+def test_the_worst_values_are_exact_python_values(dtype, a, b, shown):
+    found = diff(*(DeviceAddress.from_host(np.array([each]), dtype, device="cpu") for each in (a, b)))
+    assert found.worst_values == (a, b) and set(map(type, found.worst_values)) == {type(a)}
+    assert shown in str(found)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import devaddr
-from devaddr import cli, debug
+from devaddr import DeviceAddress, cli, debug
 
 X = np.random.default_rng(0).standard_normal((2, 3, 4, 5)).astype(np.float16)
 X_5HD = oracle.pack(X, "NC1HWC0")
@@ -90,6 +90,37 @@ def test_diff_names_the_first_divergence_and_the_first_nan(run):
     rows = csv.DictReader(io.StringIO(run("diff bad good --csv", 1)))
     assert [(row["name"], row["result"]) for row in rows] == [("c", "same"), ("b", "differs"), ("a", "differs")]
     assert "first NaN: a" in run("inspect bad")
+
+
+@pytest.mark.parametrize(
+    ("value", "in_json", "in_csv"),
+    [
+        (-5.5, -5.5, "-5.5"),
+        (-5, -5, "-5"),
+        (-np.inf, "-inf", "-inf"),
+        (1 - 2j, "(1-2j)", "(1-2j)"),
+        ("-5", "-5", "'-5"),
+    ],
+)
+def test_the_worst_values_are_printed_as_numbers_where_they_can_be(run, value, in_json, in_csv):
+    for name, each in {"a": value, "b": type(value)(1)}.items():
+        DeviceAddress.from_host([each], device="cpu").dump(name)
+    assert run("diff a.npy b.npy --json", 1)["tensors"][0]["worst_values"][0] == in_json
+    assert next(csv.DictReader(io.StringIO(run("diff a.npy b.npy --csv", 1))))["worst_value_a"] == in_csv
+
+
+@pytest.mark.parametrize(
+    ("given", "asked"),
+    [
+        ("", ["--shape", "--from-dtype"]),
+        ("--shape 2,3 --dtype float32", ["--from-dtype"]),
+        ("--from-dtype float32", ["--shape"]),
+    ],
+)
+def test_raw_bytes_ask_for_just_the_options_that_are_missing(run, given, asked):
+    Path("x.bin").write_bytes(bytes(24))
+    run(f"convert x.bin o.npy {given}", 2)
+    assert [word for word in run.stderr.replace(";", "").split() if word.startswith("--")] == asked
 
 
 def test_unmatched_tensors_fail_unless_they_are_mapped_or_ignored(run):

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
                 print(f"{'':27}  {printable(result.detail)}", flush=True)
     broken = [result.name for result in results if result.status == "broken"]
     if args.json:
-        print_json({"device": str(device), "conforms": not broken, "results": [each._asdict() for each in results]})
+        print_json({"device": str(device), "conforms": not broken, "results": [vars(each) for each in results]})
     else:
         print(f"{device} breaks: {', '.join(broken)}" if broken else f"{device} conforms")
     return int(bool(broken))

@@ -29,12 +29,13 @@ def print_json(value: object) -> None:
 
 
 def _strict(value: object) -> object:
-    """JSON has no infinity and no NaN, so they become "inf", "-inf" and "nan"."""
+    """JSON has no infinity, NaN or complex numbers, so they become text: "inf", "-inf", "nan", "(1+2j)"."""
     if isinstance(value, Mapping):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_strict, value))
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    lacking = isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value))
+    return str(value) if lacking else value
 
 
 def print_csv(rows: Sequence[Mapping[str, object]]) -> None:

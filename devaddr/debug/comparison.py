@@ -6,6 +6,7 @@ import decimal
 import math
 import numbers
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,8 @@ class Diff:
     mismatches: int | None = None  #: how many differ; None if they could not be compared one by one
     first_index: tuple[int, ...] | None = None  #: the logical index of the first mismatch
     worst_index: tuple[int, ...] | None = None  #: of the worst mismatch, or else of the largest error
-    worst_values: tuple[str, str] | None = None  #: the values of the worst mismatch, as text
+    #: the exact values of the worst mismatch: each a bool, int, float, complex or str, as its tensor is
+    worst_values: tuple[Any, Any] | None = None
     max_abs: float | None = None  #: the largest absolute error
     mean_abs: float | None = None  #: its mean
     max_rel: float | None = None  #: the largest error relative to `b`; infinite for one where `b` is 0
@@ -65,7 +67,7 @@ class Diff:
             verdict = f"{self.mismatches} of {self.count} values differ" if self.mismatches else "all values agree"
             lines.append(f"{verdict}, at rtol {self.rtol:.3g} and atol {self.atol:.3g}")
         if self.mismatches and self.worst_values:
-            a, b = self.worst_values
+            a, b = map(_shown, self.worst_values, self.dtypes)
             lines.append(f"the first is at {self.first_index}; the worst is at {self.worst_index}: A {a}, B {b}")
         if self.max_abs is not None:
             lines.append(
@@ -121,7 +123,7 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Dif
         mismatches=found.count,
         first_index=index_of(found.first, a.shape) if found.count else None,
         worst_index=index_of(worst, a.shape) if found.count or metrics.max_abs else None,
-        worst_values=(_shown(a, worst), _shown(b, worst)) if found.count else None,
+        worst_values=(_value(a, worst), _value(b, worst)) if found.count else None,
         nan=(metrics.nan[0], metrics.nan[1]),
         inf=(metrics.inf[0], metrics.inf[1]),
         passing_atol=_rounded_up(max([0.0, *metrics.excess])),
@@ -185,13 +187,20 @@ def _strings(a: Values, b: Values, result: Diff) -> Diff:
     first, second = a.array().ravel(), b.array().ravel()
     if not (at := np.flatnonzero(first != second)).size:
         return replace(result, passed=True, count=a.size, mismatches=0, passing_atol=0.0, passing_rtol=0.0)
-    index, shown = index_of(at[0], a.shape), (f"{first[at[0]]!r:.80}", f"{second[at[0]]!r:.80}")
-    return replace(result, count=a.size, mismatches=at.size, first_index=index, worst_index=index, worst_values=shown)
+    index, worst = index_of(at[0], a.shape), (first.item(at[0]), second.item(at[0]))
+    return replace(result, count=a.size, mismatches=at.size, first_index=index, worst_index=index, worst_values=worst)
 
 
-def _shown(values: Values, position: int) -> str:
+def _value(values: Values, position: int) -> Any:
     offset = position % values.starts.step
-    return str(values.native(position - offset)[offset])
+    return values.native(position - offset).item(offset)
+
+
+def _shown(value: object, dtype: str) -> str:
+    """With no more digits than single precision needs, unless the dtype has more."""
+    if isinstance(value, float | complex) and dtype not in ("float64", "complex128"):
+        return str(np.float32(value) if isinstance(value, float) else np.complex64(value))
+    return f"{value!r:.80}"
 
 
 def _rounded_up(value: float) -> float:

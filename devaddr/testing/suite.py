@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from devaddr.runtime import registry
 from devaddr.runtime.device import Device
@@ -35,7 +36,8 @@ _STAGES: tuple[tuple[Promise, ...], ...] = (
 )
 
 
-class Result(NamedTuple):
+@dataclass(frozen=True)
+class Result:
     """What became of one promise."""
 
     name: str  #: such as "upload"
