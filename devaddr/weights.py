@@ -37,7 +37,6 @@ Choice: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
 _SMALL = 256 << 10  # bytes: up to here, a second copy costs less than a mapping does
 
 
-@guarded
 def load_weights(
     path: PathLike,
     *,

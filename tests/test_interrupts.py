@@ -1,18 +1,19 @@
-"""Ctrl-C, and a finalizer that calls devaddr, at each point of a call in turn: nothing may be lost or left over."""
+"""A signal, and a finalizer that calls devaddr, at each point of a call in turn: nothing may be lost or left over."""
 
 import contextlib
+import faulthandler
 import gc
 import itertools
+import os
 import signal
 import sys
 import threading
 import time
 from concurrent import futures
-from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_holds, background, held, ramp, settled, used_elsewhere
+from support import PATIENCE, assert_holds, background, ramp, run_python, settled, used_elsewhere
 
 import devaddr
 from devaddr import DeviceAddress, StateError
@@ -66,6 +67,15 @@ def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
+@contextlib.contextmanager
+def handling(number, handler):
+    usual = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, usual)
+
+
 def use(address, stream=None):
     with address.use(stream):
         pass
@@ -93,7 +103,9 @@ def room_for_one(device):
     device.set_memory_limit(before.allocated + OLD.nbytes * 3 // 2)
     yield
     device.set_memory_limit()
-    assert held(replace(settled(device), reserved=0)) <= held(replace(before, reserved=0))
+    after = settled(device)
+    for field in ("allocated", "pinned", "offloaded_host", "offloaded_file"):
+        assert getattr(after, field) <= getattr(before, field), field
 
 
 def check_whole_and_movable(address):
@@ -120,11 +132,19 @@ def test_ctrl_c_at_any_point_leaves_all_of_a_write_or_none_and_leaks_nothing(dev
 @pytest.mark.parametrize("tier", ["host", "file"])
 def test_ctrl_c_while_the_last_reference_goes_leaves_nothing_counted(device, room_for_one, tier):
     before = device.memory_stats()
-    for step in range(2):
-        addresses = [DeviceAddress.from_host(OLD, device=device)]
-        addresses[0].offload(tier).wait(PATIENCE)
-        broken_into(addresses.clear, step, ctrl_c)
-        assert offloaded(settled(device)) == offloaded(before)
+    for step in itertools.count():
+        address = DeviceAddress.from_host(OLD, device=device)
+        exports = [address.__dlpack__()]  # its end runs Python code, where that of an address runs none
+        moved = DeviceAddress.from_host(OLD[:100], device=device)
+        moved.offload(tier).wait(PATIENCE)
+        exports += address, moved
+        del address, moved
+        reached = broken_into(exports.clear, step, ctrl_c)
+        after = settled(device)
+        assert (after.allocated, offloaded(after)) == (before.allocated, offloaded(before))
+        if not reached:
+            break
+    assert step > 2
 
 
 def test_ctrl_c_while_the_last_reference_goes_does_not_cost_the_deleter_its_call():
@@ -139,6 +159,21 @@ def test_ctrl_c_while_the_last_reference_goes_does_not_cost_the_deleter_its_call
     assert step > 2
 
 
+def test_ctrl_c_while_the_last_reference_goes_is_not_lost():
+    for step in itertools.count():
+        addresses, went_on = [DeviceAddress.from_dlpack(OLD) for _ in range(2)], []
+
+        def drop(addresses=addresses, went_on=went_on):
+            addresses.clear()
+            time.sleep(0)
+            went_on.append(True)
+
+        if not broken_into(drop, step, ctrl_c):
+            break
+        assert not went_on
+    assert step > 2
+
+
 def test_ctrl_c_ends_a_call_that_waits_for_its_turn(device):
     address = DeviceAddress.from_host(OLD, device=device)
     for call in (CALLS["write"], use):
@@ -150,13 +185,122 @@ def test_ctrl_c_ends_a_call_that_waits_for_its_turn(device):
 
 def test_the_programs_own_handler_gets_the_signal_once(device):
     address, seen = DeviceAddress.from_host(OLD, device=device), []
-    usual = signal.signal(signal.SIGINT, lambda number, frame: seen.append(number))
-    try:
-        assert broken_into(lambda: address.sync_host_to_device(NEW), 50, ctrl_c)
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    with handling(signal.SIGINT, lambda number, frame: seen.append(number)):
+        assert broken_into(lambda: address.sync_host_to_device(NEW), 80, ctrl_c)
     assert seen == [signal.SIGINT]
     assert_holds(address, NEW)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGALRM])
+def test_another_signal_that_raises_is_put_off_too(device, room_for_one, number):
+    with handling(number, signal.default_int_handler):
+        for step in itertools.count(0, STRIDE):
+            with DeviceAddress.from_host(OLD, device=device) as address:
+                reached = broken_into(lambda: CALLS["evict"](address), step, lambda: signal.raise_signal(number))
+                check_whole_and_movable(address)
+            if not reached:
+                break
+    assert step > STRIDE
+
+
+def within_a_call(call):
+    DeviceAddress.from_pointer(OLD.ctypes.data, 4, "uint8", device="cpu", deleter=lambda _: call()).free()
+
+
+def test_every_signal_is_handled_though_the_first_handler_raises():
+    seen = []
+
+    def handler(number, frame):
+        seen.append(number)
+        raise SystemExit
+
+    with handling(signal.SIGTERM, handler), handling(signal.SIGHUP, handler), pytest.raises(SystemExit):
+        within_a_call(lambda: (signal.raise_signal(signal.SIGTERM), signal.raise_signal(signal.SIGHUP)))
+    assert sorted(seen) == [signal.SIGHUP, signal.SIGTERM]
+
+
+def test_a_handler_that_was_saved_within_a_call_works_after_it():
+    saved = []
+    within_a_call(lambda: saved.append(signal.signal(signal.SIGINT, signal.SIG_IGN)))
+    signal.signal(signal.SIGINT, saved[0])
+    with pytest.raises(KeyboardInterrupt):
+        ctrl_c()
+    within_a_call(list)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_child_forked_within_a_call_has_ctrl_c():
+    script = """if True:
+        import os, signal, devaddr
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def deleter(_):
+            if not os.fork():
+                try:
+                    signal.raise_signal(signal.SIGINT)
+                except KeyboardInterrupt:
+                    os._exit(7)
+                os._exit(0)
+            print(os.waitstatus_to_exitcode(os.wait()[1]))
+        devaddr.DeviceAddress.from_pointer(id(0), 4, "uint8", device="cpu", deleter=deleter).free()
+    """
+    assert run_python("-c", script, device="cpu").stdout == "7\n"
+
+
+def test_a_handler_that_c_code_installed_stays(tmp_path):
+    seen = []
+    with handling(signal.SIGUSR1, lambda number, frame: seen.append(number)), open(tmp_path / "dump", "w") as dump:
+        faulthandler.register(signal.SIGUSR1, dump, all_threads=False, chain=True)
+        try:
+            within_a_call(lambda: signal.raise_signal(signal.SIGUSR1))
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert (tmp_path / "dump").read_text().count("most recent call first") == len(seen) == 2
+
+
+def test_ctrl_c_stops_load_weights_in_a_callback_and_in_a_blocking_open(tmp_path):
+    devaddr.save_weights(tmp_path / "w", {"w": DeviceAddress.from_host(OLD, device="cpu")})
+    went_on = []
+    with pytest.raises(KeyboardInterrupt):
+        devaddr.load_weights(tmp_path / "w", device="cpu", format=lambda *_: went_on.append(ctrl_c()))
+    os.mkfifo(tmp_path / "pipe")
+    rescue = threading.Timer(PATIENCE / 6, lambda: (went_on.append("open"), open(tmp_path / "pipe", "w").close()))
+    rescue.start()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        devaddr.load_weights(tmp_path / "pipe", device="cpu")
+    rescue.cancel()
+    assert not went_on
+
+
+def test_a_handler_can_read_the_address_that_the_interrupted_call_waits_to_write(device, monkeypatch):
+    monkeypatch.setattr("devaddr.runtime.guard._GRACE", PATIENCE)
+    address, found, main = DeviceAddress.from_host(OLD, device=device), [], threading.get_ident()
+    opened = threading.Event()
+
+    def hold_up():
+        with address.use():
+            opened.set()
+            time.sleep(0.05)
+            signal.pthread_kill(main, signal.SIGTERM)
+            time.sleep(0.1)
+
+    with handling(signal.SIGTERM, lambda *_: found.append(address.sync_device_to_host())):
+        holder = background(hold_up)
+        opened.wait(PATIENCE)
+        address.sync_host_to_device(NEW)
+        holder.result(PATIENCE)
+    assert len(found) == 1
+    assert_holds(address, NEW)
+
+
+def test_a_time_out_ends_a_call_that_goes_on_waiting(device, monkeypatch):
+    monkeypatch.setattr("devaddr.runtime.guard._GRACE", 0.02)
+    address = DeviceAddress.from_host(OLD, device=device)
+    with handling(signal.SIGALRM, lambda *_: sys.exit()), used_elsewhere(address, "r"), pytest.raises(SystemExit):
+        threading.Timer(0.02, signal.pthread_kill, (threading.get_ident(), signal.SIGALRM)).start()
+        address.sync_host_to_device(NEW)
+    assert_holds(address, OLD)
 
 
 def test_a_finalizer_at_any_point_can_free_and_is_otherwise_served_or_refused(device):
@@ -179,7 +323,7 @@ def test_a_finalizer_at_any_point_can_free_and_is_otherwise_served_or_refused(de
         assert_holds(made.pop(), NEW)
         if not reached:
             break
-    assert outcomes == {"served", "a finalizer interrupted devaddr's bookkeeping"}
+    assert outcomes == {"served", "a finalizer or a signal handler interrupted devaddr's bookkeeping"}
     del other, spare, finalizer
     time.sleep(0.01)  # the finalizers' thread frees what could not be freed on the spot
     assert settled(device).allocated <= before.allocated

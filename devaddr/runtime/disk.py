@@ -51,6 +51,7 @@ def default_directory() -> str:
 class OwnedFile(PlainFile):
     """Closed with the last chunk that lies in it."""
 
+    @guarded
     def __init__(self, opened: IO[bytes], name: str) -> None:
         super().__init__(os.dup(opened.fileno()), name)
         # The collector does not look into an array, so it cannot close the file before another finalizer reads it.
@@ -60,7 +61,6 @@ class OwnedFile(PlainFile):
 class Checkpoint(OwnedFile):
     """A user's file of weights, which unchanged weights fall back on."""
 
-    @guarded
     def __init__(self, path: str) -> None:
         with open(path, "rb", buffering=0) as opened:
             super().__init__(opened, path)

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from devaddr.runtime.guard import guarded
+from devaddr import _core
+from devaddr.runtime.guard import guarded, raise_again
 from devaddr.runtime.threads import LOCK, Lane, here, log_failure
 
 _lane = Lane("finalizers")
@@ -25,32 +26,26 @@ def _run(call: Callable[[], object]) -> None:
     call()
 
 
-class _Trigger:
-    __slots__ = ("_due",)
-
-    def __init__(self, due: list[Callable[[], object]]) -> None:
-        self._due = due
-
-    def run(self) -> None:
-        if self._due:
-            finalize(partial(_run_once, self._due))
-
-    def __del__(self, shutting_down: Callable[[], bool] = sys.is_finalizing) -> None:
-        if getattr(self, "_due", None) and not shutting_down():  # then, a stopped thread may hold the lock
-            self.run()
-
-
-class Finalizer(_Trigger):
+class Finalizer:
     """Makes a call once: on `run`, or else when this object goes. What the call raises is logged.
 
     Unlike `weakref.finalize`, it lets the collector free a cycle that goes through the call.
     """
 
-    __slots__ = ("_understudy",)
+    __slots__ = ("_due",)
 
     def __init__(self, call: Callable[[], object]) -> None:
         self._due = [call]
-        self._understudy = _Trigger(self._due)  # Python gives up on a `__del__` that Ctrl-C lands in
+
+    def run(self) -> None:
+        if self._due:
+            finalize(partial(_run_once, self._due))
+
+    def _dropped(self, shutting_down: Callable[[], bool] = sys.is_finalizing) -> None:
+        if getattr(self, "_due", None) and not shutting_down():  # then, a stopped thread may hold the lock
+            self.run()
+
+    __del__ = _core.shielded_del(_dropped, raise_again)
 
     @property
     def pending(self) -> bool:

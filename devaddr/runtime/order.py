@@ -181,7 +181,10 @@ class Op:
                     if left <= 0:
                         break
                 elif intrudes and time.monotonic() > start + _FINALIZER_PATIENCE:
-                    raise StateError("deadlock: a finalizer waits for work that waits for the call it interrupted")
+                    raise StateError(
+                        "deadlock: a finalizer or a signal handler waits for work that waits for the call it "
+                        "interrupted; set a flag there, and do the work later"
+                    )
                 elif lends:
                     self._refuse_deadlock(me)
         finally:

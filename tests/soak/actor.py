@@ -25,7 +25,7 @@ LIMITS = (1 << 20, 1 << 20, 6 << 20)
 
 _EXCUSES = re.compile(
     f"{INJECTED}|CUDA_ERROR_UNKNOWN|checksum fails|cannot allocate|cannot limit|cannot offload|failed midway"
-    "|deadlock: |a finalizer interrupted"
+    "|deadlock: |a finalizer or a signal handler interrupted"
 )
 _operations = {}
 

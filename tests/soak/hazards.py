@@ -93,9 +93,13 @@ class Faults:
 class CtrlC:
     """Real signals to the main thread. They raise only while it is `armed`, which is within devaddr's calls."""
 
+    SIGNALS = signal.SIGINT, signal.SIGUSR1
+
     def __init__(self, random):
         self.armed, self._random = False, random
-        signal.signal(signal.SIGINT, self)
+        guard._GRACE = 0  # as for Python's own handler, so that it also lands within operations
+        for number in self.SIGNALS:
+            signal.signal(number, self)
 
     def __call__(self, number, frame):
         if self.armed:
@@ -104,7 +108,7 @@ class CtrlC:
 
     def press_until(self, stop):
         while not stop.wait(self._random.expovariate(1 / 0.015)):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            signal.pthread_kill(threading.main_thread().ident, self._random.choice(self.SIGNALS))
 
 
 def _sometimes(owner, name, wrong):
