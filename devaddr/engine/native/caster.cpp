@@ -44,6 +44,7 @@ void Caster::scalars(const char* in, char* out, i64 count, bool stream) {
     if (count % CAST_BLOCK) blocks(in + last * in_size, out + last * out_size, 1);
     return;
   }
+  if (!count) return;
   // The rest of the block repeats the values: any other filler could overflow by itself.
   alignas(LINE) char from[CAST_BLOCK * 8], to[CAST_BLOCK * 16];
   std::memcpy(from, in, count * in_size);
