@@ -22,10 +22,14 @@ template <int BYTES = 1> void rearrange(const char* in, char* out, const Moves& 
 void copy(const char* in, char* out, i64 bytes) {
   if (bytes < 2 * WIDTH) return void(__builtin_memcpy(out, in, bytes));
   const auto two = [&](i64 at) { store(out + at, load(in + at)), store(out + at + WIDTH, load(in + at + WIDTH)); };
-  two(0);
-  // A store that straddles two vectors costs two.
-  for (i64 at = 2 * WIDTH - std::uintptr_t(out) % WIDTH; at < bytes - 2 * WIDTH; at += 2 * WIDTH) two(at);
-  two(bytes - 2 * WIDTH);
+  // A store that straddles two vectors costs two. And a load waits for a recent store at the same place in
+  // another page, so a destination that is just ahead of its source there is written backwards.
+  const i64 first = 2 * WIDTH - std::uintptr_t(out) % WIDTH, last = bytes - 2 * WIDTH;
+  if ((std::uintptr_t(out) - std::uintptr_t(in)) % 4096 < 4 * LINE)
+    for (i64 at = last - std::uintptr_t(out + last) % WIDTH; at > 0; at -= 2 * WIDTH) two(at);
+  else
+    for (i64 at = first; at < last; at += 2 * WIDTH) two(at);
+  two(0), two(last);
 }
 
 // Only whole lines may bypass the caches. A line that two runs share is put together from the `Carry`
