@@ -319,7 +319,7 @@ def test_onednn_is_timed_only_where_it_is_right(run, monkeypatch):
 
 def test_the_sweep_names_its_worst_ten(run):
     suites = run("bench sweep shapes --quick --json")["suites"]
-    assert len(suites["shapes"]["cases"]) == 22
+    assert len(suites["shapes"]["cases"]) == 24
     for case in suites["sweep"]["cases"].values():
         leads = [float(note.partition("x")[0]) for note in case["notes"]]
         assert len(leads) == 10 and leads == sorted(leads) and case["figures"]["cases"] > 150
