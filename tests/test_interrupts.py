@@ -13,7 +13,7 @@ from concurrent import futures
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_holds, background, ramp, run_python, settled, used_elsewhere
+from support import PATIENCE, assert_holds, background, need_pointers, ramp, run_python, settled, used_elsewhere
 
 import devaddr
 from devaddr import DeviceAddress, StateError
@@ -131,6 +131,7 @@ def test_ctrl_c_at_any_point_leaves_all_of_a_write_or_none_and_leaks_nothing(dev
 
 @pytest.mark.parametrize("tier", ["host", "file"])
 def test_ctrl_c_while_the_last_reference_goes_leaves_nothing_counted(device, room_for_one, tier):
+    need_pointers(device)
     before = device.memory_stats()
     for step in itertools.count():
         address = DeviceAddress.from_host(OLD, device=device)
