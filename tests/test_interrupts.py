@@ -259,19 +259,15 @@ def test_a_handler_that_c_code_installed_stays(tmp_path):
     assert (tmp_path / "dump").read_text().count("most recent call first") == len(seen) == 2
 
 
-def test_ctrl_c_stops_load_weights_in_a_callback_and_in_a_blocking_open(tmp_path):
+def test_ctrl_c_stops_load_weights_in_a_callback_and_a_pipe_does_not_block_it(tmp_path):
     devaddr.save_weights(tmp_path / "w", {"w": DeviceAddress.from_host(OLD, device="cpu")})
     went_on = []
     with pytest.raises(KeyboardInterrupt):
         devaddr.load_weights(tmp_path / "w", device="cpu", format=lambda *_: went_on.append(ctrl_c()))
-    os.mkfifo(tmp_path / "pipe")
-    rescue = threading.Timer(PATIENCE / 6, lambda: (went_on.append("open"), open(tmp_path / "pipe", "w").close()))
-    rescue.start()
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
-        devaddr.load_weights(tmp_path / "pipe", device="cpu")
-    rescue.cancel()
     assert not went_on
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(devaddr.FileFormatError, match="is a pipe"):
+        devaddr.load_weights(tmp_path / "pipe", device="cpu")
 
 
 def test_a_handler_can_read_the_address_that_the_interrupted_call_waits_to_write(device, monkeypatch):

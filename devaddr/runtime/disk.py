@@ -8,6 +8,7 @@ import fcntl
 import heapq
 import mmap
 import os
+import stat
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -61,7 +62,10 @@ class OwnedFile(PlainFile):
 class Checkpoint(OwnedFile):
     """A user's file of weights, which unchanged weights fall back on."""
 
+    @guarded
     def __init__(self, path: str) -> None:
+        if stat.S_ISFIFO(os.stat(path).st_mode):  # opening it would block, with Ctrl-C put off
+            raise FileFormatError(f"{path} is a pipe, and weights are read out of order; save it to a file first")
         with open(path, "rb", buffering=0) as opened:
             super().__init__(opened, path)
         self._stamp = self._current_stamp()
