@@ -90,6 +90,8 @@ def listen(world):
     logging.getLogger("devaddr").addHandler(Handler())
     sys.unraisablehook = unraisable
     warnings.simplefilter("error")
+    # Ctrl-C between an `open` and its `with` leaves the file to its last reference. Descriptors are counted anyway.
+    warnings.filterwarnings("ignore", "unclosed file", ResourceWarning)
 
 
 def run_round(world, seconds, fault_rate):
