@@ -11,12 +11,12 @@ import pytest
 from support import driver_calls, need_cuda
 
 from devaddr import DeviceAddress
+from devaddr.backends.cuda.tiling.jobs import Job, schedule
 from devaddr.dtypes import Array, resolve
 from devaddr.errors import DeviceError
 from devaddr.layout.format import Format
 from devaddr.layout.layout import Element, device_layout
 from devaddr.layout.plan import plan
-from devaddr.layout.tiling.jobs import Job, schedule
 
 pytest.importorskip("cuda.bindings.nvrtc")
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from devaddr.backends.cuda import nvrtc
 from devaddr.backends.cuda.driver import Context, cu
+from devaddr.backends.cuda.tiling.images import ROW_RANK, SECTOR, SLOTS, THREADS, VECTOR, Image, word
+from devaddr.backends.cuda.tiling.jobs import GRID_RANK, Job, schedule
+from devaddr.backends.cuda.tiling.tiles import PARTS
+from devaddr.backends.cuda.tiling.warps import TILE_RANK, WARP, Loop, group
 from devaddr.dtypes import DType
 from devaddr.layout.layout import Element
 from devaddr.layout.plan import Plan
-from devaddr.layout.tiling.images import ROW_RANK, SECTOR, SLOTS, THREADS, VECTOR, Image, word
-from devaddr.layout.tiling.jobs import GRID_RANK, Job, schedule
-from devaddr.layout.tiling.tiles import PARTS
-from devaddr.layout.tiling.warps import TILE_RANK, WARP, Loop, group
 
 _SOURCE = Path(__file__).with_name("transform.cu")
 _CAST = Path(__file__).parents[2] / "engine" / "native" / "cast.h"

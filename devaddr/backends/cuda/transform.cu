@@ -1,4 +1,4 @@
-// Runs the tiles of layout/tiling/: rows in, convert, rows out. Only the middle step knows the dtypes,
+// Runs the tiles of backends/cuda/tiling/: rows in, convert, rows out. Only the middle step knows the dtypes,
 // and shapes are data, so one compilation serves a pair of types. A block takes many tiles of one shape,
 // so each thread works out its places in a tile once. kernels.py defines the macros and fills the structs.
 #include "cast.h"

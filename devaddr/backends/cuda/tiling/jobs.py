@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from devaddr.backends.cuda.tiling.images import divides, word
+from devaddr.backends.cuda.tiling.tiles import PARTS, Axis, Piece, Tile, best, tile
 from devaddr.layout.box import Box, Dim, canonical
 from devaddr.layout.layout import Element
 from devaddr.layout.plan import Plan
-from devaddr.layout.tiling.images import divides, word
-from devaddr.layout.tiling.tiles import PARTS, Axis, Piece, Tile, best, tile
 
 GRID_RANK = 27
 _MAX_TILES = 2**GRID_RANK  # in a job: those of a launch can be numbered in 31 bits

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from devaddr.backends.cuda.tiling.images import LINE, THREADS, VECTOR, Image, round_up, word
 from devaddr.layout.layout import Element
-from devaddr.layout.tiling.images import LINE, THREADS, VECTOR, Image, round_up, word
 
 WARP = 32
 TILE_RANK = 4

@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias
 
+from devaddr.backends.cuda.tiling.images import SLOTS, Face, Image, divides, word
+from devaddr.backends.cuda.tiling.warps import TILE_RANK, Loop, conversion, group
 from devaddr.layout.box import Dim
 from devaddr.layout.layout import Element
-from devaddr.layout.tiling.images import SLOTS, Face, Image, divides, word
-from devaddr.layout.tiling.warps import TILE_RANK, Loop, conversion, group
 
 PARTS = 3  # the most boxes in a piece
 
