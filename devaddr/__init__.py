@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from devaddr import backends
-from devaddr.address import DeviceAddress
+from devaddr.address import DeviceAddress, use
 from devaddr.engine import set_num_threads
 from devaddr.errors import (
     ArgumentError,
@@ -30,9 +30,8 @@ from devaddr.layout.catalogue import formats, register_format
 from devaddr.layout.format import Format
 from devaddr.public import publish as _publish
 from devaddr.runtime import process as _process
-from devaddr.runtime.device import Device, MemoryStats
+from devaddr.runtime.device import Device, MemoryStats, Stream
 from devaddr.runtime.registry import device, devices
-from devaddr.runtime.stream import Stream
 from devaddr.runtime.task import Task
 from devaddr.runtime.trace import trace
 from devaddr.transfer.packing import pack, unpack
@@ -79,6 +78,7 @@ __all__ = [
     "testing",
     "trace",
     "unpack",
+    "use",
 ]
 
 # What a first transfer does not need is imported on first use.

@@ -1,8 +1,39 @@
-from collections.abc import Callable, Sequence
-from typing import Any
+"""The native module: engine/native runs plans, and runtime/native does the bookkeeping.
 
-from devaddr.dtypes import Array
-from devaddr.layout.box import Box
+Each call of the latter is atomic, since it holds the GIL and runs no Python code until its work is done.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+_Tier: TypeAlias = Literal["device", "host", "file"]
+_List: TypeAlias = Literal["device", "host", "file", "immovable", "spare"]
+_Mode: TypeAlias = Literal["r", "w", "rw", "offload", "prefetch"]
+_Index: TypeAlias = tuple[int, ...]
+_Imported: TypeAlias = tuple[object, int, tuple[int, int, int, _Index, _Index | None, int]]
+
+_Box = TypeVar("_Box")
+
+# Planning.
+
+def canonical(
+    types: tuple[type[_Box], type], src: int, dst: int, dims: tuple[tuple[int, int, int], ...], /
+) -> _Box: ...
+def plan_boxes(
+    types: tuple[type[_Box], type],
+    shape: _Index,
+    src_rounds: tuple[Any, ...] | None,
+    src_strides: _Index,
+    dst_rounds: tuple[Any, ...] | None,
+    dst_strides: _Index,
+    /,
+) -> tuple[tuple[_Box, ...], tuple[_Box, ...] | None]:
+    """The boxes to copy; and those of the padding, or None if it lies between the data. No rounds means plain."""
+
+# The engine.
 
 class Program:
     def __init__(
@@ -10,27 +41,199 @@ class Program:
         level: int,
         src: Sequence[int],
         dst: Sequence[int],
-        copies: Sequence[Box],
-        zeros: Sequence[Box],
+        copies: Sequence[tuple[Any, ...]],
+        zeros: Sequence[tuple[Any, ...]],
         layered: bool,
         /,
     ) -> None: ...
-    def run(self, dst: Array | int | None, src: Array | int | None, saturate: bool, /) -> bool: ...
+    def run(self, dst: _Array | int | None, src: _Array | int | None, saturate: bool, /) -> bool: ...
 
 def levels() -> list[str]: ...
-def pointer(memory: Array, /) -> int: ...
+def pointer(memory: _Array, /) -> int: ...
 def set_num_threads(count: int, /) -> None: ...
 def num_threads() -> int: ...
 def new_bytes(size: int, /) -> bytes: ...
-def set_writeable(array: Array, writeable: bool, /) -> None: ...
+def set_writeable(array: _Array, writeable: bool, /) -> None: ...
+
+# DLPack. The fields of an export are (device type, index), (type code, bits, lanes), shape, strides and flags.
+
+def wrap_dlpack(owner: object, pointer: int, fields: tuple[Any, ...], versioned: bool, /) -> object: ...
+def unwrap_dlpack(capsule: object, /) -> _Imported: ...
+
+# The runtime. What is typed `Any` is an object of runtime/*.py that the core only holds.
+
+class Fence:
+    serial: int
+    sequence: int
+    thread: int
+    is_use: bool
+    finished: bool
+    done: bool
+    failure: Any
+    timeline: Any
+    after: list[Fence]
+    def subscribe(self, callback: Callable[[], object], /) -> bool:
+        """Call back when it is finished, or if it is that already, when it is done. False if it is done."""
+    def unsubscribe(self, callback: Callable[[], object], /) -> None: ...
+
+class Timeline:
+    submitted: int
+    completed: int
+    backlog: int
+    is_foreign: bool
+    def __init__(self, has_queue: bool, is_foreign: bool = False, /) -> None: ...
+    def advance(self) -> Fence:
+        """A fence after all that is on the queue now."""
+    def last_fence(self) -> Fence: ...
+    def add_event(self, sequence: int, event: object, /) -> None: ...
+    def first_event(self, sequence: int, /) -> tuple[int, Any] | None:
+        """The oldest event that covers `sequence`, after the number that it covers up to."""
+    def complete(self, sequence: int, /) -> None: ...
+    def fail(self, failure: object, /) -> None: ...
+    def follows(self, fence: Fence, /) -> bool: ...
+    def note_wait(self, other: Timeline, sequence: int, /) -> None: ...
+    def oldest_operation(self) -> Any: ...
+
+class Block:
+    """Goes back to its pool on `release`, or with its last reference. A storage that is given it takes it over."""
+
+    segment: Any
+    offset: int
+    def split(self, nbytes: int, /) -> Block: ...
+    def release(self) -> None: ...
+
+class Descriptor:
+    number: int
+    def __init__(self, number: int, /) -> None: ...
+
+class Pool:
+    name: str
+    limit: int | None
+    allocated: int
+    peak: int
+    reserved: int
+    def __init__(self, name: str, /) -> None: ...
+    def reuse(self, nbytes: int, timeline: Timeline | None, /) -> Block | None: ...
+    def grow(
+        self, nbytes: int, memory: object, pointer: int, free: object, size: int, any_size: bool, /
+    ) -> Block | None: ...
+    def remove_idle_segment(self, keep: int, /) -> Callable[[], object] | None: ...
+    def busy(self) -> list[Fence]: ...
+    def truncate(self, descriptor: int, /) -> bool: ...
+
+class DeviceState:
+    def __init__(self, pool: Pool, consumers: Timeline | None, track: str, on_host: bool, /) -> None: ...
+    def bytes_in(self, name: _List, /) -> int: ...
+    def storages(self, name: _List, most: int = ..., /) -> list[Storage]:
+        """Least recently used first."""
+    def victim(self, tier: _Tier, /) -> Storage | None:
+        """The least recently used storage that is idle. Those that are passed over count as just used."""
+
+class Storage:
+    device: Any
+    name: str | None
+    nbytes: int
+    tier: _Tier
+    file: Any
+    file_is_stale: bool
+    is_foreign: bool
+    unwritten: bool
+    needs_zeros: bool
+    exposed: bool
+    read_only: bool
+    freed: bool
+    was_exported: bool
+    pins: int
+    operations: int
+    exports: int
+    pointer: int
+    is_resident: bool
+    is_immovable: bool
+    has_device_memory: bool
+    has_host_copy: bool
+    def __init__(self, device: DeviceState, nbytes: int, name: str | None, /) -> None: ...
+    @staticmethod
+    def wrap(
+        pointer: _Array | int,
+        owner: object,
+        memory: object = None,
+        device: DeviceState | None = None,
+        nbytes: int = 0,
+        deleter: Callable[[], object] | None = None,
+        /,
+    ) -> Storage: ...
+    def is_idle(self) -> bool: ...
+    def device_work(self) -> list[Fence]: ...
+    def place(self, tier: _Tier, /) -> tuple[Any, int]: ...
+    def faults(self) -> list[tuple[int, int, Any, bool]]:
+        """The start, the stop, the failure and whether the range is damaged, for each write that failed."""
+    def forget(self, failure: object, /) -> None:
+        """Drop the faults of a failure that has been reported, unless they are damaged."""
+    def install(self, block: Block, /) -> None: ...
+    def release_unwritten(self) -> None: ...
+    def arrive(self, tier: _Tier, host: Block | None, file: object, /) -> bool:
+        """Record a complete copy in `tier`. False if that is "host", and it has no block there."""
+    def fall_back_on(self, file: object, /) -> None:
+        """Record that `file` holds the same bytes, so that an offload need not write them."""
+    def drop_spare_copy(self) -> None: ...
+    def begin_write(self, replaces_all: bool, /) -> None: ...
+    def touch(self) -> None: ...
+    def share(self, count: int = 1, /) -> bool:
+        """Count more addresses. False if it was freed."""
+    def drop(self, start: int, stop: int, /) -> None:
+        """Count the address on that range as freed."""
+    def note_pointer(self, start: int, stop: int, /) -> None: ...
+    def forget_pointers(self, start: int, stop: int, /) -> bool:
+        """False, with nothing forgotten, if one of them lies outside the range."""
+    def export_for_good(self) -> None: ...
+
+class View:
+    storage: Storage
+    layout: Any
+    start: int
+    stop: int
+    on_host: bool
+    def __init__(self, storage: Storage, start: int, layout: object, /) -> None: ...
+    @classmethod
+    def of_new_storage(cls, device: DeviceState, layout: object, name: str | None, needs_zeros: bool, /) -> Self: ...
+    @classmethod
+    def of_host_data(cls, pointer: _Array | int, owner: object, layout: object, /) -> Self: ...
+
+class Export:
+    def __init__(self, storage: Storage, /) -> None: ...
+
+class Operation:
+    timeline: Any
+    fence: Fence  # None until it has entered
+    def __init__(self, timeline: Timeline | None, /) -> None: ...
+    def add(self, storage: Storage, start: int, stop: int, mode: _Mode, /) -> None: ...
+    def accesses(self, faulty_only: bool = False) -> list[tuple[Storage, int, int, _Mode]]: ...
+    def pin(self, storage: Storage, /) -> None: ...
+    def enter(
+        self, requires: str = "", after: tuple[Fence, ...] = (), backlog: int = 0, is_barrier: bool = False, /
+    ) -> Storage | None:
+        """Take the next place; or return a storage that is freed, or not "idle" or "resident" as required."""
+    def mark_queued(self) -> None: ...
+    def finish(self, failure: object = None, damaged: bool = False, /) -> None: ...
+
+class UseBlock(Operation):
+    def __enter__(self) -> Any: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
+
+def use_one(timeline: Timeline | None, view: View, mode: str, /) -> UseBlock: ...
+def use_all(timeline: Timeline, reads: list[Any], writes: list[Any], /) -> UseBlock: ...
+def on_obstacle(remove: Callable[[UseBlock], object], /) -> None: ...
+def convert(
+    program: Program, dst: View, src: View, low: int, high: int, saturate: bool, timeline: Timeline | None, /
+) -> bool | None:
+    """Run an operation from one view to another, and return whether a value overflowed.
+
+    None if something is in the way, or if `dst` starts after `src` by a distance between `low` and `high`.
+    """
+
+def unfinished(moves_only: bool = False) -> list[tuple[Fence, list[Storage]]]: ...
+def fail_after_fork(failure: object, /) -> list[Any]: ...
+def on_deleters_due(run: Callable[[], object], /) -> None: ...
+def take_deleter() -> tuple[object, Callable[[], object] | None, list[Fence]] | None: ...
+def take_trace_events(goes_on: bool, /) -> list[tuple[str, str, float, None, int, str | None]]: ...
 def keeping_sigaction(set_handler: Callable[[int, Any], object], number: int, handler: object, /) -> None: ...
-
-# For one class. It calls `dropped(self)`, and once more if that raises. If what was raised is no `Exception`,
-# the main thread calls `interrupted(error, thread)` where it next looks for signals.
-def shielded_del(dropped: Callable[[Any], None], interrupted: Callable[[BaseException, int], None], /) -> Any: ...
-
-# pointer, (device type, index), (type code, bits, lanes), shape, strides, flags
-_Fields = tuple[int, tuple[int, int], tuple[int, int, int], Sequence[int], Sequence[int] | None, int]
-
-def wrap_dlpack(owner: object, fields: _Fields, versioned: bool, /) -> object: ...
-def unwrap_dlpack(capsule: object, /) -> tuple[object, _Fields]: ...

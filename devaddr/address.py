@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Literal, Self
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 
 from devaddr import dtypes
+from devaddr._core import use_all, use_one
 from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
-from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error
-from devaddr.layout.format import Format, FormatLike, ShapeLike, as_format, as_shape
-from devaddr.layout.layout import Layout, device_layout
+from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError, StateError
+from devaddr.layout.format import PLAIN, Format, FormatLike, ShapeLike, as_format, as_shape
+from devaddr.layout.layout import Layout, device_element, device_layout
 from devaddr.runtime import registry
-from devaddr.runtime.device import Device
-from devaddr.runtime.loan import borrow, pointer_now
-from devaddr.runtime.registry import DeviceLike
-from devaddr.runtime.storage import Location, Storage
+from devaddr.runtime.device import Device, timeline_for
+from devaddr.runtime.operation import run_now
+from devaddr.runtime.registry import DeviceLike, device_of_stream
+from devaddr.runtime.residency import ManagedDevice
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.storage import View
+from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Task
-from devaddr.transfer import exchange, host, pickling, strings
-from devaddr.transfer.contents import Contents, contents_for
+from devaddr.runtime.timeline import Timeline
+from devaddr.runtime.use import pointer_now
+from devaddr.transfer import exchange, host, pickling, raw, strings
+from devaddr.transfer.copying import copy_later, copy_now, upload_later
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from devaddr.files.atomic import PathLike
+
+A = TypeVar("A", bound="DeviceAddress")
 
 
 class DeviceAddress:
@@ -37,7 +46,9 @@ class DeviceAddress:
     Copies and pickles have memory of their own.
     """
 
-    __slots__ = ("__weakref__", "_contents", "_name")
+    __slots__ = ("__weakref__", "_device", "_layout", "_name", "_nbytes", "_view")
+
+    _view: View | None  # None once it is freed. That of a string tensor is its bytes, and changes with each write
 
     def __init__(
         self,
@@ -48,17 +59,48 @@ class DeviceAddress:
         device: DeviceLike = None,
         name: str | None = None,
     ) -> None:
-        if name is not None and not isinstance(name, str):
-            raise ArgumentError(f"name={name!r} is not a string")
-        layout = _layout(shape, dtype, format)
-        self._contents = contents_for(Storage(registry.device(device), layout.nbytes, name), 0, layout)
-        self._name = name
+        self._allocate(_layout(shape, dtype, format), registry.state(device), name, True)
 
     @classmethod
-    def _of(cls, contents: Contents, name: str | None = None) -> Self:
-        address = cls.__new__(cls)
-        address._contents, address._name = contents, name
+    def empty(
+        cls,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        format: FormatLike = "DefaultFormat",
+        *,
+        device: DeviceLike = None,
+        name: str | None = None,
+    ) -> Self:
+        """A new address whose values are unspecified until they are written, as an operator's output is.
+
+        Nothing is filled, unless the format has padding, which is zero here too.
+        """
+        address, layout = cls.__new__(cls), _layout(shape, dtype, format)
+        address._allocate(layout, registry.state(device), name, layout.has_padding or layout.dtype is STRING)
         return address
+
+    def _allocate(self, layout: Layout, device: ManagedDevice, name: str | None, needs_zeros: bool) -> None:
+        """Give it a storage of its own, which takes memory on first use."""
+        if name is not None and not isinstance(name, str):
+            raise ArgumentError(f"name={name!r} is not a string")
+        stored = strings.unwritten(layout) if layout.dtype is STRING else layout
+        self._view = View.of_new_storage(device, stored, name, needs_zeros)
+        self._layout = layout
+        self._device = device
+        self._name = name
+        self._nbytes = stored.nbytes
+
+    def _adopt(self, view: View, layout: Layout, name: str | None) -> None:
+        self._view = view
+        self._layout = layout
+        self._device = view.storage.device
+        self._name = name
+        self._nbytes = view.layout.nbytes
+
+    def _live(self) -> View:
+        if (view := self._view) is None:
+            raise StateError("the address was freed")
+        return view
 
     @classmethod
     def from_host(
@@ -72,10 +114,11 @@ class DeviceAddress:
         overflow: Overflow = "warn",
     ) -> Self:
         """A new address with the shape and the values of `array`, and by default its dtype."""
-        source = host.as_array(array)
+        source = array if type(array) is np.ndarray else host.as_array(array)
         if dtype is None:
             dtype = STRING if strings.holds_strings(source) else source.dtype
-        address = cls(source.shape, dtype, format, device=device, name=name)
+        address = cls.__new__(cls)
+        address._allocate(_layout(source.shape, dtype, format), registry.state(device), name, True)
         address.sync_host_to_device(source, overflow=overflow)
         return address
 
@@ -98,8 +141,8 @@ class DeviceAddress:
         pending copy. If this raises, the memory stays the caller's.
         """
         layout = _numeric(_layout(shape, dtype, format), "wrap a pointer")
-        storage = exchange.wrap(ptr, layout, registry.device(device), nbytes, owner, deleter)
-        return cls._of(Contents(storage, 0, layout))
+        storage = exchange.wrap(ptr, layout, registry.state(device), nbytes, owner, deleter)
+        return _wrap(cls, View(storage, 0, layout), layout, None)
 
     @classmethod
     def from_dlpack(cls, x: Any) -> Self:
@@ -109,38 +152,41 @@ class DeviceAddress:
         broadcast axes are a `ShapeError`; `from_host` copies such a tensor.
         """
         if isinstance(x, DeviceAddress):
-            return cls._of(x.view(x.shape, format=x.format)._contents)
-        return cls._of(Contents(*exchange.from_dlpack(x)))
+            view = x._shared(0, _numeric(x._layout, "be viewed"))
+        else:
+            view = exchange.from_dlpack(x)
+        return _wrap(cls, view, view.layout, None)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The logical shape, in NCHW or NCDHW order whatever the format."""
-        return self._contents.layout.shape
+        return self._layout.shape
 
     @property
     def device_shape(self) -> tuple[int, ...]:
         """The shape that lies in memory, padding included."""
-        return self._contents.layout.stored_shape
+        return self._layout.stored_shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the values on the device, as a dtype of NumPy or ml_dtypes."""
-        return self._contents.layout.dtype.numpy
+        return self._layout.dtype.numpy
 
     @property
     def format(self) -> Format:
         """How the values lie in memory. Without options, it compares equal to its name."""
-        return self._contents.layout.format
+        return self._layout.format
 
     @property
     def device(self) -> Device:
         """The device that it belongs to, also while its data is offloaded."""
-        return self._contents.device
+        device: Device = self._device.handle
+        return device
 
     @property
     def nbytes(self) -> int:
         """The size on the device. For strings it follows the last write."""
-        return self._contents.nbytes
+        return self._nbytes
 
     @property
     def name(self) -> str | None:
@@ -148,10 +194,12 @@ class DeviceAddress:
         return self._name
 
     @property
-    def location(self) -> Location:
+    def location(self) -> Literal["none", "device", "host", "file"]:
         """Where the data lies now: "device", "host" or "file"; "none" before the first use and after `free`."""
-        region = self._contents.region
-        return region.storage.location if region else "none"
+        storage = self._view and self._view.storage
+        if not storage or not storage.nbytes or storage.freed or (storage.unwritten and not storage.has_device_memory):
+            return "none"
+        return storage.tier
 
     @property
     def ptr(self) -> int:
@@ -160,7 +208,7 @@ class DeviceAddress:
         It stays valid until `free()` or an explicit `offload()`, so no memory limit evicts the address. Work
         through it is not ordered: for that, see `use`. A device without pointers raises `DeviceError`.
         """
-        return pointer_now(self._contents.live())
+        return pointer_now(self._live())
 
     def sync_host_to_device(
         self, array: Any, *, host_format: FormatLike | None = None, overflow: Overflow = "warn"
@@ -171,7 +219,11 @@ class DeviceAddress:
         `host_format`; nothing is broadcast. `overflow` is "warn", "ignore", "saturate" or "raise", and "raise"
         leaves the address unchanged.
         """
-        self._contents.write(host.as_array(array), host_format, overflow)
+        view, layout = self._live(), self._layout
+        if layout.dtype is STRING:
+            self._write_strings(strings.image(array, layout, host_format), overflow, None)
+        else:
+            copy_now(view, host.view(array, layout.shape, host_format, layout.dtype, "the host array"), overflow)
 
     def sync_device_to_host(
         self,
@@ -186,14 +238,25 @@ class DeviceAddress:
         They are in logical order, or else in `host_format`, and are cast to `dtype` or to that of `out`. `out`
         may have any strides. Offloaded data is read where it lies.
         """
-        return self._contents.read(out, dtype, host_format, overflow)
+        view, layout = self._live(), self._layout
+        result: Array
+        if layout.dtype is STRING:
+            result = run_now(strings.reader(view, layout, out, dtype, host_format, overflow, None)).result
+        else:
+            result, target = host.target(layout, out, dtype, host_format)
+            copy_now(target, view, overflow, out is None)
+        return result
 
     def sync_device_to_device(self, src: DeviceAddress, *, overflow: Overflow = "warn") -> None:
         """Write the values of `src`, which has the same shape and any device, dtype and format, and wait.
 
         Views that overlap are copied as if through a temporary.
         """
-        self._contents.copy(_contents_of(src), overflow)
+        source = self._source(src)
+        if self._layout.dtype is STRING:
+            self._write_strings(source, overflow, None)
+        else:
+            copy_now(self._live(), source, overflow)
 
     def async_host_to_device(
         self,
@@ -209,8 +272,12 @@ class DeviceAddress:
         With `hold=True` no snapshot is taken: `array` is kept alive and read-only until the copy
         ends. Other views of its memory are not protected.
         """
-        on = self.device._stream(stream)
-        return self._contents.write_later(host.as_array(array), host_format, overflow, on, hold)
+        view, layout, timeline = self._live(), self._layout, timeline_for(stream, self._device)
+        if layout.dtype is STRING:
+            return self._write_strings(strings.image(array, layout, host_format), overflow, timeline)
+        held = host.as_array(array) if hold else None
+        source = host.view(array if held is None else held, layout.shape, host_format, layout.dtype, "the host array")
+        return upload_later(view, source, overflow, timeline, held)
 
     def async_device_to_host(
         self,
@@ -222,23 +289,54 @@ class DeviceAddress:
         stream: object = None,
     ) -> Task[Array]:
         """`sync_device_to_host` in the background. Leave `out` alone until the task has ended."""
-        return self._contents.read_later(out, dtype, host_format, overflow, self.device._stream(stream))
+        view, layout, timeline = self._live(), self._layout, timeline_for(stream, self._device)
+        if layout.dtype is STRING:
+            return submit(strings.reader(view, layout, out, dtype, host_format, overflow, timeline))
+        result, target = host.target(layout, out, dtype, host_format)
+        return copy_later(target, view, overflow, timeline, result, out is None)
 
     def async_device_to_device(
         self, src: DeviceAddress, *, overflow: Overflow = "warn", stream: object = None
     ) -> Task[None]:
         """`sync_device_to_device` in the background, on a stream of either device."""
-        source = _contents_of(src)
-        return self._contents.copy_later(source, overflow, self.device._stream(stream, source.device))
+        source, timeline = self._source(src), timeline_for(stream, self._device, src._device)
+        if self._layout.dtype is STRING:
+            return self._write_strings(source, overflow, timeline)
+        return copy_later(self._live(), source, overflow, timeline)
+
+    def _source(self, src: object) -> View:
+        """The view of `src`, as the source of a copy into this address."""
+        if not isinstance(src, DeviceAddress):
+            raise DTypeError(f"src must be a DeviceAddress, not {type(src).__name__}; see sync_host_to_device")
+        view, theirs, shape = src._live(), src._layout, self._layout.shape
+        dtypes.check_cast(theirs.dtype, self._layout.dtype)
+        if theirs.shape == shape:
+            return view
+        if not host.both_scalars(theirs.shape, shape):
+            raise ShapeError(f"src has shape {theirs.shape}, expected {shape}; nothing is broadcast or reshaped")
+        # In every format, the only element comes first.
+        return (
+            view
+            if theirs.dtype is STRING
+            else View(view.storage, view.start, device_layout(shape, theirs.dtype, PLAIN))
+        )
+
+    @uninterrupted
+    def _write_strings(self, image: View, overflow: Overflow, timeline: Timeline | None) -> Task[None]:
+        view, task = strings.write(self._live(), image, overflow, timeline)
+        if self._view is None:
+            raise StateError("the address was freed")
+        self._view, self._nbytes = view, view.layout.nbytes
+        return task
 
     def write_bytes(self, data: Any, offset: int = 0) -> None:
         """Write device bytes as they are, padding and all, from any contiguous buffer, and wait."""
-        self._contents.write_bytes(host.as_bytes(data), exchange.integer("offset", offset))
+        raw.write(self._live(), host.as_bytes(data), exchange.integer("offset", offset))
 
     def read_bytes(self, offset: int = 0, nbytes: int | None = None) -> bytes:
         """Read device bytes as they are: `nbytes` of them, or all from `offset` on."""
         count = None if nbytes is None else exchange.integer("nbytes", nbytes)
-        return self._contents.read_bytes(exchange.integer("offset", offset), count)
+        return raw.read(self._live(), exchange.integer("offset", offset), count)
 
     def to(
         self,
@@ -249,17 +347,18 @@ class DeviceAddress:
         overflow: Overflow = "warn",
     ) -> DeviceAddress:
         """The values in a new address; or this one, if nothing would change. None keeps what it has."""
-        self._contents.live()
+        self._live()
         dtypes.check_overflow(overflow)
-        now = self._contents.layout
-        target = self.device if device is None else _destination(device)
+        now = self._layout
+        target = self._device if device is None else _destination(device)
         layout = _layout(now.shape, now.dtype if dtype is None else dtype, now.format if format is None else format)
-        if (target, layout.dtype, layout.format) == (self.device, now.dtype, now.format):
+        if target is self._device and layout.dtype is now.dtype and layout.format == now.format:
             return self
         return self._copy(target, layout, overflow)
 
-    def _copy(self, device: Device, layout: Layout, overflow: Overflow = "warn") -> DeviceAddress:
-        copy = DeviceAddress(layout.shape, layout.dtype, layout.format, device=device, name=self._name)
+    def _copy(self, device: ManagedDevice, layout: Layout, overflow: Overflow = "warn") -> DeviceAddress:
+        copy = DeviceAddress.__new__(DeviceAddress)
+        copy._allocate(layout, device, self._name, True)
         copy.sync_device_to_device(self, overflow=overflow)
         return copy
 
@@ -271,9 +370,20 @@ class DeviceAddress:
         `offset` counts bytes, and must be aligned for the dtype. A view that does not lie within this address
         is a `ShapeError`. Operations on views are ordered wherever their bytes overlap.
         """
-        own = _numeric(self._contents.layout, "be viewed")
+        own = _numeric(self._layout, "be viewed")
         layout = _numeric(_layout(shape, own.dtype if dtype is None else dtype, format), "be a view")
-        return DeviceAddress._of(self._contents.view(exchange.integer("offset", offset), layout))
+        return _wrap(DeviceAddress, self._shared(exchange.integer("offset", offset), layout), layout, None)
+
+    def _shared(self, offset: int, layout: Layout) -> View:
+        """A view within this address, for another address to own."""
+        own = self._live()
+        storage, start = own.storage, own.start + offset
+        raw.check_within(own, offset, layout.nbytes)
+        exchange.check_aligned(start + (storage.pointer if storage.is_foreign else 0), layout, "offset={}", offset)
+        storage.exposed = True
+        if not storage.share():
+            raise StateError("the address was freed")
+        return View(storage, start, layout)
 
     def use(self, stream: object = None, mode: Literal["r", "w", "rw"] = "rw") -> AbstractContextManager[Any]:
         """Yield the pointer for the caller's own kernels, launched on `stream` within the block.
@@ -282,7 +392,10 @@ class DeviceAddress:
         whether they read ("r"), write ("w") or do both; readers do not wait for each other. On a device without
         pointers this yields a `backends.Position`.
         """
-        return borrow(self._contents.live(), self.device._stream(stream), mode)
+        if mode not in ("r", "w", "rw"):
+            raise ArgumentError(f"mode={mode!r} is not 'r', 'w' or 'rw'")
+        timeline = self._device.default_timeline if stream is None else timeline_for(stream, self._device)
+        return use_one(timeline, self._view or self._live(), mode)
 
     def offload(self, to: Literal["host", "file"] = "host") -> Task[None]:
         """Move the data to "host" or "file", with that of its views, after the operations already called.
@@ -292,11 +405,11 @@ class DeviceAddress:
         """
         if to not in ("host", "file"):
             raise ArgumentError(f"to={to!r} is not 'host' or 'file'; prefetch() brings data back")
-        return self.device._residency.offload(self._contents.live(), to)
+        return self._device.move(self._live(), to)
 
     def prefetch(self) -> Task[None]:
         """Bring offloaded data back to the device. Room for it is made before this returns."""
-        return self.device._residency.move(self._contents.live().storage, "device")
+        return self._device.move(self._live(), "device")
 
     def dump(self, path: PathLike, *, raw: bool = False, dtype: DTypeLike = None) -> Path:
         """Write a .npy file of the logical values, or with `raw` of the device bytes, and return its path.
@@ -306,17 +419,19 @@ class DeviceAddress:
         """
         from devaddr.transfer import dumping  # slow to import
 
-        return dumping.dump(self._contents, self._name, path, bool(raw), dtype)
+        return dumping.dump(self._live(), self._layout, self._name, path, bool(raw), dtype)
 
     def free(self) -> None:
         """Let go of the memory, which goes back once pending copies, views and exports are done with it.
 
         This does not wait, and may be repeated. Any later use of the data raises `StateError`.
         """
-        self._contents.free()
+        view, self._view = self._view, None
+        if view:
+            view.storage.drop(view.start, view.stop)
 
     def __enter__(self) -> Self:
-        self._contents.live()
+        self._live()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -333,7 +448,7 @@ class DeviceAddress:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The device's type and index in DLPack."""
-        return exchange.dlpack_device(self.device)
+        return exchange.dlpack_device(self._device)
 
     def __dlpack__(
         self,
@@ -348,51 +463,102 @@ class DeviceAddress:
         The consumer follows pending work, and keeps the memory alive and on the device. What cannot be exported
         is a `BufferError`.
         """
-        if self._contents.layout.dtype is STRING:
+        if self._layout.dtype is STRING:
             raise BufferError("DLPack has no type for strings")
-        target = exchange.copy_for_export(self.device, dl_device, copy)
-        source = self._copy(target, self._contents.layout) if target else self
-        stream = stream if source.device is self.device else None
-        return exchange.to_dlpack(source._contents.live(), stream, max_version, copied=source is not self)
+        target = exchange.copy_for_export(self._device, dl_device, copy)
+        source = self._copy(target, self._layout) if target else self
+        stream = stream if source._device is self._device else None
+        return exchange.to_dlpack(source._live(), stream, max_version, copied=source is not self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         """Version 3 of the interface, on CUDA, with pending work done. It does not keep the memory alive."""
-        if self._contents.layout.dtype is STRING:
+        if self._layout.dtype is STRING:
             raise AttributeError("__cuda_array_interface__ has no type for strings")
-        return exchange.cuda_array_interface(self._contents.live())
+        return exchange.cuda_array_interface(self._live())
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.state(self._contents, self._name)
+        return pickling.state(self._live(), self._layout, self._name)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._contents, self._name = pickling.restore(state)
+        self._adopt(*pickling.restore(state))
 
     def __copy__(self) -> DeviceAddress:
-        return self._copy(self.device, self._contents.layout)
+        return self._copy(self._device, self._layout)
 
     def __deepcopy__(self, memo: object) -> DeviceAddress:
         return self.__copy__()
 
     def __repr__(self) -> str:
-        layout = self._contents.layout
+        layout = self._layout
         format = repr(layout.format.name if layout.format == layout.format.name else layout.format)
         name = "" if self._name is None else f", name={self._name!r}"
-        state = f"location={self.location!r}" if self._contents.region else "freed"
+        state = f"location={self.location!r}" if self._view else "freed"
         return (
             f"DeviceAddress({layout.shape}, {layout.dtype.name!r}, {format}, device={str(self.device)!r}{name}, "
             f"nbytes={self.nbytes}, {state})"
         )
 
 
-def _layout(shape: ShapeLike, dtype: DTypeLike, format: FormatLike) -> Layout:
+def use(
+    stream: object = None, *, reads: Iterable[DeviceAddress] = (), writes: Iterable[DeviceAddress] = ()
+) -> AbstractContextManager[tuple[Any, ...]]:
+    """`DeviceAddress.use` for all of an operator's tensors at once. Yields their pointers, `reads` first.
+
+    The kernels replace all of each address in `writes`; one that they update is in `reads` too. The addresses are
+    on one device, and all stay there for the block.
+    """
+    try:
+        read, written = [each._view or each._live() for each in reads], [each._view or each._live() for each in writes]
+    except (AttributeError, TypeError):
+        raise ArgumentError("reads and writes are sequences of addresses, as in reads=(x,)") from None
+    views = read + written
+    device = views[0].storage.device if views else device_of_stream(stream)
+    for view in views:
+        if view.storage.device is not device:
+            raise DeviceError(f"the addresses are on {device.name} and {view.storage.device.name}; to() moves one")
+    timeline = timeline_for(stream, device)
+    return use_all(timeline, read, written)
+
+
+def address_of(view: View, layout: Layout | None = None, name: str | None = None) -> DeviceAddress:
+    """The address that owns `view`. A string tensor's `layout` differs from that of its view."""
+    return _wrap(DeviceAddress, view, layout or view.layout, name)
+
+
+def view_of(address: DeviceAddress) -> View:
+    return address._live()
+
+
+def layout_of(address: DeviceAddress) -> Layout:
+    return address._layout
+
+
+def _wrap(cls: type[A], view: View, layout: Layout, name: str | None) -> A:
+    address = cls.__new__(cls)
+    address._adopt(view, layout, name)
+    return address
+
+
+def _layout(shape: Any, dtype: DTypeLike, format: FormatLike) -> Layout:
+    try:
+        if type(shape) is tuple and type(sum(shape)) is int:  # or (2.0,) would find the entry of (2,)
+            return _cached_layout(shape, dtype, format)
+    except TypeError:  # one of them is wrong, or cannot be hashed
+        pass
     return device_layout(as_shape(shape), dtypes.resolve(dtype), as_format(format))
 
 
-def _destination(device: Any) -> Device:
+@lru_cache(maxsize=4096, typed=True)
+def _cached_layout(shape: tuple[int, ...], dtype: DTypeLike, format: FormatLike) -> Layout:
+    own = dtypes.resolve(dtype)
+    return Layout(as_shape(shape), as_format(format), device_element(own), None, own)
+
+
+def _destination(device: Any) -> ManagedDevice:
     """The first argument of `to`, where PyTorch takes a dtype as well."""
     try:
-        return registry.device(device)
+        return registry.state(device)
     except DeviceError:
         for keyword, parse in (("dtype", dtypes.resolve), ("format", as_format)):
             try:
@@ -407,9 +573,3 @@ def _numeric(layout: Layout, action: str) -> Layout:
     if layout.dtype is STRING:
         raise DTypeError(f"a string tensor cannot {action}: its size changes with each write")
     return layout
-
-
-def _contents_of(src: object) -> Contents:
-    if not isinstance(src, DeviceAddress):
-        raise DTypeError(f"src must be a DeviceAddress, not {type(src).__name__}; see sync_host_to_device")
-    return src._contents

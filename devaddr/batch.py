@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from devaddr import dtypes
-from devaddr.address import DeviceAddress
-from devaddr.dtypes import Array
+from devaddr.address import DeviceAddress, address_of, layout_of, view_of
+from devaddr.dtypes import STRING, Array
 from devaddr.errors import ArgumentError, naming
 from devaddr.runtime import registry
-from devaddr.runtime.device import Device
+from devaddr.runtime.device import timeline_for
 from devaddr.runtime.registry import DeviceLike
-from devaddr.runtime.stream import Stream
+from devaddr.runtime.state import DeviceState
+from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Task
 from devaddr.transfer import host, strings
-from devaddr.transfer.slabs import Gather, Scatter, joined, read_idle
+from devaddr.transfer.slabs import Gather, Join, Scatter, is_small
 
 
 def batch_to_device(
@@ -25,53 +25,52 @@ def batch_to_device(
 
     Arrays are snapshotted. Small ones share storage, which is freed, and offloaded, together.
     """
-    target = _device_of(stream) if device is None else registry.device(device)
-    on = target._stream(stream)
-    scatter, addresses = Scatter(target), []
+    target = registry.device_of_stream(stream) if device is None else registry.state(device)
+    timeline = timeline_for(stream, target)
+    scatter, addresses = Scatter(target), _listed(items)
     singles: list[tuple[int, Callable[..., Task[None]], object]] = []
-    listed = _listed(items)
     with naming("item") as subject:
-        for place, item in enumerate(listed):
+        for place, item in enumerate(addresses):
             subject.which = place
             if isinstance(item, DeviceAddress):
-                item._contents.live()
-                address = item
-                if item.device is not target:
-                    address = DeviceAddress(item.shape, item.dtype, item.format, device=target, name=item.name)
+                if view_of(item).storage.device is not target:
+                    address = DeviceAddress(item.shape, item.dtype, item.format, device=target.handle, name=item.name)
                     singles.append((place, address.async_device_to_device, item))
-            elif contents := scatter.add(array := host.as_array(item)):
-                address = DeviceAddress._of(contents)
-            else:
-                dtype = dtypes.STRING if strings.holds_strings(array) else array.dtype
-                address = DeviceAddress(array.shape, dtype, device=target)
+                    addresses[place] = address
+            elif not scatter.add(place, array := host.as_array(item)):
+                dtype = STRING if strings.holds_strings(array) else array.dtype
+                addresses[place] = address = DeviceAddress(array.shape, dtype, device=target.handle)
                 singles.append((place, address.async_host_to_device, array))
-            addresses.append(address)
-    tasks = scatter.submit(on)
+    views, tasks = scatter.submit(timeline)
+    for place, view in views.items():
+        addresses[place] = address_of(view)
     for place, copy, source in singles:
         with naming("item", place):
-            tasks.append(copy(source, stream=on))
-    return joined(on, tasks, lambda: addresses)
+            tasks.append(copy(source, stream=timeline))
+    return submit(Join(timeline, tasks, addresses), throttled=False)
 
 
 def batch_to_host(addresses: Iterable[Any], *, stream: object = None) -> Task[list[Array]]:
     """Read addresses, of any devices, into new arrays. A host array among them is passed through."""
-    results, sources, devices = _listed(addresses), {}, list[Device]()
-    for place, item in enumerate(results):
-        if isinstance(item, DeviceAddress) and (contents := item._contents).region:
-            sources[place] = contents
-            if contents.device not in devices:
-                devices.append(contents.device)
-            continue
-        with naming("item", place):
-            results[place] = host.as_array(item)  # which a freed address refuses
-    first, *others = devices or [_device_of(stream)]
-    on = first._stream(stream, *others)
-    rest = read_idle(sources, results) if on._idle() else sources
-    return joined(on, Gather(rest, results).submit(on) if rest else [], lambda: results)
-
-
-def _device_of(stream: object) -> Device:
-    return stream.device if isinstance(stream, Stream) else registry.device()
+    results, small, alone, devices = _listed(addresses), {}, {}, dict[DeviceState, None]()
+    with naming("item") as subject:
+        for place, item in enumerate(results):
+            subject.which = place
+            if not isinstance(item, DeviceAddress):
+                results[place] = host.as_array(item)
+                continue
+            view = view_of(item)
+            devices[view.storage.device] = None
+            if is_small(layout_of(item)):
+                small[place] = view
+            else:
+                alone[place] = item
+    timeline = timeline_for(stream, *devices or [registry.device_of_stream(stream)])
+    tasks = [submit(Gather(timeline, small, results))] if small else []
+    for place, address in alone.items():
+        results[place] = address.async_device_to_host(overflow="ignore", stream=timeline)
+        tasks.append(results[place])
+    return submit(Join(timeline, tasks, results), throttled=False)
 
 
 def _listed(items: Iterable[Any]) -> list[Any]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import enum
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from devaddr.caching import cached_property
 from devaddr.errors import ArgumentError, DTypeError
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -45,6 +46,10 @@ class DType:
     def itemsize(self) -> int:
         """Bytes for one element of a host array."""
         return -(-self.bits // 8) * (2 if self.kind == "complex" else 1)
+
+    @cached_property
+    def alignment(self) -> int:
+        return -(-self.bits // 8)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 
-from devaddr.address import DeviceAddress
+from devaddr._core import Storage
+from devaddr.address import DeviceAddress, address_of
 from devaddr.errors import FileFormatError
 from devaddr.files import npy
 from devaddr.files.atomic import PathLike
 from devaddr.runtime import registry
 from devaddr.runtime.memory import PlainFile
 from devaddr.runtime.registry import DeviceLike
-from devaddr.runtime.storage import Storage
-from devaddr.transfer import dumping
-from devaddr.transfer.contents import contents_for
-from devaddr.transfer.jobs import transfer_now
+from devaddr.transfer import dumping, raw
+from devaddr.transfer.copying import copy_now
 
 
 def load_dump(path: PathLike, *, device: DeviceLike = None) -> DeviceAddress:
@@ -22,7 +21,7 @@ def load_dump(path: PathLike, *, device: DeviceLike = None) -> DeviceAddress:
 
     As for `dump`, the suffix may be left out. Nothing is unpickled, and a damaged file is a `FileFormatError`.
     """
-    target, name = registry.device(device), os.fspath(path)
+    target, name = registry.state(device), os.fspath(path)
     if not os.path.isfile(name) and os.path.isfile(f"{name}.npy"):
         name += ".npy"
     if os.path.exists(name) and not os.path.isfile(name):
@@ -33,7 +32,7 @@ def load_dump(path: PathLike, *, device: DeviceLike = None) -> DeviceAddress:
         except npy.UntypedError as error:
             raise FileFormatError(f"{error}; `devaddr convert --from-dtype` can name the type") from None
         storage = Storage(target, entry.nbytes_as(layout), metadata.get("name"))
-        contents = contents_for(storage, 0, layout)
-        transfer_now(contents.live(), dumping.in_file(PlainFile(stream.fileno(), name), entry, layout), "ignore")
+        view = raw.whole(storage, layout)
+        copy_now(view, dumping.in_file(PlainFile(stream.fileno(), name), entry, layout), "ignore")
     storage.exposed = entry.layout is layout  # a raw dump brings its padding as it was
-    return DeviceAddress._of(contents, storage.name)
+    return address_of(view, layout, storage.name)

@@ -9,26 +9,24 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from devaddr import dtypes, engine
-from devaddr.address import DeviceAddress
+from devaddr.address import DeviceAddress, address_of, layout_of, view_of
 from devaddr.dtypes import STRING, Array, DTypeLike
 from devaddr.errors import ArgumentError, CastOverflowWarning, naming, warn
 from devaddr.files import safetensors, shards
 from devaddr.files.atomic import PathLike, replacing
 from devaddr.files.safetensors import Entry
 from devaddr.layout.format import FormatLike, as_format
-from devaddr.layout.layout import Layout, byte_layout, device_layout
+from devaddr.layout.layout import Layout, device_layout
 from devaddr.runtime import registry
-from devaddr.runtime.device import Device
-from devaddr.runtime.disk import Checkpoint, Extent
-from devaddr.runtime.guard import allow_interrupt, guarded
-from devaddr.runtime.job import run_now
-from devaddr.runtime.memory import File, FileMemory, HostMemory, PlainFile, Tensor
+from devaddr.runtime.extent import Checkpoint, Extent
+from devaddr.runtime.memory import File, FileMemory, HostMemory, PlainFile
 from devaddr.runtime.registry import DeviceLike
-from devaddr.runtime.storage import Region, storages
-from devaddr.transfer.contents import contents_for
-from devaddr.transfer.entries import as_tensor, copy_entry
-from devaddr.transfer.jobs import Transfer, transfer_silently
-from devaddr.transfer.shortcut import first_write
+from devaddr.runtime.signals import allow_interrupt, uninterrupted
+from devaddr.runtime.state import DeviceState
+from devaddr.runtime.storage import View, in_slabs
+from devaddr.transfer import raw
+from devaddr.transfer.copying import copy_now, copy_silently
+from devaddr.transfer.entries import copy_entry, entry_view
 
 T = TypeVar("T")
 _Stored: TypeAlias = dict[str, tuple[Checkpoint, Entry]]
@@ -50,7 +48,7 @@ def load_weights(
     `(name, shape, dtype)`, where None keeps what the file has. A tensor that is not converted keeps
     the file open, and falls back on it when it is offloaded unchanged.
     """
-    target = registry.device(device)
+    target = registry.state(device)
     path = os.fsdecode(path)
     stored = shards.read_sharded(path, _open) if path.lower().endswith(".json") else _open(path)
     addresses, overflowed = _load_all(stored, _choose_layouts(stored, dtype, format), target)
@@ -90,29 +88,29 @@ def _as_function(choice: Any, resolve: Callable[[Any], T]) -> Callable[[str, Lay
     return choose
 
 
-@guarded
+@uninterrupted
 def _load_all(
-    stored: _Stored, layouts: Mapping[str, Layout], device: Device
+    stored: _Stored, layouts: Mapping[str, Layout], device: DeviceState
 ) -> tuple[dict[str, DeviceAddress], list[str]]:
     """The addresses, and the names of those whose cast overflowed."""
     sizes = {name: entry.nbytes_as(layouts[name]) for name, (_, entry) in stored.items()}
     spare = np.empty(_SMALL, np.uint8)
     addresses, overflowed = {}, []
-    for (name, (file, entry)), storage in zip(stored.items(), storages(device, sizes)):
+    for (name, (file, entry)), storage in zip(stored.items(), in_slabs(device, sizes)):
         allow_interrupt()
-        contents = contents_for(storage, 0, layouts[name])
+        view = raw.whole(storage, layouts[name])
         with naming("tensor", name):
-            if entry.nbytes and entry.layout.same(contents.layout) and file.may_stay_open:
-                extent = Extent.within(file, entry.offset, entry.nbytes, device._residency.disk)
-                _load(contents.live(), extent, entry._replace(offset=0), spare)  # which takes its checksums
+            if entry.nbytes and entry.layout.same(layouts[name]) and file.may_stay_open:
+                extent = Extent.within(file, entry.offset, entry.nbytes, device.disk)
+                _load(view, extent, entry._replace(offset=0), spare)  # which takes its checksums
                 storage.fall_back_on(extent)
-            elif _load(contents.live(), file, entry, spare):
+            elif _load(view, file, entry, spare):
                 overflowed.append(name)
-        addresses[name] = DeviceAddress._of(contents, name)
+        addresses[name] = address_of(view, layouts[name], name)
     return addresses, overflowed
 
 
-def _load(dst: Region, file: File, entry: Entry, spare: Array) -> bool:
+def _load(dst: View, file: File, entry: Entry, spare: Array) -> bool:
     """`copy_entry` into a new storage, with no stream of windows if the bytes can be had at once."""
     if 0 < entry.nbytes <= spare.size:
         file.read(entry.offset, data := spare[: entry.nbytes])
@@ -122,12 +120,10 @@ def _load(dst: Region, file: File, entry: Entry, spare: Array) -> bool:
         data = pages
     else:
         return copy_entry(dst, file, entry)
-    source = as_tensor(HostMemory(engine.pointer(data), data), entry)
-    overflowed = first_write(dst, source)
-    return transfer_silently(dst, source, "warn") is not None if overflowed is None else overflowed
+    return copy_silently(dst, entry_view(HostMemory(engine.pointer(data), data), entry), "warn")
 
 
-@guarded
+@uninterrupted
 def save_weights(path: PathLike, addresses: Mapping[str, DeviceAddress]) -> None:
     """Write a dict of addresses to a safetensors file as they lie, so that loading them converts nothing.
 
@@ -136,19 +132,19 @@ def save_weights(path: PathLike, addresses: Mapping[str, DeviceAddress]) -> None
     """
     if not isinstance(addresses, Mapping):
         raise ArgumentError(f"expected a dict of addresses by name, not {type(addresses).__name__}")
-    regions = {}
+    views = {}
     for name, address in addresses.items():
         with naming("tensor", name):
             if not isinstance(address, DeviceAddress):
                 raise ArgumentError(f"expected a DeviceAddress, not {type(address).__name__}; see from_host")
-            regions[name] = address._contents.live()
-    described = {name: (addresses[name]._contents.layout, region.layout.nbytes) for name, region in regions.items()}
+            views[name] = view_of(address)
+    described = {name: (layout_of(addresses[name]), view.layout.nbytes) for name, view in views.items()}
     header, offsets = safetensors.write_header(described, {})
     with replacing(path) as descriptor:
         file = PlainFile(descriptor, os.fspath(path))
         file.write(0, np.frombuffer(header, np.uint8))
-        for name, region in regions.items():
+        for name, view in views.items():
             allow_interrupt()
-            raw = byte_layout(region.layout.nbytes)
+            data = view.as_bytes()
             with naming("tensor", name):
-                run_now(Transfer(Tensor(FileMemory(file, offsets[name]), raw), region._replace(layout=raw), "ignore"))
+                copy_now(View.of(FileMemory(file, offsets[name]), data.layout), data, "ignore")

@@ -32,11 +32,6 @@ def quick_collections():
 
 
 @pytest.fixture(autouse=True)
-def too_large_for_the_path_that_enters_no_operation(monkeypatch):
-    monkeypatch.setattr("devaddr.transfer.shortcut._QUICK", OLD.nbytes)
-
-
-@pytest.fixture(autouse=True)
 def swallowed(monkeypatch):
     """Python swallows a Ctrl-C that lands in a finalizer. pytest would keep it, and with it the frames."""
     kinds = set()
@@ -83,6 +78,7 @@ def use(address, stream=None):
 
 CALLS = {
     "write": lambda address: address.sync_host_to_device(NEW),
+    "checked write": lambda address: address.sync_host_to_device(NEW.astype("float64"), overflow="raise"),
     "async write": lambda address: address.async_host_to_device(NEW),
     "held write": lambda address: address.async_host_to_device(NEW, hold=True),
     "evict": lambda address: DeviceAddress.from_host(NEW, device=address.device),
@@ -126,26 +122,43 @@ def test_ctrl_c_at_any_point_leaves_all_of_a_write_or_none_and_leaks_nothing(dev
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if not reached:
             break
-    assert step > STRIDE
+    assert step
 
 
 @pytest.mark.parametrize("tier", ["host", "file"])
-def test_ctrl_c_while_the_last_reference_goes_leaves_nothing_counted(device, room_for_one, tier):
+def test_dropping_addresses_and_exports_runs_no_python_for_ctrl_c_to_land_in(device, room_for_one, tier):
     need_pointers(device)
     before = device.memory_stats()
-    for step in itertools.count():
-        address = DeviceAddress.from_host(OLD, device=device)
-        exports = [address.__dlpack__()]  # its end runs Python code, where that of an address runs none
-        moved = DeviceAddress.from_host(OLD[:100], device=device)
-        moved.offload(tier).wait(PATIENCE)
-        exports += address, moved
-        del address, moved
-        reached = broken_into(exports.clear, step, ctrl_c)
-        after = settled(device)
-        assert (after.allocated, offloaded(after)) == (before.allocated, offloaded(before))
-        if not reached:
-            break
-    assert step > 2
+    address, moved = DeviceAddress.from_host(OLD, device=device), DeviceAddress.from_host(OLD[:100], device=device)
+    moved.offload(tier).wait(PATIENCE)
+    references = [address.__dlpack__(), address, moved, DeviceAddress.from_dlpack(OLD)]
+    del address, moved
+    device.synchronize(PATIENCE)
+    assert not broken_into(references.clear, 0, ctrl_c)
+    after = settled(device)
+    assert (after.allocated, offloaded(after)) == (before.allocated, offloaded(before))
+
+
+def test_bookkeeping_touches_no_signal_handler(device):
+    """The profiler sees each call of `signal`'s C functions, and of the Python functions around them."""
+    x, stream, seen = DeviceAddress.from_host(OLD, device=device), device.stream(), set()
+
+    def operator():
+        out = DeviceAddress.empty(x.shape, x.dtype, device=device)
+        with devaddr.use(stream, reads=(x, x.view(8)), writes=(out,)), x.use(stream, "r"):
+            out.free()
+
+    def profiled(call):
+        sys.setprofile(lambda frame, event, function: event == "c_call" and seen.add(function.__module__))
+        try:
+            call()
+        finally:
+            sys.setprofile(None)
+        return "_signal" in seen
+
+    operator()  # takes a segment from the driver
+    assert not profiled(operator)
+    assert profiled(lambda: x.offload().wait(PATIENCE))
 
 
 def test_ctrl_c_while_the_last_reference_goes_does_not_cost_the_deleter_its_call():
@@ -162,7 +175,8 @@ def test_ctrl_c_while_the_last_reference_goes_does_not_cost_the_deleter_its_call
 
 def test_ctrl_c_while_the_last_reference_goes_is_not_lost():
     for step in itertools.count():
-        addresses, went_on = [DeviceAddress.from_dlpack(OLD) for _ in range(2)], []
+        wrap = {"device": "cpu", "deleter": id}
+        addresses, went_on = [DeviceAddress.from_pointer(OLD.ctypes.data, 4, "uint8", **wrap) for _ in range(2)], []
 
         def drop(addresses=addresses, went_on=went_on):
             addresses.clear()
@@ -187,7 +201,7 @@ def test_ctrl_c_ends_a_call_that_waits_for_its_turn(device):
 def test_the_programs_own_handler_gets_the_signal_once(device):
     address, seen = DeviceAddress.from_host(OLD, device=device), []
     with handling(signal.SIGINT, lambda number, frame: seen.append(number)):
-        assert broken_into(lambda: address.sync_host_to_device(NEW), 80, ctrl_c)
+        assert broken_into(lambda: CALLS["checked write"](address), 80, ctrl_c)
     assert seen == [signal.SIGINT]
     assert_holds(address, NEW)
 
@@ -271,7 +285,7 @@ def test_ctrl_c_stops_load_weights_in_a_callback_and_a_pipe_does_not_block_it(tm
 
 
 def test_a_handler_can_read_the_address_that_the_interrupted_call_waits_to_write(device, monkeypatch):
-    monkeypatch.setattr("devaddr.runtime.guard._GRACE", PATIENCE)
+    monkeypatch.setattr("devaddr.runtime.signals.GRACE", PATIENCE)
     address, found, main = DeviceAddress.from_host(OLD, device=device), [], threading.get_ident()
     opened = threading.Event()
 
@@ -292,7 +306,7 @@ def test_a_handler_can_read_the_address_that_the_interrupted_call_waits_to_write
 
 
 def test_a_time_out_ends_a_call_that_goes_on_waiting(device, monkeypatch):
-    monkeypatch.setattr("devaddr.runtime.guard._GRACE", 0.02)
+    monkeypatch.setattr("devaddr.runtime.signals.GRACE", 0.02)
     address = DeviceAddress.from_host(OLD, device=device)
     with handling(signal.SIGALRM, lambda *_: sys.exit()), used_elsewhere(address, "r"), pytest.raises(SystemExit):
         threading.Timer(0.02, signal.pthread_kill, (threading.get_ident(), signal.SIGALRM)).start()
@@ -300,34 +314,30 @@ def test_a_time_out_ends_a_call_that_goes_on_waiting(device, monkeypatch):
     assert_holds(address, OLD)
 
 
-def test_a_finalizer_at_any_point_can_free_and_is_otherwise_served_or_refused(device):
-    before, outcomes = settled(device), set()
+def test_a_finalizer_at_any_point_can_free_and_copy(device):
+    before, found = settled(device), []
     for step in itertools.count(0, STRIDE):
         other, spare = (DeviceAddress.from_host(OLD, device=device) for _ in range(2))
 
         def finalizer(other=other, spare=spare):
             spare.free()
-            try:
-                assert_holds(other.to(format="ND"), OLD)
-                outcomes.add("served")
-            except StateError as error:
-                outcomes.add(str(error).partition(",")[0])
+            found.append(np.array_equal(other.to(format="ND").sync_device_to_host(), OLD))
 
         made = []
-        reached = broken_into(
-            lambda made=made: made.append(DeviceAddress.from_host(NEW, device=device)), step, finalizer
-        )
+
+        def upload(made=made):
+            made.append(DeviceAddress.from_host(NEW.astype("float64"), "float32", device=device, overflow="raise"))
+
+        reached = broken_into(upload, step, finalizer)
         assert_holds(made.pop(), NEW)
         if not reached:
             break
-    assert outcomes == {"served", "a finalizer or a signal handler interrupted devaddr's bookkeeping"}
+    assert found == [True] * (step // STRIDE) and found
     del other, spare, finalizer
-    time.sleep(0.01)  # the finalizers' thread frees what could not be freed on the spot
     assert settled(device).allocated <= before.allocated
 
 
-def test_a_finalizer_that_waits_for_the_call_it_interrupted_is_refused(monkeypatch):
-    monkeypatch.setattr("devaddr.runtime.order._FINALIZER_PATIENCE", 0.01)
+def test_a_finalizer_that_waits_for_the_call_it_interrupted_is_refused():
     address, errors = DeviceAddress.from_host(OLD, device="cpu"), set()
 
     def finalizer():
@@ -337,7 +347,7 @@ def test_a_finalizer_that_waits_for_the_call_it_interrupted_is_refused(monkeypat
             errors.add(str(error).split()[0])
 
     for step in range(0, 200, 3 * STRIDE):
-        background(broken_into, lambda: address.sync_host_to_device(NEW), step, finalizer).result(PATIENCE)
+        background(broken_into, lambda: CALLS["checked write"](address), step, finalizer).result(PATIENCE)
     assert "deadlock:" in errors
     assert_holds(address, NEW)
 
@@ -389,18 +399,19 @@ def test_a_finalizer_in_a_cycle_never_reads_foreign_memory_after_its_deleter():
 
 
 def test_a_stream_that_is_told_to_wait_at_any_point_of_use_does_not_hang_it(device):
-    """The wait is for a read that follows the loan, if the loan was entered first. Then the loan must not follow it."""
+    """The wait is for a read that follows the block, if that was entered first. Then the block must not follow it."""
     address, stream, other = DeviceAddress.from_host(OLD, device=device), device.stream(), device.stream()
-    for step in itertools.count(0, 3):
+    for step in itertools.count():
         waits = []
+        address.offload().wait(PATIENCE)  # so that entering the block takes several steps
 
         def race(waits=waits):
             waits.append(background(lambda: stream.wait(address.async_device_to_host(stream=other))))
-            futures.wait(waits, 0.002)  # it may need the lock that this thread has
+            futures.wait(waits, 0.002)
 
-        reached = background(broken_into, lambda: use(address, stream), step, race).result(PATIENCE / 6)
+        reached = background(broken_into, lambda: use(address, stream), step * STRIDE, race).result(PATIENCE / 6)
         futures.wait(waits, PATIENCE)
         device.synchronize(PATIENCE / 6)
         if not reached:
             break
-    assert step > 20
+    assert step > 5

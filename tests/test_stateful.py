@@ -173,10 +173,10 @@ class Machine:
     @operation(1)
     def clone_with_a_kernel(self, src):
         def launch(stream):
-            with src.address.use(stream, "r") as source, address.use(stream, "w") as target:
+            with devaddr.use(stream, reads=[src.address], writes=[address]) as (source, target):
                 copy_kernel(stream, target, source, src.memory.nbytes)
 
-        address = DeviceAddress(src.shape, src.memory.dtype, FORMATS[src.format], device=src.address.device)
+        address = DeviceAddress.empty(src.shape, src.memory.dtype, FORMATS[src.format], device=src.address.device)
         self.call(launch, self.stream(src))
         self.tensors.append(Tensor(address, src.shape, src.format, src.memory.copy()))
 

@@ -13,6 +13,7 @@ import numpy as np
 import devaddr
 from devaddr import engine
 from devaddr.cli.output import print_json, print_table
+from devaddr.runtime.device import state_of
 from devaddr.runtime.registry import survey
 
 
@@ -71,7 +72,7 @@ def _devices() -> dict[str, Any]:
         default = str(devaddr.device())
     except devaddr.DeviceError as error:
         default, unusable["DEVADDR_DEVICE"] = None, str(error)
-    described = {str(device): device._description for device in devices}
+    described = {str(device): str(state_of(device).backend.description) for device in devices}
     return {"default": default, "devices": described, "nvrtc": nvrtc, "unusable": unusable}
 
 

@@ -17,7 +17,8 @@ from devaddr.files.detect import place_metadata
 from devaddr.files.found import Found
 from devaddr.files.names import file_stem
 from devaddr.layout.layout import Layout, byte_layout
-from devaddr.runtime.memory import FileMemory, PlainFile, Tensor
+from devaddr.runtime.memory import FileMemory, PlainFile
+from devaddr.runtime.storage import View
 from devaddr.transfer.entries import copy_entry
 
 Sized: TypeAlias = Mapping[str, tuple[Layout, int]]
@@ -50,7 +51,7 @@ class Rewriter(NamedTuple):
             plain.write(0, np.frombuffer(header, np.uint8))
             for name, (layout, nbytes) in tensors.items():
                 found, stored = self.found[name], byte_layout(nbytes) if layout.dtype is STRING else layout
-                dst = Tensor(FileMemory(watched, offsets[name]), stored)
+                dst = View.of(FileMemory(watched, offsets[name]), stored)
                 with naming("tensor", name), open(found.path, "rb", buffering=0) as stream:
                     if copy_entry(dst, PlainFile(stream.fileno(), found.path), found.entry, self.overflow):
                         overflowed.append(name)

@@ -18,8 +18,8 @@ from devaddr.layout.catalogue import formats
 from devaddr.layout.format import PLAIN, Format
 from devaddr.layout.layout import Element, Layout, c_strides, host_layout
 from devaddr.layout.pattern import Index
-from devaddr.runtime.memory import Tensor
-from devaddr.transfer.jobs import transfer_now
+from devaddr.runtime.storage import View
+from devaddr.transfer.copying import copy_now
 
 _SAMPLE = 1024
 _MOST_PERMUTED = 5  # axes
@@ -94,7 +94,7 @@ def _images(values: Values) -> Iterator[tuple[Values, str]]:
         if layout.nbytes > IN_MEMORY:
             return
         memory = new_memory(layout.nbytes)
-        transfer_now(Tensor(memory, layout), Tensor(values.memory, values.stored), "ignore")
+        copy_now(View.of(memory, layout), View.of(values.memory, values.stored), "ignore")
         values = Values(layout, layout, memory)
     yield values.image(), f" is labelled {layout.format}, but"
 

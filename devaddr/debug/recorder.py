@@ -29,11 +29,10 @@ from devaddr.files.detect import place_metadata, read_file
 from devaddr.files.found import Hints, Place
 from devaddr.files.names import file_stem
 from devaddr.layout.layout import Layout, byte_layout
-from devaddr.runtime.memory import Tensor
-from devaddr.runtime.storage import Region
+from devaddr.runtime.storage import View
 from devaddr.transfer import dumping
+from devaddr.transfer.copying import copy_later, copy_now
 from devaddr.transfer.exchange import integer
-from devaddr.transfer.jobs import End, Transfer, transfer_now
 
 _MOST_PENDING = 256  # tensors; their bytes are bounded by IN_MEMORY
 _RANK_VARIABLES = (
@@ -172,9 +171,9 @@ class Recorder:
     def _keep_snapshot(self, place: Place, order: int, snapshot: Callable[[], Values]) -> Item:
         values = snapshot()
         layout, stored, memory = values.layout, values.stored, values.memory
-        return self._keep(place, order, Tensor(memory, stored), layout, partial(Values, layout, stored, memory))
+        return self._keep(place, order, View.of(memory, stored), layout, partial(Values, layout, stored, memory))
 
-    def _keep(self, place: Place, order: int, source: End, layout: Layout, values: Callable[[], Values]) -> Item:
+    def _keep(self, place: Place, order: int, source: View, layout: Layout, values: Callable[[], Values]) -> Item:
         item = Item(place, order, measure(values()) if self._stats_only else values)
         if self._folder and self._stats_only:
             journal.append(self._folder, item)
@@ -187,16 +186,17 @@ class Recorder:
         return item
 
 
-def _snapshot(source: End, layout: Layout) -> Callable[[], Values]:
+def _snapshot(source: View, layout: Layout) -> Callable[[], Values]:
     """Start a copy, and return what waits for it. An address orders its later writes after the copy."""
     stored = source.layout if layout.dtype is STRING else layout
     memory = new_memory(stored.nbytes)
-    if not isinstance(source, Region):
-        transfer_now(Tensor(memory, stored), source, "ignore", fresh=True)
+    if not source.storage.device:
+        copy_now(View.of(memory, stored), source, "ignore", fresh=True)
         return partial(Values, layout, stored, memory)
     raw = byte_layout(stored.nbytes)
-    job = Transfer(Tensor(memory, raw), source._replace(layout=raw), "ignore", fresh=True)
-    task = job.submit(source.storage.device.default_stream)
+    task = copy_later(
+        View.of(memory, raw), source.as_bytes(), "ignore", source.storage.device.default_timeline, fresh=True
+    )
 
     def finished() -> Values:
         task.wait()

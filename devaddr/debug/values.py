@@ -7,13 +7,13 @@ import mmap
 import os
 import tempfile
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from devaddr import dtypes, engine
-from devaddr.address import DeviceAddress
+from devaddr.address import DeviceAddress, layout_of, view_of
+from devaddr.caching import cached_property
 from devaddr.dtypes import BYTE, STRING, Array, DType
 from devaddr.engine.casts import cast
 from devaddr.engine.memory import bytes_at
@@ -22,9 +22,10 @@ from devaddr.files.found import Found
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout, byte_layout, device_layout, host_layout
 from devaddr.layout.plan import plan, window
-from devaddr.runtime.memory import FileMemory, HostMemory, PlainFile, Tensor
+from devaddr.runtime.memory import FileMemory, HostMemory, PlainFile
+from devaddr.runtime.storage import View
 from devaddr.transfer import host, strings
-from devaddr.transfer.jobs import End, transfer_now
+from devaddr.transfer.copying import copy_now
 from devaddr.transfer.route import windows
 
 Report: TypeAlias = Callable[[int], object] | None
@@ -50,16 +51,16 @@ class Values:
     def of(x: Any) -> Values:
         """An address as it is now, or a view of an array."""
         source, layout = as_source(x)
-        if isinstance(source, Tensor) and isinstance(source.memory, HostMemory):
-            return Values(layout, source.layout, source.memory)
+        if not source.storage.device and isinstance(memory := source.memory, HostMemory):
+            return Values(layout, source.layout, memory)
         raw = byte_layout(source.layout.nbytes)
         if raw.nbytes <= IN_MEMORY:
             memory = new_memory(raw.nbytes)
-            transfer_now(Tensor(memory, raw), source._replace(layout=raw), "ignore", fresh=True)
+            copy_now(View.of(memory, raw), source.as_bytes(), "ignore", fresh=True)
             return Values(layout, source.layout, memory)
         with tempfile.TemporaryFile() as file:
-            target = Tensor(FileMemory(PlainFile(file.fileno(), "a temporary file"), 0), raw)
-            transfer_now(target, source._replace(layout=raw), "ignore")
+            target = View.of(FileMemory(PlainFile(file.fileno(), "a temporary file"), 0), raw)
+            copy_now(target, source.as_bytes(), "ignore")
             return Values._mapped(layout, source.layout, file.fileno(), 0)
 
     @staticmethod
@@ -158,21 +159,21 @@ class Values:
             except StateError as error:
                 raise FileFormatError(str(error)) from None
         result = host.empty(self.shape, self.dtype)
-        target = host.tensor(result, self.shape, None, self.dtype, "the result")
-        transfer_now(target, Tensor(self.memory, self.stored), "ignore", fresh=True)
+        target = host.view(result, self.shape, None, self.dtype, "the result")
+        copy_now(target, View.of(self.memory, self.stored), "ignore", fresh=True)
         return result
 
 
-def as_source(x: Any) -> tuple[End, Layout]:
+def as_source(x: Any) -> tuple[View, Layout]:
     """An address, an array or a tensor of PyTorch as the source of a transfer, and what tensor that is."""
     if isinstance(x, DeviceAddress):
-        return x._contents.live(), x._contents.layout
+        return view_of(x), layout_of(x)
     array = host.as_array(x.detach().cpu() if hasattr(x, "detach") else x)
     if strings.holds_strings(array):
         image = strings.encode(array)
-        return host.tensor(image, image.shape, None, BYTE, "the array"), device_layout(array.shape, STRING, PLAIN)
+        return host.view(image, image.shape, None, BYTE, "the array"), device_layout(array.shape, STRING, PLAIN)
     dtype = dtypes.resolve(array.dtype)
-    return host.tensor(array, array.shape, None, dtype, "the array"), device_layout(array.shape, dtype, PLAIN)
+    return host.view(array, array.shape, None, dtype, "the array"), device_layout(array.shape, dtype, PLAIN)
 
 
 def new_memory(nbytes: int) -> HostMemory:

@@ -9,14 +9,14 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias, get_args
 
-from devaddr.address import DeviceAddress
+from devaddr.address import DeviceAddress, layout_of, view_of
 from devaddr.distributed.engine import Engine, ReduceOp
 from devaddr.dtypes import STRING, DType
 from devaddr.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.plan import plan
-from devaddr.runtime.storage import Region
+from devaddr.runtime.storage import View
 from devaddr.transfer.exchange import integer
 
 # An address that is cut along its first axis, or an address for each rank.
@@ -30,8 +30,8 @@ class Call(NamedTuple):
 
     operation: str
     layout: Layout | None = None  # of the piece that all ranks must agree on
-    inputs: Sequence[Region] = ()
-    outputs: Sequence[Region] = ()
+    inputs: Sequence[View] = ()
+    outputs: Sequence[View] = ()
     peer: int | None = None  # the root, or the other end
     op: ReduceOp = "sum"
     detail: Any = None  # of a call that moves no tensor
@@ -41,12 +41,12 @@ class Call(NamedTuple):
         return self.operation in ("send", "recv")
 
 
-def region(address: object, role: str = "the address") -> Region:
+def view(address: object, role: str = "the address") -> View:
     if not isinstance(address, DeviceAddress):
         raise DTypeError(f"{role} must be a DeviceAddress, not {type(address).__name__}; see DeviceAddress.from_host")
-    if address._contents.layout.dtype is STRING:
+    if layout_of(address).dtype is STRING:
         raise DTypeError(f"{role} holds strings, whose size the other ranks cannot know; send their bytes as uint8")
-    return address._contents.live()
+    return view_of(address)
 
 
 def rank(role: str, value: object, size: int) -> int:
@@ -68,7 +68,7 @@ def check_reduction(engine: Engine, dtype: DType, op: ReduceOp) -> None:
         engine.carrier(dtype, op)
 
 
-def part(whole: Region, offset: object, count: object) -> Region:
+def part(whole: View, offset: object, count: object) -> View:
     """`count` elements from `offset` on, in logical order."""
     start, layout = integer("offset", offset), whole.layout
     if not start and count is None:
@@ -82,7 +82,7 @@ def part(whole: Region, offset: object, count: object) -> Region:
     return _piece(whole, start, device_layout((length,), layout.dtype, PLAIN))
 
 
-def parts(given: Parts | None, role: str, like: Region, size: int) -> list[Region]:
+def parts(given: Parts | None, role: str, like: View, size: int) -> list[View]:
     """A piece for each rank, with the layout of `like`."""
     want = like.layout
     if isinstance(given, list | tuple):
@@ -90,7 +90,7 @@ def parts(given: Parts | None, role: str, like: Region, size: int) -> list[Regio
         for place, piece in enumerate(pieces):
             _check_like(piece.layout, want, f"{role}[{place}]", [want.shape])
         return pieces
-    whole = region(given, role)
+    whole = view(given, role)
     joined, stacked = (size * math.prod(want.shape[:1]), *want.shape[1:]), (size, *want.shape)
     _check_like(whole.layout, want, role, [joined, stacked])
     if is_plain(whole.layout) and is_plain(want):
@@ -100,15 +100,15 @@ def parts(given: Parts | None, role: str, like: Region, size: int) -> list[Regio
     return rows(whole, role, None, size)
 
 
-def uneven_parts(given: Parts, role: str, sizes: Iterable[int] | None, size: int) -> list[Region]:
+def uneven_parts(given: Parts, role: str, sizes: Iterable[int] | None, size: int) -> list[View]:
     if not isinstance(given, list | tuple):
-        return rows(region(given, role), role, sizes, size)
+        return rows(view(given, role), role, sizes, size)
     if sizes is not None:
         raise ArgumentError(f"{role} is a list, so it takes no {role}_split_sizes")
     return _listed(given, role, size)
 
 
-def rows(whole: Region, role: str, sizes: Iterable[int] | None, size: int) -> list[Region]:
+def rows(whole: View, role: str, sizes: Iterable[int] | None, size: int) -> list[View]:
     """Cut along the logical first axis."""
     layout, name = whole.layout, f"{role}_split_sizes"
     if not layout.shape:
@@ -141,23 +141,23 @@ def is_plain(layout: Layout) -> bool:
 def _keeps_rows_apart(layout: Layout) -> bool:
     """Whether the first axis stays whole, outermost and alone through every round of the format."""
     return all(
-        len(first) == 1 and first[0].weights[0] == 1 and not any(digit.weights[0] for axis in rest for digit in axis)
+        len(first) == 1 and first[0][1][0] == 1 and not any(weights[0] for axis in rest for _, weights in axis)
         for first, *rest in (step.digits for step in layout.rounds)
     )
 
 
-def _piece(whole: Region, start: int, layout: Layout) -> Region:
+def _piece(whole: View, start: int, layout: Layout) -> View:
     """`start` counts stored elements."""
     element, stop = layout.element, start + math.prod(layout.stored_shape)
     if start % element.per_byte or (stop % element.per_byte and stop < math.prod(whole.layout.stored_shape)):
         raise ShapeError(f"{layout.dtype} lies two to a byte, so a part cannot run from element {start} to {stop}")
-    return Region(whole.storage, whole.offset + start * element.step // element.per_byte, layout)
+    return View(whole.storage, whole.start + start * element.step // element.per_byte, layout)
 
 
-def _listed(given: Sequence[object], role: str, size: int) -> list[Region]:
+def _listed(given: Sequence[object], role: str, size: int) -> list[View]:
     if len(given) != size:
         raise ShapeError(f"{role} has {len(given)} addresses, expected one for each of {size} ranks")
-    return [region(address, f"{role}[{place}]") for place, address in enumerate(given)]
+    return [view(address, f"{role}[{place}]") for place, address in enumerate(given)]
 
 
 def _check_like(got: Layout, want: Layout, role: str, shapes: Sequence[tuple[int, ...]]) -> None:

@@ -13,7 +13,7 @@ from devaddr import dtypes
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import DType
 from devaddr.runtime.device import Device
-from devaddr.runtime.memory import Memory
+from devaddr.runtime.state import Memory
 
 ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "avg"]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import operator
 import sys
@@ -10,23 +9,27 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
+from devaddr import _core
+from devaddr._core import Fence
 from devaddr.address import DeviceAddress
 from devaddr.distributed import calls
 from devaddr.distributed.calls import Call, Parts
+from devaddr.distributed.communication import Communication, Line
 from devaddr.distributed.engine import Engine, ReduceOp
-from devaddr.distributed.job import Communication, Line
 from devaddr.errors import ArgumentError, StateError
-from devaddr.runtime.device import Device
-from devaddr.runtime.guard import guarded
-from devaddr.runtime.order import Failure, Op
-from devaddr.runtime.task import Outcome, Task
-from devaddr.runtime.threads import LOCK, Lane
+from devaddr.runtime import process
+from devaddr.runtime.device import Device, state_of, timeline_for
+from devaddr.runtime.failures import Failure
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.stream import submit
+from devaddr.runtime.task import Outcome, Task, fence_of
+from devaddr.runtime.threads import ForkAware, Lock
+from devaddr.runtime.waiting import wait, when_done
 
 _INT_MAX = 2**31 - 1
 _TOO_EARLY = "the calls of a grouped() block start when it ends; wait after the block"
 
 _open: set[ProcessGroup] = set()
-_callbacks = Lane("grouped callbacks")
 
 
 class ProcessGroup:
@@ -41,7 +44,7 @@ class ProcessGroup:
     def __init__(self, engine: Engine, device: Device, check: bool) -> None:
         self._engine, self._device, self._check = engine, device, check
         self._lines: dict[object, Line] = {}
-        self._issuing = threading.Lock()
+        self._issuing = Lock()
         self._blocks: dict[int, _Block] = {}  # by thread
         _open.add(self)
 
@@ -67,13 +70,13 @@ class ProcessGroup:
 
     def all_reduce(self, address: DeviceAddress, op: ReduceOp = "sum", *, stream: object = None) -> Task[None]:
         """Replace the values on every rank by their "sum", "prod", "min", "max" or "avg" over the ranks."""
-        own = (calls.region(address),)
+        own = (calls.view(address),)
         calls.check_reduction(self._engine, own[0].layout.dtype, op)
         return self._call(Call("all_reduce", own[0].layout, own, own, None, op), stream)
 
     def reduce(self, address: DeviceAddress, dst: int, op: ReduceOp = "sum", *, stream: object = None) -> Task[None]:
         """As `all_reduce`, but only the address of rank `dst` changes."""
-        own, root = (calls.region(address),), calls.rank("dst", dst, self.size)
+        own, root = (calls.view(address),), calls.rank("dst", dst, self.size)
         calls.check_reduction(self._engine, own[0].layout.dtype, op)
         return self._call(Call("reduce", own[0].layout, own, own if root == self.rank else (), root, op), stream)
 
@@ -81,27 +84,27 @@ class ProcessGroup:
         self, output: DeviceAddress, input: Parts, op: ReduceOp = "sum", *, stream: object = None
     ) -> Task[None]:
         """Give rank i the reduction of every rank's part i."""
-        own = calls.region(output, "output")
+        own = calls.view(output, "output")
         calls.check_reduction(self._engine, own.layout.dtype, op)
         parts = calls.parts(input, "input", own, self.size)
         return self._call(Call("reduce_scatter", own.layout, parts, [own], None, op), stream)
 
     def broadcast(self, address: DeviceAddress, src: int, *, stream: object = None) -> Task[None]:
         """Give every rank the values of rank `src`."""
-        own, root = calls.region(address), calls.rank("src", src, self.size)
+        own, root = calls.view(address), calls.rank("src", src, self.size)
         inputs, outputs = ([own], []) if root == self.rank else ([], [own])
         return self._call(Call("broadcast", own.layout, inputs, outputs, root), stream)
 
     def all_gather(self, output: Parts, input: DeviceAddress, *, stream: object = None) -> Task[None]:
         """Put the `input` of rank i into part i of every rank's `output`."""
-        own = calls.region(input, "input")
+        own = calls.view(input, "input")
         return self._call(Call("all_gather", own.layout, [own], calls.parts(output, "output", own, self.size)), stream)
 
     def gather(
         self, input: DeviceAddress, output: Parts | None = None, dst: int = 0, *, stream: object = None
     ) -> Task[None]:
         """As `all_gather`, on rank `dst` alone. On the others, `output` is ignored."""
-        own, root = calls.region(input, "input"), calls.rank("dst", dst, self.size)
+        own, root = calls.view(input, "input"), calls.rank("dst", dst, self.size)
         parts = calls.parts(output, "output", own, self.size) if root == self.rank else []
         return self._call(Call("gather", own.layout, [own], parts, root), stream)
 
@@ -109,7 +112,7 @@ class ProcessGroup:
         self, output: DeviceAddress, input: Parts | None = None, src: int = 0, *, stream: object = None
     ) -> Task[None]:
         """Give rank i part i of the `input` of rank `src`. On the others, `input` is ignored."""
-        own, root = calls.region(output, "output"), calls.rank("src", src, self.size)
+        own, root = calls.view(output, "output"), calls.rank("src", src, self.size)
         parts = calls.parts(input, "input", own, self.size) if root == self.rank else []
         return self._call(Call("scatter", own.layout, parts, [own], root), stream)
 
@@ -131,14 +134,14 @@ class ProcessGroup:
         self, address: DeviceAddress, dst: int, *, offset: int = 0, count: int | None = None, stream: object = None
     ) -> Task[None]:
         """Send the address, or `count` elements from `offset` on as a flat tensor, to the `recv` of rank `dst`."""
-        part = calls.part(calls.region(address), offset, count)
+        part = calls.part(calls.view(address), offset, count)
         return self._call(Call("send", part.layout, [part], [], self._other_end("dst", dst)), stream)
 
     def recv(
         self, address: DeviceAddress, src: int, *, offset: int = 0, count: int | None = None, stream: object = None
     ) -> Task[None]:
         """Receive the next `send` of rank `src` into the address, or into `count` elements from `offset` on."""
-        part = calls.part(calls.region(address), offset, count)
+        part = calls.part(calls.view(address), offset, count)
         return self._call(Call("recv", part.layout, [], [part], self._other_end("src", src)), stream)
 
     def barrier(self, *, stream: object = None) -> Task[None]:
@@ -162,7 +165,7 @@ class ProcessGroup:
                 yield block
             finally:
                 del self._blocks[me]
-            block._follow(self._issue(block._calls, stream)._op if block._calls else None)
+            block._follow(fence_of(self._issue(block._calls, stream)) if block._calls else None)
         except BaseException:
             block._cancel()
             raise
@@ -205,13 +208,6 @@ class ProcessGroup:
         state = "" if self in _open else ", closed"
         return f"<ProcessGroup rank {self.rank} of {self.size}, {self.backend} on {self._device}{state}>"
 
-    def _meet(self) -> None:
-        try:
-            self._issue([Call("init", detail=self._check)], None).wait()
-        except Exception:
-            self.close()
-            raise
-
     def _other_end(self, role: str, value: object) -> int:
         peer = calls.rank(role, value, self.size)
         if peer == self.rank and threading.get_ident() not in self._blocks:
@@ -233,7 +229,7 @@ class ProcessGroup:
             raise ArgumentError("the calls of a block run on one stream; pass it as grouped(stream=...)")
         return block
 
-    @guarded
+    @uninterrupted
     def _issue(self, batch: Sequence[Call], stream: object) -> Task[Any]:
         with self._issuing:
             if self not in _open:
@@ -243,30 +239,29 @@ class ProcessGroup:
             apart = self._engine.concurrent
             keys = dict.fromkeys([(c.operation, c.peer) if apart and c.is_pairwise else None for c in batch])
             lines = [self._lines.get(k) or self._lines.setdefault(k, Line(self._device.stream())) for k in keys]
-            job = Communication(self._engine, batch, lines, self._check)
-            on = lines[0].stream
-            if stream is not None:
-                on = self._device._stream(stream, *{access.storage.device for access in job.accesses})
-            on._make_room(0)
-            task = on._submit(job, *(line.last for line in lines if line.last))
+            devices = {view.storage.device for call in batch for view in (*call.inputs, *call.outputs)}
+            timeline = timeline_for(lines[0].stream if stream is None else stream, state_of(self._device), *devices)
+            operation = Communication(timeline, self._engine, batch, lines, self._check)
+            task = submit(operation, *(line.last for line in lines if line.last))
             for line in lines:
-                line.last, line.issued = task._op, line.issued + 1
+                line.last, line.issued = operation.fence, line.issued + 1
             return task
 
     def _wait(self) -> None:
         for line in list(self._lines.values()):
             if line.last:
-                line.last.wait()
+                wait(line.last)
 
 
 class _Block(Task[None]):
     """The task of a `grouped()` block, which exists before the operation that it stands for."""
 
-    __slots__ = ("_calls", "_stream", "_thread")
+    __slots__ = ("_calls", "_stand_in", "_stream", "_thread")
 
     def __init__(self, stream: object) -> None:
-        super().__init__(Op(), Outcome(), _callbacks)
-        self._op.enter()
+        self._stand_in = _core.Operation(None)
+        self._stand_in.enter()
+        super().__init__(self._stand_in.fence, Outcome())
         self._thread: int | None = threading.get_ident()
         self._calls: list[Call] = []
         self._stream = stream
@@ -283,31 +278,37 @@ class _Block(Task[None]):
         if self._thread == threading.get_ident():
             raise StateError(_TOO_EARLY)
 
-    def _follow(self, issued: Op | None) -> None:
-        self._thread, self._calls, own = None, [], self._op
-        with LOCK:
-            if issued and _waits_for(issued, own):  # through `Stream.wait`; failing the task lets that go
-                failure: Failure | None = Failure(StateError(_TOO_EARLY))
-            elif issued and not issued.done:
-                own.after.append(issued)
-                issued.hooks.append(lambda: own.finish(issued.failure))
-                return
-            else:
-                failure = issued.failure if issued else None
-        own.finish(failure)
+    @uninterrupted
+    def _follow(self, issued: Fence | None) -> None:
+        self._thread, self._calls, stand_in = None, [], self._stand_in
+        if not issued:
+            stand_in.finish()
+        elif _waits_for(issued, stand_in.fence):  # through `Stream.wait`; failing the task lets that go
+            stand_in.finish(Failure(StateError(_TOO_EARLY)))
+        else:
+            self._fence, stand_in.fence.thread = issued, 0
+            if not when_done(issued, stand_in.finish):
+                stand_in.finish()
 
     def _cancel(self) -> None:
         self._thread, self._calls = None, []
-        failure = Failure(StateError("the grouped() block raised, so none of its calls was issued"))
-        failure.report()
-        self._op.finish(failure)
+        self._stand_in.finish(Failure(StateError("the grouped() block raised, so none of its calls was issued"), True))
 
 
-def _waits_for(op: Op, earlier: Op) -> bool:
-    reached = {op}
+def _waits_for(fence: Fence, earlier: Fence) -> bool:
+    reached = {fence}
     while reached and earlier not in reached:
         reached = {before for each in reached for before in each.after if before.serial >= earlier.serial}
     return bool(reached)
+
+
+def meet(group: ProcessGroup) -> None:
+    """Wait until every rank has made its group."""
+    try:
+        group._issue([Call("init", detail=group._check)], None).wait()
+    except Exception:
+        group.close()
+        raise
 
 
 def _int32(name: str, value: Any, lowest: int) -> int:
@@ -317,10 +318,20 @@ def _int32(name: str, value: Any, lowest: int) -> int:
     raise ArgumentError(f"{name}={value!r} is not an integer from {lowest} to {_INT_MAX}")
 
 
-@atexit.register
 def _at_exit() -> None:
     """Other ranks count on the operations that nobody here waited for; but a crash should end the job now."""
     for group in list(_open):
         if hasattr(sys, "last_value"):
             group._engine.broken = group._engine.broken or "this rank is exiting with an exception"
         group._wait()
+
+
+class _OpenGroups(ForkAware):
+    def after_fork_in_child(self) -> None:
+        """A communicator belongs to the process that made it, so the child neither uses nor closes it."""
+        for group in _open:
+            group._engine.broken = "the group was made before a fork, and works only in the parent"
+
+
+_fork_hook = _OpenGroups()
+process.before_exit.append(_at_exit)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from devaddr.distributed import mpi
 from devaddr.distributed.engine import Engine
 from devaddr.distributed.errors import CommunicationError
-from devaddr.distributed.group import ProcessGroup
+from devaddr.distributed.group import ProcessGroup, meet
 from devaddr.distributed.local import LocalEngine
 from devaddr.distributed.wire import host_copy
 from devaddr.errors import ArgumentError
@@ -61,7 +61,7 @@ def init(
     launch, seconds = _launch(), _seconds(timeout)
     own = _own_device(device, launch.local_rank)
     group = ProcessGroup(_engine(backend, launch, own, seconds), own, bool(check))
-    group._meet()
+    meet(group)
     return group
 
 

@@ -8,8 +8,8 @@ from contextlib import closing
 from devaddr.distributed.engine import Dialogue, Engine, ReduceOp, in_lockstep
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import DType
-from devaddr.runtime.memory import Memory
-from devaddr.runtime.work import Work
+from devaddr.runtime.pipeline import Pipeline
+from devaddr.runtime.state import Memory
 
 
 class LocalEngine(Engine):
@@ -28,9 +28,9 @@ class LocalEngine(Engine):
         pass
 
     def all_gather(self, dst: Memory, src: Memory, nbytes: int) -> None:
-        with closing(Work(self.name, None)) as work:
-            work.copy(dst, src, nbytes)
-            work.drain()
+        with closing(Pipeline(self.name, None)) as pipeline:
+            pipeline.copy(dst, src, nbytes)
+            pipeline.drain()
 
     def converse(self, dialogues: Sequence[Dialogue]) -> None:
         for sends, receives in in_lockstep(dialogues):

@@ -14,8 +14,9 @@ import numpy as np
 from devaddr.distributed.engine import Dialogue, Engine, Message, ReduceOp, ranks
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import Array, DType
-from devaddr.runtime.memory import HostMemory, Memory
+from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.registry import device
+from devaddr.runtime.state import Memory
 
 _unfinished: list[object] = []  # requests cannot be cancelled, so those that timed out keep their buffers for good
 

@@ -11,8 +11,8 @@ from devaddr.distributed.engine import Dialogue, Engine, ReduceOp, in_lockstep
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import DType
 from devaddr.errors import DeviceError, DTypeError
-from devaddr.runtime.device import Device
-from devaddr.runtime.memory import DeviceMemory, Memory
+from devaddr.runtime.device import Device, state_of
+from devaddr.runtime.state import DeviceMemory, Memory
 
 _BYTE = nccl.TYPES["uint8"]
 
@@ -37,7 +37,7 @@ class NcclEngine(Engine):
 
     def __init__(self, rank: int, size: int, device: Device, timeout: float) -> None:
         super().__init__(rank, size, device, timeout)
-        self._gpu, self._comm = nccl.Gpu(device._backend), c_void_p()
+        self._gpu, self._comm = nccl.Gpu(state_of(device).backend), c_void_p()
         self._stream = device.stream()
 
     def carrier(self, dtype: DType, op: ReduceOp) -> DType:
@@ -122,7 +122,7 @@ class NcclEngine(Engine):
 
 def _pointer(memory: Memory) -> int:
     assert isinstance(memory, DeviceMemory)
-    return (memory.device._backend.pointer(memory.position.buffer) or 0) + memory.position.offset
+    return (memory.device.backend.pointer(memory.position.buffer) or 0) + memory.position.offset
 
 
 def _elements(count: int, dtype: DType) -> tuple[int, int]:

@@ -15,16 +15,18 @@ from typing import TypeAlias
 
 import numpy as np
 
+from devaddr._core import Block
 from devaddr.distributed.engine import Dialogue, Engine, Message, ReduceOp
 from devaddr.dtypes import BYTE, DType
 from devaddr.engine import pointer
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import device_layout
-from devaddr.runtime.allocator import Block
-from devaddr.runtime.memory import DeviceMemory, HostMemory, Memory, Tensor
-from devaddr.runtime.order import Mode
-from devaddr.runtime.registry import device as get_device
-from devaddr.runtime.work import Work
+from devaddr.runtime.device import state_of
+from devaddr.runtime.memory import HostMemory
+from devaddr.runtime.operation import Mode
+from devaddr.runtime.pipeline import Pipeline
+from devaddr.runtime.state import DeviceMemory, Memory, block_memory
+from devaddr.runtime.storage import View
 from devaddr.transfer.route import Route
 
 Span: TypeAlias = tuple[Memory, int]  # and its count of elements
@@ -41,9 +43,9 @@ def host_copy(data: bytes) -> HostMemory:
 
 
 class Wire:
-    def __init__(self, engine: Engine, work: Work) -> None:
-        self.engine, self._work = engine, work
-        self._on_host = engine.device is get_device("cpu")
+    def __init__(self, engine: Engine, pipeline: Pipeline) -> None:
+        self.engine, self._pipeline = engine, pipeline
+        self._device, self._on_host = state_of(engine.device), engine.device == "cpu"
 
     def reduce(self, tensors: Iterable[Span], dtype: DType, op: ReduceOp, root: int | None) -> None:
         dtype, carrier, op = self._arithmetic(dtype, op)
@@ -88,11 +90,11 @@ class Wire:
         self.all_gather([everyone.at(rank * nbytes) for rank in range(size)], host_copy(data), nbytes)
         return [row.tobytes() for row in everyone.bytes(size * nbytes).reshape(size, nbytes)]
 
-    def aside(self, tensor: Tensor, like: Tensor) -> Memory:
+    def aside(self, tensor: View, like: View) -> Memory:
         """A copy of `tensor` with the layout of `like` and zero padding, where the engine can use it."""
-        memory = self._scratch(like.layout.nbytes, like.memory).memory
-        Route(Tensor(memory, like.layout), tensor).run(self._work, saturate=False)
-        self._work.drain()
+        memory = block_memory(self._scratch(like.layout.nbytes, like.memory))
+        Route(View.of(memory, like.layout), tensor).run(self._pipeline, saturate=False)
+        self._pipeline.drain()
         return memory
 
     @property
@@ -133,21 +135,22 @@ class Wire:
     def _buffer(self, spans: list[Span], mode: Mode, dtype: DType = BYTE, carrier: DType = BYTE) -> Iterator[Memory]:
         """The spans, end to end, as `carrier`, and where the engine can use them."""
         first = spans[0][0]
-        reachable = first.device is self.engine.device if isinstance(first, DeviceMemory) else self._on_host
+        reachable = first.device is self._device if isinstance(first, DeviceMemory) else self._on_host
         if reachable and dtype is carrier and _end_to_end(spans, dtype):
             yield first
             return
         block = self._scratch(sum(count for _, count in spans) * carrier.itemsize, first)
+        staging = block_memory(block)
         if mode != "w":
-            self._move(block.memory, carrier, spans, dtype, inward=True)
-        yield block.memory
+            self._move(staging, carrier, spans, dtype, inward=True)
+        yield staging
         if mode != "r":
-            self._move(block.memory, carrier, spans, dtype, inward=False)
-        self._work.release(block)
+            self._move(staging, carrier, spans, dtype, inward=False)
+        self._pipeline.release(block)
 
     def _scratch(self, nbytes: int, beside: Memory) -> Block:
-        pinned_for = beside.device if self._on_host and isinstance(beside, DeviceMemory) else self.engine.device
-        return self._work.scratch(nbytes, pinned_for, on_host=self._on_host)
+        pinned_for = beside.device if self._on_host and isinstance(beside, DeviceMemory) else self._device
+        return self._pipeline.scratch(nbytes, pinned_for, on_host=self._on_host)
 
     def _move(self, staging: Memory, carrier: DType, spans: list[Span], dtype: DType, inward: bool) -> None:
         offset = 0
@@ -158,13 +161,13 @@ class Wire:
                 ctypes.memmove(here if inward else there, there if inward else here, nbytes)
             else:
                 staged, own = _flat(staging.at(offset), count, carrier), _flat(memory, count, dtype)
-                (Route(staged, own) if inward else Route(own, staged)).run(self._work, saturate=False)
+                (Route(staged, own) if inward else Route(own, staged)).run(self._pipeline, saturate=False)
             offset += nbytes
-        self._work.drain()
+        self._pipeline.drain()
 
 
-def _flat(memory: Memory, count: int, dtype: DType) -> Tensor:
-    return Tensor(memory, device_layout((count,), dtype, PLAIN), clean=True)
+def _flat(memory: Memory, count: int, dtype: DType) -> View:
+    return View.of(memory, device_layout((count,), dtype, PLAIN), clean=True)
 
 
 def _windows(total: int, most: int, dtype: DType = BYTE) -> Iterator[tuple[int, int]]:

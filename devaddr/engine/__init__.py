@@ -13,7 +13,7 @@ from devaddr.errors import ArgumentError
 from devaddr.layout.layout import Element
 from devaddr.layout.plan import Plan
 
-__all__ = ["compiled", "num_threads", "pointer", "run", "set_num_threads", "simd_level", "simd_levels"]
+__all__ = ["compiled", "num_threads", "pointer", "program", "run", "set_num_threads", "simd_level", "simd_levels"]
 
 _KINDS = ("bool", "int", "float", "complex")  # as in kernels.h
 _MOST_THREADS = 1024
@@ -57,19 +57,24 @@ def run(plan: Plan, dst: Array | int | None, src: Array | int | None, saturate: 
 
 
 def compiled(plan: Plan) -> _core.Program:
-    return plan.compiled(_compile)
+    return plan.compiled(program)
 
 
-def _compile(plan: Plan) -> _core.Program:
+def program(plan: Plan) -> _core.Program:
+    return _core.Program(_level(), _describe(plan.src), _describe(plan.dst), plan.copies, plan.zeros, plan.layered)
+
+
+@cache
+def _level() -> int:
     num_threads()
-    level = simd_levels().index(simd_level())
-    return _core.Program(level, _describe(plan.src), _describe(plan.dst), *plan.fused(), plan.layered)
+    return simd_levels().index(simd_level())
 
 
-def _describe(element: Element) -> list[int]:
+@cache
+def _describe(element: Element) -> tuple[int, ...]:
     dtype = element.dtype
     fields = dtype.bits, dtype.signed, dtype.mantissa, dtype.bias, dtype.specials, *element[1:]
-    return [_KINDS.index(dtype.kind), *map(int, fields)]
+    return _KINDS.index(dtype.kind), *map(int, fields)
 
 
 def _default_threads() -> int:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
-Side: TypeAlias = Literal["src", "dst"]
+from devaddr import _core
 
-_LONGEST_PADDED_RUN = 256  # in elements: a padded run must fit in a tile whole
+Side: TypeAlias = Literal["src", "dst"]
 
 
 class Dim(NamedTuple):
@@ -21,18 +21,16 @@ class Box(NamedTuple):
     """Offsets and strides are in the unit of each side's `Element`; a box of zeros has no source.
 
     Dims are canonical: none has size 1, no two could merge, and the destination strides are positive
-    and ascend. The one exception: where `pad` is set, the first dim is the destination's contiguous
-    one even if its size is 1.
+    and ascend.
     """
 
     src: int
     dst: int
     dims: tuple[Dim, ...]
-    pad: int = 0  # zeros to write after each run along the first dim
 
     @property
     def size(self) -> int:
-        return math.prod(dim.size for dim in self.dims)
+        return math.prod([dim.size for dim in self.dims])
 
     def reach(self, side: Side) -> tuple[int, int]:
         """The lowest and the highest offset of an element."""
@@ -69,35 +67,6 @@ class Box(NamedTuple):
                 yield from slices(index, 1).clip(side, start, stop)
 
 
-def canonical(src: int, dst: int, dims: Iterable[Dim]) -> Box:
-    forward = []
-    for dim in dims:
-        if dim.size > 1 and dim.dst < 0:
-            src, dst = src + (dim.size - 1) * dim.src, dst + (dim.size - 1) * dim.dst
-            forward.append(Dim(dim.size, -dim.src, -dim.dst))
-        elif dim.size > 1:
-            forward.append(dim)
-    merged: list[Dim] = []
-    for dim in sorted(forward, key=lambda dim: dim.dst):
-        if merged and (last := merged[-1]).size * last.src == dim.src and last.size * last.dst == dim.dst:
-            merged[-1] = Dim(last.size * dim.size, last.src, last.dst)
-        else:
-            merged.append(dim)
-    return Box(src, dst, tuple(merged))
-
-
-def fuse(copies: Iterable[Box], zeros: Iterable[Box], step: int) -> tuple[list[Box], list[Box]]:
-    """Fold zeros that continue a copy's runs into its `pad`, so that each line is written once."""
-    remaining = {zero.dst: zero for zero in zeros}
-    fused = []
-    for box in copies:
-        contiguous = box.dims and box.dims[0].dst == step
-        run, *outer = box.dims if contiguous else (Dim(1, 0, step), *box.dims)
-        if zero := remaining.get(box.dst + run.size * step):
-            pad = zero.size * run.size // box.size
-            dims = [Dim(pad, 0, step), *(dim._replace(src=0) for dim in outer)]
-            if 0 < pad <= _LONGEST_PADDED_RUN - run.size and canonical(0, zero.dst, dims) == zero:
-                del remaining[zero.dst]
-                box = Box(box.src, box.dst, (run, *outer), pad)
-        fused.append(box)
-    return fused, list(remaining.values())
+def canonical(src: int, dst: int, dims: Iterable[tuple[int, int, int]]) -> Box:
+    """The same elements, with the dims in canonical form."""
+    return _core.canonical((Box, Dim), src, dst, tuple(dims))

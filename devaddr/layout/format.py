@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, SupportsIndex, TypeAlias
 
 from devaddr import dtypes
@@ -13,7 +13,7 @@ from devaddr.dtypes import DType, DTypeLike
 from devaddr.errors import FormatError, ShapeError, check_version
 from devaddr.layout import catalogue
 from devaddr.layout.catalogue import MAX_RANK
-from devaddr.layout.pattern import Digit, Index, Round, parse
+from devaddr.layout.pattern import Index, Round, parse
 
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
@@ -70,7 +70,7 @@ class Format:
 
         A shape that this format cannot hold is a `FormatError`.
         """
-        return rounds(self, as_shape(shape), dtypes.resolve(dtype))[-1].result
+        return stored_shape(self, as_shape(shape), dtypes.resolve(dtype))
 
     def _options(self) -> dict[str, Any]:
         given = {"groups": self._groups if self._groups > 1 else None, "c0": self._c0, "axes": self._axes}
@@ -112,7 +112,7 @@ def as_format(format: FormatLike) -> Format:
     return _named(format) if isinstance(format, str) else Format(format)
 
 
-_named = lru_cache(maxsize=256)(Format)
+_named = cache(Format)
 
 
 def to_record(format: Format) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def from_record(record: Mapping[str, Any]) -> Format:
 def as_shape(shape: ShapeLike) -> Index:
     sizes: Any = shape
     try:
-        result = tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else [sizes]))
+        result = tuple(map(operator.index, sizes if type(sizes) is tuple or isinstance(sizes, Iterable) else [sizes]))
     except TypeError:
         raise ShapeError(f"a shape is a sequence of integers, not {shape!r}") from None
     if result and min(result) < 0:
@@ -152,7 +152,20 @@ def _positive(option: str, value: Any) -> int:
     return operator.index(value)
 
 
-PLAIN = Format("DefaultFormat")
+PLAIN = _named("DefaultFormat")
+
+
+def stored_shape(format: Format, shape: Index, dtype: DType) -> Index:
+    """The shape that lies in memory, padding included."""
+    stored = shape if format is PLAIN else rounds(format, shape, dtype)[-1].result
+    if (math.prod(stored) or math.prod(filter(None, stored))) * dtype.itemsize >> 63:
+        raise ShapeError(f"shape {shape} of {dtype} in {format} is too large: its size overflows 63 bits")
+    return stored
+
+
+def axis_letters(format: Format) -> str:
+    """The axes of the rank that it is made for, such as "NCHW"; empty if it takes any."""
+    return format._definition.axes
 
 
 @lru_cache(maxsize=4096)
@@ -173,9 +186,6 @@ def rounds(format: Format, shape: Index, dtype: DType) -> tuple[Round, ...]:
             steps.append(rule.bind(steps[-1].result if steps else shape, symbols))
     except FormatError as error:
         raise FormatError(f"shape {shape} of rank {len(shape)} does not fit {format}, which {error}") from None
-    stored = steps[-1].result
-    if math.prod(size for size in stored if size) * dtype.itemsize >> 63:
-        raise ShapeError(f"shape {shape} of {dtype} in {format} is too large: its size overflows 63 bits")
     return tuple(steps)
 
 
@@ -198,7 +208,7 @@ def _raise_rank(format: Format, shape: Index) -> list[Round]:
     else:
         places = list(range(1 if letters else rank - len(shape), rank))
     sizes = dict(zip(places, shape))
-    digits = tuple((Digit(size, tuple(int(i == at) for i in range(rank))),) for at, size in sizes.items())
+    digits = tuple(((size, tuple(int(i == at) for i in range(rank))),) for at, size in sizes.items())
     return [Round(shape, digits, tuple(sizes.get(i, 1) for i in range(rank)))]
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+import operator
+from functools import cache, lru_cache
 from typing import NamedTuple
 
+from devaddr.caching import cached_property
 from devaddr.dtypes import BYTE, DType
-from devaddr.layout.format import PLAIN, Format, rounds
+from devaddr.layout.format import PLAIN, Format, rounds, stored_shape
 from devaddr.layout.pattern import Index, Round
+
+_SURELY_FITS = 1 << 58  # elements of any dtype, in 63 bits
 
 
 class Element(NamedTuple):
@@ -29,27 +32,47 @@ class Element(NamedTuple):
         return 2 if self.packed else 1
 
 
-@dataclass(frozen=True, eq=False)
 class Layout:
-    """Made by the cached functions below, so that plans can be looked up by identity."""
+    """Immutable, and made by the cached functions below, so that plans can be looked up by identity.
 
-    shape: Index
-    format: Format
-    element: Element
-    rounds: tuple[Round, ...]
-    strides: Index  # of `stored_shape`
+    A new shape pays only for what is set here. A plain tensor needs no more to be copied.
+    """
+
+    __slots__ = (
+        "__dict__", "_blocked_for", "dtype", "element", "format", "in_c_order", "nbytes", "shape", "stored_shape",
+        "stored_size",
+    )  # fmt: skip
+
+    def __init__(
+        self, shape: Index, format: Format, element: Element, strides: Index | None, blocked_for: DType
+    ) -> None:
+        self.shape = shape
+        self.format = format
+        self.element = element
+        self.dtype = dtype = element.dtype
+        self._blocked_for = blocked_for
+        self.stored_shape = stored = shape if format is PLAIN else self.rounds[-1].result
+        self.stored_size = size = math.prod(stored)
+        self.nbytes = (size + 1) // 2 if element.packed else size * dtype.itemsize
+        if not 0 < size < _SURELY_FITS:
+            stored_shape(format, shape, blocked_for)  # raises if it is too large
+        self.in_c_order = strides is None
+        if strides is not None:
+            self.strides = strides
 
     @cached_property
-    def dtype(self) -> DType:
-        return self.element.dtype
-
-    @property
-    def stored_shape(self) -> Index:
-        return self.rounds[-1].result
+    def rounds(self) -> tuple[Round, ...]:
+        return rounds(self.format, self.shape, self._blocked_for)
 
     @cached_property
-    def nbytes(self) -> int:
-        return -(-math.prod(self.stored_shape) * self.element.step // self.element.per_byte)
+    def strides(self) -> Index:
+        """Of `stored_shape`."""
+        return c_strides(self.stored_shape, self.element.step)
+
+    @cached_property
+    def has_padding(self) -> bool:
+        """Whether some of its bits belong to no value, the odd half of a byte included."""
+        return self.nbytes * self.element.per_byte != math.prod(self.shape) * self.element.step
 
     def same(self, other: Layout) -> bool:
         """Whether the two put every element in the same place, whatever their formats are called."""
@@ -62,13 +85,15 @@ class Layout:
     @cached_property
     def reach(self) -> tuple[int, int]:
         """The bytes [start, stop) that the elements lie within."""
-        if self.dense:
+        if self.in_c_order or self.dense:
             return 0, self.nbytes
         spans = [(size - 1) * stride for size, stride in zip(self.stored_shape, self.strides)]
         return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + self.element.step
 
     def clash(self, other: Layout) -> tuple[int, int]:
         """The two may share bytes if this one starts after `other` by a distance strictly between these."""
+        if self.in_c_order and other.in_c_order:
+            return -self.nbytes, other.nbytes
         (start, stop), (other_start, other_stop) = self.reach, other.reach
         return other_start - stop, other_stop - start
 
@@ -79,7 +104,7 @@ class Layout:
             return None
         strides = self.strides
         for step in reversed(self.rounds):
-            strides = tuple(digit.weights[0] for (digit,) in step.strided(strides).digits)
+            strides = tuple(sum(map(operator.mul, weights, strides)) for ((_, weights),) in step.digits)
         return strides
 
     @cached_property
@@ -94,15 +119,22 @@ class Layout:
 
 
 def c_strides(shape: Index, step: int) -> Index:
-    return tuple(step * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = []
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return tuple(reversed(strides))
+
+
+@cache
+def device_element(dtype: DType) -> Element:
+    return Element(dtype, packed=dtype.bits == 4)
 
 
 @lru_cache(maxsize=4096)
 def device_layout(shape: Index, dtype: DType, format: Format) -> Layout:
     """A tensor as it lies on a device: dense, in C order, 4-bit values packed."""
-    steps = rounds(format, shape, dtype)
-    element = Element(dtype, packed=dtype.bits == 4)
-    return Layout(shape, format, element, steps, c_strides(steps[-1].result, element.step))
+    return Layout(shape, format, device_element(dtype), None, dtype)
 
 
 @lru_cache(maxsize=4096)
@@ -113,10 +145,7 @@ def host_layout(
 
     `blocked_for` is the dtype that decides C0, if it is not the array's own.
     """
-    steps = rounds(format, shape, blocked_for or element.dtype)
-    if strides is None:
-        strides = c_strides(steps[-1].result, element.step)
-    return Layout(shape, format, element, steps, strides)
+    return Layout(shape, format, element, strides, blocked_for or element.dtype)
 
 
 def byte_layout(nbytes: int) -> Layout:

@@ -9,23 +9,21 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from devaddr.errors import FormatError
 
 Index: TypeAlias = tuple[int, ...]
+Digit: TypeAlias = tuple[int, Index]  # its size, and its weight on each axis of the result
 Groups: TypeAlias = tuple[tuple[str, ...], ...]
+
+MOST_COMPLEX = 256  # a plan can need a box for each combination of one factor of every axis
 
 _BATCH = "..."
 _TOKEN = re.compile(r"\(([^()]*)\)|([^\s()]+)|(\S)")
 _FACTOR = re.compile(r"(\.\.\.|[A-Za-z_]\w*)(?::([1-9]\d{0,17}|[A-Z]))?", re.ASCII)
-
-
-class Digit(NamedTuple):
-    size: int
-    weights: Index
 
 
 class Round(NamedTuple):
@@ -34,33 +32,6 @@ class Round(NamedTuple):
     shape: Index
     digits: tuple[tuple[Digit, ...], ...]  # for each axis, the least significant first
     result: Index  # the shape that comes out
-
-    def apply(self, index: Index) -> Index:
-        out = [0] * len(self.result)
-        for rest, digits in zip(index, self.digits):
-            for place, (size, weights) in enumerate(digits, 1):
-                rest, digit = divmod(rest, size) if place < len(digits) else (0, rest)
-                if digit:
-                    out = [at + digit * weight for at, weight in zip(out, weights)]
-        return tuple(out)
-
-    @property
-    def padded(self) -> Index:
-        return tuple(math.prod(digit.size for digit in digits) for digits in self.digits)
-
-    def strided(self, strides: Index) -> Round:
-        """This round, then the offset that `strides` give. Digits that come out adjacent become one."""
-        axes = []
-        for digits in self.digits:
-            joined: list[Digit] = []
-            for size, weights in digits:
-                stride = sum(weight * stride for weight, stride in zip(weights, strides))
-                if joined and stride == joined[-1].size * joined[-1].weights[0]:
-                    joined[-1] = Digit(joined[-1].size * size, joined[-1].weights)
-                else:
-                    joined.append(Digit(size, (stride,)))
-            axes.append(tuple(joined))
-        return Round(self.shape, tuple(axes), (0,))
 
 
 class Rule(NamedTuple):
@@ -76,33 +47,48 @@ class Rule(NamedTuple):
         return sum(map(len, self.right)) > sum(map(len, self.left))
 
     def bind(self, shape: Index, symbols: Mapping[str, int]) -> Round:
-        batch = (_BATCH,) in self.left
-        named = len(self.left) - batch
-        if len(shape) < named or (len(shape) > named and not batch):
-            raise FormatError(f"takes rank {named}{' or more' if batch else ''}")
-        extra = [f".{i}" for i in range(len(shape) - named)]
-        left, right = _expand(self.left, extra), _expand(self.right, extra)
+        left, right = _expand(self.left, self.right, len(shape))
         sizes = {name: symbols[size] if isinstance(size, str) else size for name, size in self.sizes.items()}
-        for extent, (outer, *inner) in zip(shape, left):
-            sizes[outer] = -(-extent // math.prod(sizes[name] for name in inner))
+        for extent, group in zip(shape, left):
+            for name in group[:-1]:
+                extent = -(-extent // sizes[name])
+            sizes[group[-1]] = extent
         weights = {name: [0] * len(right) for name in sizes}
-        result = [1] * len(right)
+        result = []
         for axis, group in enumerate(right):
-            for name in reversed(group):
-                weights[name][axis] += result[axis]
-                result[axis] *= sizes[name]
-        digits = (tuple(Digit(sizes[name], tuple(weights[name])) for name in group[::-1]) for group in left)
+            weight = 1
+            for name in group:
+                weights[name][axis] += weight
+                weight *= sizes[name]
+            result.append(weight)
+        digits = [tuple([(sizes[name], tuple(weights[name])) for name in group]) for group in left]
         return Round(shape, tuple(digits), tuple(result))
 
 
-def _expand(groups: Groups, batch: Sequence[str]) -> list[tuple[str, ...]]:
-    return [axis for group in groups for axis in (zip(batch) if group == (_BATCH,) else [group])]
+@lru_cache(maxsize=1024)
+def _expand(left: Groups, right: Groups, rank: int) -> list[Groups]:
+    """Both sides with an axis for each that "..." stands for, and the innermost factor of each group first."""
+    batch = (_BATCH,) in left
+    named = len(left) - batch
+    if rank < named or (rank > named and not batch):
+        raise FormatError(f"takes rank {named}{' or more' if batch else ''}")
+    extra = [(f".{i}",) for i in range(rank - named)]
+    return [
+        tuple(axis for group in side for axis in (extra if group == (_BATCH,) else [group[::-1]]))
+        for side in (left, right)
+    ]
 
 
 @lru_cache(maxsize=256)
 def parse(pattern: str) -> tuple[Rule, ...]:
     try:
-        return tuple(_parse_rule(text) for text in pattern.split(";"))
+        rules = tuple(_parse_rule(text) for text in pattern.split(";"))
+        if (complexity := math.prod(len(group) for rule in rules for group in rule.left)) > MOST_COMPLEX:
+            raise FormatError(
+                f"it splits too many axes: the counts of factors of its axes multiply to {complexity}, "
+                f"and at most {MOST_COMPLEX} is supported"
+            )
+        return rules
     except FormatError as error:
         raise FormatError(f"bad pattern {pattern!r}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""`Device`: a backend, with its streams and its memory."""
+"""`Device` and `Stream`: the public handles on a `ManagedDevice` and a `Timeline`."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ import operator
 import os
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from devaddr import dtypes, engine
-from devaddr.backends.protocol import HOST, Backend, Buffer, Position, Queue
+from devaddr import dtypes
+from devaddr.backends.protocol import Backend
 from devaddr.dtypes import Array, DTypeLike
-from devaddr.engine.memory import bytes_at, map_pages
-from devaddr.errors import ArgumentError, DeviceError, DTypeError, OutOfMemoryError
+from devaddr.engine.memory import bytes_at
+from devaddr.errors import ArgumentError, DeviceError, DTypeError
 from devaddr.layout.format import PLAIN, ShapeLike
-from devaddr.runtime import order
-from devaddr.runtime.allocator import Allocator, Block, Foreign, Grant
-from devaddr.runtime.guard import guarded
-from devaddr.runtime.memory import DeviceMemory, HostMemory
-from devaddr.runtime.residency import Residency
-from devaddr.runtime.stream import Stream
-from devaddr.runtime.task import check_timeout
-from devaddr.runtime.threads import LOCK
+from devaddr.runtime.memory import HostMemory
+from devaddr.runtime.operation import Operation
+from devaddr.runtime.residency import ManagedDevice
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.state import DeviceState, block_memory
+from devaddr.runtime.stream import submit
+from devaddr.runtime.task import Task, check_timeout, fence_of
+from devaddr.runtime.timeline import Timeline
+from devaddr.runtime.waiting import wait_all
 
-STAGING_LIMIT = 256 << 20
-_STAGING_RESERVE = 32 << 20  # that snapshots leave for the windows of running transfers
+_NO_LIMIT = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -46,69 +46,72 @@ class MemoryStats:
 class Device:
     """A place where addresses live. Get it from `device()`. It prints as its name, and compares equal to it."""
 
-    def __init__(self, name: str, backend: Backend) -> None:
-        self._name, self._backend, self._description = name, backend, str(backend.description)
-        self._memory = Allocator(f"{name} memory", self._grant, backend.synchronize_all)
-        self._scratch = Allocator(f"{name} scratch", self._grant, backend.synchronize_all)
-        self._staging = Allocator(f"{name} staging", self._grant_host, backend.synchronize_all)
-        self._host = Allocator(f"{name} pinned", self._grant_host, backend.synchronize_all)
-        self._residency = Residency(self, Allocator(f"{name} offload", self._grant_host, backend.synchronize_all))
-        self._shares_host = backend.dlpack_type == HOST
-        self._staging.ceiling = STAGING_LIMIT
-        self._pins = type(backend).allocate_pinned is not Backend.allocate_pinned
-        self._has_pointers = type(backend).pointer is not Backend.pointer
-        # Apart, so that a blocking call never lands behind what a user left on a stream's handle.
-        self._spare_queues: deque[Queue] = deque()
-        self._spare_streams: deque[Queue] = deque()
-        self._streams: weakref.WeakValueDictionary[object, Stream] = weakref.WeakValueDictionary()
-        self._default: Stream | None = None
+    def __init__(self, name: str, backend: Backend, lookup: object) -> None:
+        self._name, self._lookup = name, lookup  # a pickle names the function that finds the device again
+        self._state = ManagedDevice(name, backend, self)
+        self._streams: dict[weakref.ref[Stream], Timeline] = {}
+        self._dropped_streams: deque[weakref.ref[Stream]] = deque()
 
-    @guarded
+    @uninterrupted
     def stream(self) -> Stream:
         """A new stream. Its operations run in order, and beside those of other streams."""
-        stream = Stream(self, self._borrow_queue(self._spare_streams))
-        with LOCK:
-            self._streams[object() if stream.handle is None else stream.handle] = stream
+        stream = Stream(self, timeline := self._idle_timeline() or self._state.new_timeline())
+        self._streams[weakref.ref(stream, self._dropped_streams.append)] = timeline
         return stream
+
+    def _idle_timeline(self) -> Timeline | None:
+        """That of a stream which was dropped, if its work has ended."""
+        try:
+            timeline = self._streams[dropped := self._dropped_streams.popleft()]
+        except IndexError:
+            return None
+        if timeline.backlog or timeline.completed < timeline.submitted:
+            timeline.watch(timeline.submitted)
+            self._dropped_streams.append(dropped)
+            return None
+        return self._streams.pop(dropped)
 
     @property
     def default_stream(self) -> Stream:
         """What `stream=None` means. It is ours: on CUDA it is not the legacy default stream."""
-        if self._default is None:
-            stream = self.stream()
-            with LOCK:
-                self._default = self._default or stream
-        return self._default
+        stream: Stream | None = vars(self).get("_default")
+        return stream or vars(self).setdefault("_default", Stream(self, self._state.default_timeline))
 
-    @guarded
+    @uninterrupted
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until every operation given to this device so far has ended, or raise `TimeoutError`."""
         check_timeout(timeout)
-        with LOCK:
-            ops, streams = self._pending(), list(self._streams.values())
-        # Another library's stream may be gone by now, and `ops` has all that we put on it.
-        markers = [stream.record()._op for stream in streams if stream._foreign is None]
-        if not order.wait_all([*ops, *markers], timeout):
+        state = self._state
+        fences = [fence for fence, _ in state.unfinished() if fence.timeline and not fence.is_use]
+        dropped = {self._streams.get(stream) for stream in self._dropped_streams.copy()}
+        markers = [
+            submit(Operation(timeline), throttled=False)
+            for timeline in state.timelines.copy()
+            if timeline.backlog
+            or timeline.completed < timeline.submitted
+            or (timeline.queue and timeline not in dropped)
+        ]
+        # Another library's stream may be gone by now, but its last event covers all that we put on it.
+        fences += [timeline.last_fence() for timeline in state.foreign_timelines()]
+        if not wait_all([*fences, *filter(None, map(fence_of, markers))], timeout):
             raise TimeoutError(f"{self} is still busy after {timeout} s")
-        if failures := [marker.failure.report() for marker in markers if marker.failure]:
-            raise failures[0]  # a marker fails only if the device has
+        if failures := [fence.failure.report() for fence in map(fence_of, markers) if fence and fence.failure]:
+            raise failures.pop()  # a marker fails only if the device has
 
-    @guarded
     def memory_stats(self) -> MemoryStats:
         """What this device's addresses and caches hold now. It does not wait for pending work."""
-        with LOCK:
-            memory, offloaded = self._memory, map(self._residency.rosters.nbytes, ("host", "file"))
-            pinned = sum(pool.reserved for pool in (self._staging, self._host, self._residency.host)) * self._pins
-            reserved = memory.reserved + self._scratch.reserved
-            return MemoryStats(memory.allocated, memory.peak, reserved, pinned, *offloaded)
+        state = self._state
+        memory, offloaded = state.memory, (state.bytes_in("host"), state.bytes_in("file"))
+        reserved = memory.reserved + state.scratch.reserved
+        return MemoryStats(memory.allocated, memory.peak, reserved, state.pinned_bytes(), *offloaded)
 
-    @guarded
+    @uninterrupted
     def empty_cache(self) -> None:
         """Give unused device memory, host memory and spill space back to the system."""
-        while self._residency.drop_spare():
+        while self._state.drop_spare_copy():
             pass
-        self._trim()
-        self._residency.disk.trim()
+        self._state.trim()
+        self._state.disk.trim()
 
     def set_memory_limit(
         self,
@@ -125,7 +128,7 @@ class Device:
         returns, and `peak` starts anew. Each call replaces all the settings of the last.
         """
         limits = _limit("device", device), _limit("host", host)
-        self._residency.set_limits(*limits, bool(spill), None if directory is None else os.path.abspath(directory))
+        self._state.set_limits(*limits, bool(spill), None if directory is None else os.path.abspath(directory))
 
     def pinned_empty(self, shape: ShapeLike, dtype: DTypeLike) -> Array:
         """An uninitialised array that this device copies to and from directly.
@@ -137,9 +140,11 @@ class Device:
             raise DTypeError("a pinned array cannot hold strings: NumPy keeps them apart from the array")
         sizes = PLAIN.device_shape(shape, element)
         nbytes = math.prod(sizes) * element.itemsize
-        block = self._residency.allocate(self._host, max(nbytes, 1))
-        assert isinstance(block.memory, HostMemory)
-        return bytes_at(block.memory.pointer, nbytes, block).view(element.numpy).reshape(sizes)
+        block = self._state.allocate(self._state.pinned, max(nbytes, 1))
+        assert block
+        memory = block_memory(block)
+        assert isinstance(memory, HostMemory)
+        return bytes_at(memory.pointer, nbytes, block).view(element.numpy).reshape(sizes)
 
     def __str__(self) -> str:
         return self._name
@@ -154,72 +159,66 @@ class Device:
         return hash(self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from devaddr.runtime.registry import device
+        return self._lookup, (self._name,)
 
-        return device, (self._name,)
 
-    def _stream(self, stream: object, *others: Device) -> Stream:
-        """What a `stream=` argument means, for an operation on this device and maybe `others`."""
-        if stream is None:
-            return self.default_stream
-        if isinstance(stream, Stream):
-            if stream.device is not self and stream.device not in others:
-                raise DeviceError(f"the stream belongs to {stream.device}, but the address is on {self}")
-            return stream
-        return self._adopt(stream, *others)
+class Stream:
+    """A queue of operations on one device. Made by `Device.stream()`."""
 
-    @guarded
-    def _adopt(self, stream: object, *others: Device) -> Stream:
-        try:
-            queue = self._backend.adopt_queue(stream)
-        except (DeviceError, ValueError):
-            if not others:
-                raise
-            return others[0]._adopt(stream, *others[1:])
-        adopted = self._streams.get(queue) or Stream(self, queue, foreign=stream)
-        with LOCK:
-            return self._streams.setdefault(queue, adopted)
+    def __init__(self, device: Device, timeline: Timeline) -> None:
+        self._device, self._timeline = device, timeline
 
-    def _borrow_queue(self, spares: deque[Queue] | None = None) -> Queue:
-        try:
-            return (self._spare_queues if spares is None else spares).pop()
-        except IndexError:
-            return self._backend.create_queue()
+    @property
+    def device(self) -> Device:
+        """The device that its operations run on."""
+        return self._device
 
-    def _pending(self) -> list[order.Op]:
-        """The operations here that will end by themselves."""
-        return [
-            op
-            for op in order.live
-            if op.holder is None and op.stream and any(access.storage.device is self for access in op.accesses)
-        ]
+    @property
+    def handle(self) -> Any:
+        """The backend's own queue: a `CUstream` as an int, a `pyopencl.CommandQueue`, or None on the CPU."""
+        timeline = self._timeline
+        if timeline.last_task:
+            timeline.record_for_kept_task()
+        return timeline.queue
 
-    def _trim(self) -> None:
-        for allocator in (self._memory, self._scratch, self._staging, self._host, self._residency.host):
-            allocator.trim()
+    def record(self) -> Task[None]:
+        """A task that ends after everything given to this stream so far."""
+        return submit(Operation(self._timeline), throttled=False)
 
-    def _snapshot_memory(self, nbytes: int) -> Block | Foreign:
-        """Pinned while the pool has room. Past that, pageable: it is staged when its turn comes."""
-        if self._staging.allocated + nbytes <= STAGING_LIMIT - _STAGING_RESERVE:
-            return self._residency.allocate(self._staging, nbytes)
-        try:
-            pages = map_pages(nbytes)
-        except MemoryError as error:
-            raise OutOfMemoryError(f"cannot snapshot {nbytes} bytes ({error}); pass hold=True") from None
-        return Foreign(HostMemory(engine.pointer(pages)), None, pages, None)
+    def wait(self, task: Task[Any]) -> None:
+        """Hold this stream's later operations until `task` has ended. Does not block."""
+        if not isinstance(task, Task):
+            raise ArgumentError(f"a stream waits for a Task, not for {task!r}; see Stream.record()")
+        if fence := fence_of(task):
+            submit(Operation(self._timeline), fence, is_barrier=True, throttled=False)
 
-    def _memory_of(self, buffer: Buffer) -> HostMemory | DeviceMemory:
-        if self._shares_host:
-            return HostMemory(self._backend.pointer(buffer) or 0)
-        return DeviceMemory(self, Position(buffer, 0))
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until everything given to this stream so far has ended, or raise `TimeoutError`."""
+        self.record().wait(timeout)
 
-    def _grant(self, nbytes: int) -> Grant:
-        buffer = self._backend.allocate(nbytes)
-        return Grant(self._memory_of(buffer), buffer, partial(self._backend.free, buffer))
+    def __repr__(self) -> str:
+        return f"<Stream {self._timeline.name}>"
 
-    def _grant_host(self, nbytes: int) -> Grant:
-        memory, free = self._backend.allocate_pinned(nbytes) or (map_pages(nbytes), lambda: None)
-        return Grant(HostMemory(engine.pointer(memory)), memory, free)
+
+state_of: Callable[[Device], ManagedDevice] = operator.attrgetter("_state")
+
+
+def timeline_for(stream: object, device: DeviceState, *others: DeviceState) -> Timeline:
+    """What a `stream=` argument means, for an operation on `device` and maybe `others`."""
+    if stream is None:
+        return device.default_timeline
+    if isinstance(stream, Stream):
+        if stream._device._state is not device and stream._device._state not in others:
+            raise DeviceError(f"the stream belongs to {stream.device}, but the address is on {device.name}")
+        return stream._timeline
+    if isinstance(stream, Timeline):  # from a call of ours, which has checked it
+        return stream
+    try:
+        return device.adopt(stream)
+    except (DeviceError, ValueError):
+        if not others:
+            raise
+    return timeline_for(stream, *others)
 
 
 def _limit(name: str, value: Any) -> int | None:
@@ -229,4 +228,4 @@ def _limit(name: str, value: Any) -> int | None:
         raise ArgumentError(f"{name}={value!r} is not a number of bytes, or None")
     if (whole := math.floor(value)) != value:
         raise ArgumentError(f"{name}={value!r} is not a whole number of bytes; a limit is not a share of the memory")
-    return operator.index(whole)
+    return min(operator.index(whole), _NO_LIMIT)

@@ -1,18 +1,14 @@
-"""The three kinds of place where bytes lie: host memory, device memory and files."""
+"""Where bytes lie off the device: host memory and files. state.py adds device memory."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import IO, NamedTuple, Protocol
 
-from devaddr.backends.protocol import Position
+from devaddr._core import Descriptor
 from devaddr.dtypes import Array
 from devaddr.engine.memory import bytes_at
 from devaddr.errors import FileFormatError
-from devaddr.layout.layout import Layout
-
-if TYPE_CHECKING:
-    from devaddr.runtime.device import Device
 
 
 class HostMemory(NamedTuple):
@@ -20,21 +16,13 @@ class HostMemory(NamedTuple):
 
     pointer: int
     owner: object = None
+    pooled: bool = False  # it is from one of our pools, and so pinned if its device pins any
 
     def at(self, offset: int) -> HostMemory:
-        return HostMemory(self.pointer + offset, self.owner) if offset else self
+        return HostMemory(self.pointer + offset, self.owner, self.pooled) if offset else self
 
     def bytes(self, nbytes: int) -> Array:
         return bytes_at(self.pointer, nbytes, self.owner)
-
-
-class DeviceMemory(NamedTuple):
-    device: Device
-    position: Position
-
-    def at(self, offset: int) -> DeviceMemory:
-        buffer, start = self.position
-        return DeviceMemory(self.device, Position(buffer, start + offset)) if offset else self
 
 
 class File(Protocol):
@@ -50,26 +38,6 @@ class FileMemory(NamedTuple):
 
     def at(self, offset: int) -> FileMemory:
         return FileMemory(self.file, self.offset + offset)
-
-
-Memory: TypeAlias = HostMemory | DeviceMemory | FileMemory
-
-
-def one_hop(dst: Memory, src: Memory) -> bool:
-    """Whether bytes can be copied with no stop on the host."""
-    if isinstance(dst, DeviceMemory) and isinstance(src, DeviceMemory):
-        return dst.device._backend.reaches(src.device._backend)
-    return isinstance(dst, HostMemory) or isinstance(src, HostMemory)
-
-
-class Tensor(NamedTuple):
-    memory: Memory  # of the first element
-    layout: Layout
-    clean: bool = False  # its padding is known to be zero, so its bytes can be copied as they are
-
-    def idle_pointer(self, writes: bool) -> int:
-        """As `Region.idle_pointer`."""
-        return self.memory.pointer if type(self.memory) is HostMemory else 0
 
 
 class PlainFile:
@@ -91,3 +59,11 @@ class PlainFile:
             if not (count := os.pwrite(self.descriptor, data[done:].data, offset + done)):
                 raise OSError(f"{self.name} took none of {data.size - done} bytes")
             done += count
+
+
+class OwnedFile(PlainFile):
+    """Closed with its last reference."""
+
+    def __init__(self, opened: IO[bytes], name: str) -> None:
+        self._owned = Descriptor(os.dup(opened.fileno()))
+        PlainFile.__init__(self, self._owned.number, name)

@@ -1,25 +1,41 @@
-"""What becomes of pending work when the process forks or exits."""
+"""What becomes of pending work, threads, locks and files when the process forks or exits.
+
+A fork gives pending operations a moment to end. The child has only the forking thread, so the other threads'
+operations fail there, and every `ForkAware` object resets what it owns. The exit waits for the workers' calls.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
+from devaddr import _core
 from devaddr.errors import StateError, warn
-from devaddr.runtime import order, registry, trace
-from devaddr.runtime.disk import SpillFile
-from devaddr.runtime.threads import LOCK, drain_lanes
+from devaddr.runtime import deleters, registry, signals, trace, use, waiting
+from devaddr.runtime.failures import Failure
+from devaddr.runtime.threads import ForkAware, finish_submitted_calls
 
 _EXIT_PATIENCE = 10.0  # seconds without progress, after which the exit goes ahead
 _FORK_PATIENCE = 1.0
+_IMPORTED_BY_WORKERS = "tempfile", "xxhash"
 
+before_exit: list[Callable[[], object]] = []  # for work that may take longer than the exit's patience
 _until_exit = contextlib.ExitStack()
 
 
 def install() -> None:
+    _core.on_deleters_due(deleters.run_deleters)
+    _core.on_obstacle(use.remove_obstacles)
     atexit.register(_at_exit)
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+    _hook_multiprocessing()
     if path := os.environ.get("DEVADDR_TRACE"):
         try:
             _until_exit.enter_context(trace.trace(path.replace("{pid}", str(os.getpid()))))
@@ -28,28 +44,69 @@ def install() -> None:
 
 
 def _at_exit() -> None:
-    drain_lanes(_EXIT_PATIENCE)
-    for failure in list(order.Failure.unreported):
-        failure.log.run()
+    for call in before_exit:
+        call()
+    finish_submitted_calls(_EXIT_PATIENCE)
+    for failure in Failure.instances:
+        failure.log_if_unreported()
     _until_exit.close()
 
 
+def _hook_multiprocessing() -> None:
+    """A forked child of `multiprocessing` leaves by `os._exit`, so `atexit` does not run there."""
+    if util := sys.modules.get("multiprocessing.util"):
+
+        def register(_: Any = None) -> None:
+            util.Finalize(None, _start_exit_thread, (os.getpid(),), exitpriority=0)
+
+        register()
+        util.register_after_fork(_hook_multiprocessing, register)  # a child that is still starting drops the first
+
+
+@cache
+def _start_exit_thread(process: int) -> None:
+    """The child waits for its threads after its finalizers, and those may still give us work."""
+
+    def exit_after_other_threads() -> None:
+        me = threading.current_thread()
+        while others := [each for each in threading.enumerate() if each.is_alive() and not each.daemon and each != me]:
+            others[0].join()
+        _at_exit()
+
+    if sys.modules["multiprocessing"].parent_process():
+        try:
+            threading.Thread(target=exit_after_other_threads, name="devaddr exit", daemon=False).start()
+        except RuntimeError:
+            _at_exit()
+
+
 def _before_fork() -> None:
-    """The child has no threads, so it can use only what was finished."""
-    with LOCK:
-        pending = [op for op in order.live if op.holder is None]
-    order.wait_all(pending, _FORK_PATIENCE)
-    SpillFile.generation += 1
+    me, devices = threading.get_ident(), registry.opened()
+    pending = [fence for fence, _ in _core.unfinished() if not fence.is_use and fence.thread != me]
+    waiting.wait_all(pending, _FORK_PATIENCE, raises=False)
+    for name in _IMPORTED_BY_WORKERS if devices else ():  # an import that the fork cuts short would hang the child
+        importlib.import_module(name)
+    for owner in ForkAware.instances:
+        owner.before_fork()
+
+
+def _in_parent() -> None:
+    for owner in ForkAware.instances:
+        owner.after_fork_in_parent()
 
 
 def _in_child() -> None:
+    signals.reset_in_child()
+    waiting.waits.clear()
+    for owner in ForkAware.instances:
+        owner.after_fork_in_child()
     for device in registry.opened():
-        device._residency.inherited |= device.memory_stats().pinned > 0
-    for failure in list(order.Failure.unreported):
-        failure.report()  # the parent will
-    for op in list(order.live):
-        failure = order.Failure(StateError("the process forked while this operation was pending"), reported=True)
-        op.hooks, op.after = [], []
-        for access in op.accesses:  # the jobs that counted on these will never be closed
-            access.storage.holds = access.storage.moves = 0
-        op.finish(failure, damaged=True)
+        device.inherited |= device.pinned_bytes() > 0
+    for failure in Failure.instances:
+        failure.reported = True  # the parent will
+    forked = Failure(StateError("the process forked while this operation was pending"), reported=True)
+    for operation in _core.fail_after_fork(forked):
+        operation.timeline.host_writers.clear()
+        operation.completion = None
+        operation.close()
+    _hook_multiprocessing()

@@ -5,19 +5,20 @@ from __future__ import annotations
 import operator
 import os
 import re
-import threading
 from functools import cache
 from typing import TypeAlias
 
 from devaddr.backends import discovery
 from devaddr.errors import DeviceError
-from devaddr.runtime.device import Device
-from devaddr.runtime.guard import guarded
+from devaddr.runtime.device import Device, Stream, state_of
+from devaddr.runtime.residency import ManagedDevice
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.threads import Lock
 
 DeviceLike: TypeAlias = Device | str | None
 
 _devices: dict[str, Device] = {}  # under every spelling that was asked for
-_opening = threading.RLock()
+_opening = Lock()
 
 
 def device(spec: DeviceLike = None) -> Device:
@@ -39,8 +40,20 @@ def devices() -> list[Device]:
     return survey()[0]
 
 
-def opened() -> set[Device]:
-    return set(_devices.values())
+def state(spec: DeviceLike) -> ManagedDevice:
+    """The runtime's side of `device(spec)`."""
+    if type(spec) is Device:
+        return state_of(spec)
+    return state_of((type(spec) is str and _devices.get(spec)) or device(spec))
+
+
+def device_of_stream(stream: object) -> ManagedDevice:
+    """For a call that has no address to go by."""
+    return state(stream.device if isinstance(stream, Stream) else None)
+
+
+def opened() -> set[ManagedDevice]:
+    return set(map(state_of, _devices.copy().values()))
 
 
 def survey() -> tuple[list[Device], dict[str, str]]:
@@ -86,7 +99,7 @@ def _default() -> str:
     return "cuda:0" if probe("cuda")[0] else "cpu"
 
 
-@guarded
+@uninterrupted
 def _open(spelling: str, source: str) -> Device:
     match = re.fullmatch(r"(\w+)(?::([0-9]{1,9}))?", spelling.strip().lower())
     if not match or match[1] not in discovery.kinds():
@@ -100,5 +113,5 @@ def _open(spelling: str, source: str) -> Device:
             reason = reason or f"the last one is {kind}:{count - 1}"
             raise DeviceError(f"device {name}{source} is not available: {reason}")
         with discovery.blamed_on(f"opening {name}{source}"):
-            _devices[name] = Device(name, discovery.load(kind)(index))
+            _devices[name] = Device(name, discovery.load(kind)(index), device)
     return _devices[name]

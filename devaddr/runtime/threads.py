@@ -1,19 +1,18 @@
-"""The runtime's one lock, and its background threads."""
+"""The package's background threads, and the hooks by which whatever owns a thread, a lock or a file meets a fork."""
 
 from __future__ import annotations
 
-import os
+import itertools
 import queue
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
 
-# Guards all bookkeeping. Its holder never waits, and calls neither a driver nor the user's code.
-LOCK: Any = threading.RLock()
+from devaddr.runtime.signals import this_thread, uninterrupted
+
+T = TypeVar("T")
 
 _IDLE_SECONDS = 2.0
 
@@ -24,120 +23,124 @@ def log_failure(message: str, error: BaseException) -> None:
     logging.getLogger("devaddr").error("%s: %s", message, error, exc_info=error)
 
 
-class _Here(threading.local):
-    operations = 0  # that cannot end unless this thread goes on
+class WeakSet(Generic[T]):
+    """Unlike `weakref.WeakSet`, it can be read while other threads add, and a member's death runs no Python code."""
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[T]] = set()
+
+    def add(self, member: T) -> None:
+        self._references.add(weakref.ref(member, self._references.discard))
+
+    def __iter__(self) -> Iterator[T]:
+        return (member for reference in self._references.copy() if (member := reference()) is not None)
 
 
-here = _Here()
+class ForkAware:
+    """process.py calls these methods of every instance, in the thread that forks. Other threads go on meanwhile."""
+
+    instances: WeakSet[ForkAware] = WeakSet()
+
+    def __init__(self) -> None:
+        ForkAware.instances.add(self)
+
+    def before_fork(self) -> None:
+        pass
+
+    def after_fork_in_parent(self) -> None:
+        pass
+
+    def after_fork_in_child(self) -> None:
+        pass
 
 
-class Lane:
+class Lock(ForkAware):
+    """A reentrant lock that is free in a forked child, where its holder may not exist."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        super().__init__()
+
+    def after_fork_in_child(self) -> None:
+        self._lock = threading.RLock()
+
+    # `with` calls the lock's own C methods, which Ctrl-C cannot cut short.
+    __enter__ = property(lambda self: self._lock.__enter__)
+    __exit__ = property(lambda self: self._lock.__exit__)
+
+
+class _Running(threading.local):
+    call = -1  # the number of the worker's call that this thread is in
+
+
+_numbers, _running = itertools.count(), _Running()
+_unfinished: set[int] = set()  # the numbers of the calls of all workers
+_due_at_exit: set[int] = set()
+
+
+class Worker(ForkAware):
     """Runs calls in order on a daemon thread, which exists only while there is work."""
 
-    every: ClassVar[weakref.WeakSet[Lane]] = weakref.WeakSet()
-
-    def __init__(self, name: str, ends_operations: bool = False) -> None:
-        self._name, self._ends_operations = f"devaddr {name}", ends_operations
+    def __init__(self, name: str, runs_operations: bool = False) -> None:
+        self._name, self._runs_operations = f"devaddr {name}", runs_operations
         self._reset()
-        with LOCK:
-            Lane.every.add(self)
+        super().__init__()
 
     def _reset(self) -> None:
-        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[int, Callable[[], object]]] = queue.SimpleQueue()
         self._serving = threading.Lock()
-        self.unfinished = self.finished = 0
+        self.thread = 0
 
-    def put(self, call: Callable[[], object]) -> None:
-        """Take a place in the order. May be called under the lock; `wake` must follow."""
-        with LOCK:
-            self.unfinished += 1
-            self._calls.put(call)
+    def after_fork_in_child(self) -> None:
+        self._reset()
+        _unfinished.clear()
 
-    def wake(self) -> None:
+    @uninterrupted
+    def submit(self, call: Callable[[], object]) -> None:
+        _unfinished.add(number := next(_numbers))
+        if _running.call in _due_at_exit:
+            _due_at_exit.add(number)
+        self._calls.put((number, call))
         if not self._serving.locked():
             try:
                 threading.Thread(target=self._serve, args=(_IDLE_SECONDS,), name=self._name, daemon=True).start()
             except RuntimeError:  # the interpreter is shutting down, or has all the threads it may
                 self._serve(0)
 
-    def submit(self, call: Callable[[], object]) -> None:
-        self.put(call)
-        self.wake()
-
     def _serve(self, patience: float) -> None:
-        # A call that comes as the thread gives up has seen it serving, and so has woken no other.
-        while not self._calls.empty() and self._serving.acquire(blocking=False):
-            here.operations += self._ends_operations
+        calls, serving, outer = self._calls, self._serving, (this_thread.in_runtime, _running.call)
+        # A call that comes as the thread gives up has seen it serving, and so has started no other thread.
+        while not calls.empty() and serving.acquire(blocking=False):
+            self.thread = threading.get_ident()
+            this_thread.in_runtime |= self._runs_operations
             try:
                 while True:
-                    self._call(self._calls.get(timeout=patience))
+                    _run(list(calls.get(timeout=patience)))
             except queue.Empty:
                 pass
             finally:
-                here.operations -= self._ends_operations
-                self._serving.release()
-
-    def _call(self, call: Callable[[], object]) -> None:
-        try:
-            call()
-        except BaseException as error:
-            log_failure("a callback failed", error)
-        del call
-        with LOCK:
-            self.unfinished -= 1
-            self.finished += 1
+                self.thread, (this_thread.in_runtime, _running.call) = 0, outer
+                serving.release()
 
 
-def drain_lanes(patience: float) -> None:
-    """Wait until every lane is idle, or none has finished a call for `patience` seconds."""
-    progress, deadline = -1, 0.0
-    while True:
-        with LOCK:
-            lanes = list(Lane.every)
-        if (finished := sum(lane.finished for lane in lanes)) != progress:
-            progress, deadline = finished, time.monotonic() + patience
-        if not any(lane.unfinished > 0 for lane in lanes) or time.monotonic() > deadline:
-            return
-        time.sleep(0.001)
-
-
-_helpers = [Lane(f"disk {number}", ends_operations=True) for number in range(3)]
-
-
-def in_parallel(call: Callable[[int], None], items: range) -> None:
-    """Share calls that block between this thread and a few others, and raise the first failure."""
-    todo, errors = deque(partial(call, item) for item in items), list[Exception]()
-
-    def work(busy: threading.Lock) -> None:
-        with busy:
-            while not errors:
-                try:
-                    next_call = todo.popleft()
-                except IndexError:
-                    return
-                try:
-                    next_call()
-                except Exception as error:
-                    errors.append(error)
-
-    locks = [threading.Lock() for _ in _helpers[: len(items) - 1]]
+def _run(item: list) -> None:  # type: ignore[type-arg]
+    _running.call = number = item[0]
     try:
-        for lane, busy in zip(_helpers, locks):
-            lane.submit(partial(work, busy))
-        work(threading.Lock())
-    finally:
-        todo.clear()
-        for busy in locks:  # a helper that comes later finds nothing to do
-            with busy:
-                pass
-    if errors:
-        raise errors.pop(0)
+        item.pop()()  # what the call refers to goes before it counts as finished
+    except BaseException as error:
+        log_failure("a callback failed", error)
+    _unfinished.discard(number)
 
 
-def _after_fork() -> None:
-    for lane in Lane.every:
-        lane._reset()
-    LOCK.release()
+def finish_submitted_calls(patience: float) -> None:
+    """Wait for the calls submitted so far, and for those that they submit, but not for those of other threads.
 
-
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork)
+    It gives up `patience` seconds after the last of the former has finished, since a chain may never end.
+    """
+    waiting = set(_unfinished)
+    _due_at_exit.update(waiting)
+    deadline = time.monotonic() + patience
+    while not _due_at_exit.isdisjoint(_unfinished) and time.monotonic() < deadline:
+        time.sleep(0.001)
+        if not waiting <= _unfinished:
+            waiting, deadline = waiting & _unfinished, time.monotonic() + patience

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
+from devaddr import _core
+
 
 class _Entry(NamedTuple):
     track: str
@@ -23,23 +25,28 @@ class _Entry(NamedTuple):
 recording: list[list[_Entry]] = []
 
 
-def instant(track: str, kind: str, nbytes: int, name: str | None = None) -> None:
+def _collect(goes_on: bool) -> None:
+    """Hand the allocations that the native core has seen to the open traces."""
+    events = [_Entry(*event) for event in _core.take_trace_events(goes_on)]
     for entries in recording:
-        entries.append(_Entry(track, kind, time.perf_counter(), None, nbytes, name))
+        entries += events
 
 
 class Span:
     """Work from when it was queued until the host saw it end. An NVTX range too, if NVTX is there."""
 
     def __init__(self, track: str, kind: str, nbytes: int, name: str | None) -> None:
-        self._entry = _Entry(track, kind, time.perf_counter(), None, nbytes, name)
+        self._entry = _Entry(track, kind, time.monotonic(), None, nbytes, name)
         self._range = (nvtx := _nvtx()) and nvtx.start_range(f"{kind} {name or ''}".strip(), domain="devaddr")
 
-    def end(self) -> None:
+    def cancel(self) -> None:
         if self._range:
             _nvtx().end_range(self._range)
+
+    def end(self) -> None:
+        self.cancel()
         for entries in recording:
-            entries.append(self._entry._replace(stop=time.perf_counter()))
+            entries.append(self._entry._replace(stop=time.monotonic()))
 
 
 @cache
@@ -60,12 +67,14 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
     import json
 
     entries: list[_Entry] = []
-    process, origin = os.getpid(), time.perf_counter()
+    process, origin = os.getpid(), time.monotonic()
     with open(path, "w", encoding="utf-8") as file:  # a bad path fails before the work, not after
+        _collect(goes_on=True)
         recording.append(entries)
         try:
             yield
         finally:
+            _collect(goes_on=len(recording) > 1)
             recording[:] = [other for other in recording if other is not entries]
             if os.getpid() == process:
                 json.dump({"traceEvents": list(_events(entries, process, origin))}, file)

@@ -15,6 +15,7 @@ from devaddr.layout.format import PLAIN, Format
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.plan import Plan, plan
 from devaddr.runtime import registry
+from devaddr.runtime.device import state_of
 from devaddr.testing.rig import MARGIN, TOO_LARGE_TO_CACHE, Broken, NotOffered, Rig, expect_no_leak, require, same
 
 # A compiler may take a while for each pair, so these have each way to store a value on each side once.
@@ -71,7 +72,11 @@ def peers(rig: Rig) -> None:
     """A device reaches itself; and of each other one that it reaches, it takes events and copies memory."""
     backend = rig.backend
     require(backend.reaches(backend), "the device does not reach itself")
-    others = [device for device in registry.devices() if device is not rig.device and backend.reaches(device._backend)]
+    others = [
+        device
+        for device in registry.devices()
+        if device is not rig.device and backend.reaches(state_of(device).backend)
+    ]
     if not others:
         raise NotOffered("it reaches no other device")
     for device in others:

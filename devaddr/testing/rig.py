@@ -6,14 +6,14 @@ import contextlib
 import gc
 import mmap
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from devaddr.backends.protocol import Backend, Buffer, Position, Queue
+from devaddr.caching import cached_property
 from devaddr.dtypes import Array
-from devaddr.runtime.device import Device
+from devaddr.runtime.device import Device, state_of
 
 MIB = 1 << 20
 MARGIN = 64  # bytes after those that matter, so that a copy that falls short fails only its own check
@@ -36,7 +36,7 @@ class Rig:
     """Its buffers are freed when the `with` block ends well."""
 
     def __init__(self, device: Device, thorough: bool = False) -> None:
-        self.device, self.backend, self.thorough = device, device._backend, thorough
+        self.device, self.backend, self.thorough = device, state_of(device).backend, thorough
         self.random = np.random.default_rng(0)
         self._buffers: list[Buffer] = []
         self._queues: list[Queue] = []
@@ -51,7 +51,7 @@ class Rig:
             return
         for queue in self._queues:
             self.finish(queue)
-        self.device._spare_queues.extend(self._queues)
+        state_of(self.device).spare_queues.extend(self._queues)
         while self._buffers:
             self.backend.free(self._buffers.pop())
 
@@ -59,7 +59,7 @@ class Rig:
         return getattr(type(self.backend), method) is not getattr(Backend, method)
 
     def new_queue(self) -> Queue:
-        self._queues.append(queue := self.device._borrow_queue())
+        self._queues.append(queue := state_of(self.device).borrow_queue())
         return queue
 
     @cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from devaddr import _core, dtypes
 from devaddr.backends.protocol import HOST
@@ -12,6 +12,8 @@ from devaddr.dtypes import DType
 from devaddr.errors import ArgumentError, DTypeError
 from devaddr.layout.layout import c_strides
 from devaddr.layout.pattern import Index
+
+Fields: TypeAlias = tuple[int, int, int, Index, Index | None, int]  # type code, bits, lanes, shape, strides, flags
 
 CUDA, _ROCM = 2, 10
 # Pinned memory of CUDA and ROCm is the host's, and managed memory is the GPU's.
@@ -36,9 +38,7 @@ _CODES = {
 _NAMES = {code: name for name, code in _CODES.items()}
 
 
-class Imported(NamedTuple):
-    owner: object  # calls the producer's deleter when it is dropped
-    pointer: int
+class Described(NamedTuple):
     shape: Index
     strides: Index  # in elements
     dtype: DType
@@ -61,29 +61,39 @@ def is_lazy(value: Any) -> bool:
     return is_torch(value) and bool(value.is_conj() or value.is_neg())
 
 
-def unwrap(producer: Any, stream: int | None = None) -> Imported:
-    """Take a tensor from another library, which makes `stream` wait for its pending work."""
+def unwrap(producer: Any, stream: int | None = None) -> tuple[object, int, Fields]:
+    """Take a tensor from another library, which makes `stream` wait for its pending work.
+
+    Returns an object that calls the producer's deleter when it is dropped, the pointer, and what `decode` reads.
+    """
+    if not is_torch(producer):
+        return _from_capsule(producer, stream)
+    if str(producer.layout) == "torch.strided" and producer.numel() and not producer.untyped_storage().nbytes():
+        raise ArgumentError("the tensor's storage was released, so it has no values")
+    producer = producer.detach().resolve_conj().resolve_neg()
+    # It exports only from its current device.
+    with sys.modules["torch"].cuda.device_of(producer) if producer.is_cuda else contextlib.nullcontext():
+        return _from_capsule(producer, stream)
+
+
+def _from_capsule(producer: Any, stream: int | None) -> tuple[object, int, Fields]:
     options = {} if stream is None else {"stream": stream}
-    with contextlib.ExitStack() as stack:
-        if is_torch(producer):
-            if str(producer.layout) == "torch.strided" and producer.numel() and not producer.untyped_storage().nbytes():
-                raise ArgumentError("the tensor's storage was released, so it has no values")
-            producer = producer.detach().resolve_conj().resolve_neg()
-            if producer.is_cuda:  # it exports only from its current device
-                stack.enter_context(sys.modules["torch"].cuda.device_of(producer))
-        try:
-            capsule = producer.__dlpack__(max_version=(1, 1), **options)
-        except TypeError:  # from before DLPack 1.0
-            capsule = producer.__dlpack__(**options)
-    owner, (pointer, _, (code, bits, lanes), sizes, steps, flags) = _core.unwrap_dlpack(capsule)
-    shape = tuple(sizes)
-    strides = c_strides(shape, 1) if steps is None else tuple(steps)
+    try:
+        capsule = producer.__dlpack__(max_version=(1, 1), **options)
+    except TypeError:  # from before DLPack 1.0
+        capsule = producer.__dlpack__(**options)
+    return _core.unwrap_dlpack(capsule)
+
+
+def decode(fields: Fields) -> Described:
+    code, bits, lanes, shape, strides, flags = fields
+    strides = c_strides(shape, 1) if strides is None else strides
     if (bits, lanes) == (4, 2) and shape and (strides[-1] == 1 or shape[-1] == 1):  # how PyTorch says packed
         shape, strides, lanes = (*shape[:-1], 2 * shape[-1]), (*(2 * step for step in strides[:-1]), 1), 1
     packed = bits < 8 and not flags & _PADDED
     if (code, bits) not in _NAMES or lanes != 1 or (packed and bits != 4):
         raise DTypeError(f"unsupported DLPack dtype: code {code}, {bits} bits, {lanes} lanes")
-    return Imported(owner, pointer, shape, strides, dtypes.resolve(_NAMES[code, bits]), packed, bool(flags & READ_ONLY))
+    return Described(shape, strides, dtypes.resolve(_NAMES[code, bits]), packed, bool(flags & READ_ONLY))
 
 
 def describe(dtype: DType, version: tuple[int, ...]) -> tuple[tuple[int, int, int], int]:

@@ -19,21 +19,19 @@ from devaddr.files.safetensors import Entry
 from devaddr.files.widened import WidenedFile
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout, byte_layout, device_layout, host_layout
-from devaddr.runtime.guard import guarded
-from devaddr.runtime.job import run_now
-from devaddr.runtime.memory import File, FileMemory, PlainFile, Tensor
-from devaddr.transfer.contents import Contents
-from devaddr.transfer.jobs import End, Transfer
+from devaddr.runtime.memory import File, FileMemory, PlainFile
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.storage import View
+from devaddr.transfer.copying import copy_now
 
 _RESERVED = 16 << 20  # from this size on, a write is faster into blocks that were reserved
 
 
-def dump(contents: Contents, name: str | None, path: PathLike, raw: bool, dtype: DTypeLike) -> Path:
-    region, own = contents.live(), contents.layout
+def dump(view: View, own: Layout, name: str | None, path: PathLike, raw: bool, dtype: DTypeLike) -> Path:
     layout = own if dtype is None else device_layout(own.shape, dtypes.resolve(dtype), own.format)
     dtypes.check_cast(own.dtype, layout.dtype)
     target = dump_path(path, name)
-    write(target, region, layout, raw, {} if name is None else {"name": name})
+    write(target, view, layout, raw, {} if name is None else {"name": name})
     return target
 
 
@@ -49,8 +47,8 @@ def dump_path(path: PathLike, name: str | None) -> Path:
     return Path(text, f"{file_stem(name)}.npy")
 
 
-@guarded
-def write(path: Path, source: End, layout: Layout, raw: bool, metadata: Mapping[str, str]) -> None:
+@uninterrupted
+def write(path: Path, source: View, layout: Layout, raw: bool, metadata: Mapping[str, str]) -> None:
     """Store `source` as a tensor of `layout`. The source of a string tensor is its bytes."""
     header, entry, trailer = npy.frame(
         layout, (source.layout if layout.dtype is STRING else layout).nbytes, metadata, raw=raw
@@ -63,17 +61,16 @@ def write(path: Path, source: End, layout: Layout, raw: bool, metadata: Mapping[
         file.write(0, np.frombuffer(header, np.uint8))
         target = in_file(file, entry, layout)
         if raw and source.layout.same(target.layout):  # as bytes, so that padding is not cleaned
-            as_bytes = byte_layout(entry.nbytes)
-            source, target = source._replace(layout=as_bytes), target._replace(layout=as_bytes)
-        run_now(Transfer(target, source, "warn")).deliver()
+            source, target = source.as_bytes(), target.as_bytes()
+        copy_now(target, source, "warn")
         file.write(entry.offset + entry.nbytes, np.frombuffer(trailer, np.uint8))
 
 
-def in_file(file: File, entry: Entry, layout: Layout) -> Tensor:
+def in_file(file: File, entry: Entry, layout: Layout) -> View:
     """The end of a transfer for a tensor of `layout` that is stored as `entry`."""
     if layout.dtype is STRING:
-        return Tensor(FileMemory(file, entry.offset), byte_layout(entry.nbytes), clean=True)
+        return View.of(FileMemory(file, entry.offset), byte_layout(entry.nbytes), clean=True)
     if entry.layout.dtype is not layout.dtype and entry.layout.same(npy.stored_as(layout, raw=False)):
         narrow = host_layout(layout.shape, Element(layout.dtype), PLAIN)
-        return Tensor(FileMemory(WidenedFile(file, entry.offset, layout.dtype, entry.layout.dtype), 0), narrow)
-    return Tensor(FileMemory(file, entry.offset), entry.layout, clean=True)
+        return View.of(FileMemory(WidenedFile(file, entry.offset, layout.dtype, entry.layout.dtype), 0), narrow)
+    return View.of(FileMemory(file, entry.offset), entry.layout, clean=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from devaddr import _core
+from devaddr._core import Export, Storage, use_one
 from devaddr.backends.protocol import HOST
 from devaddr.dtypes import BYTE
 from devaddr.errors import ArgumentError, DTypeError, Error, ShapeError
@@ -15,14 +16,10 @@ from devaddr.layout.format import PLAIN, Format, as_shape, from_record
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.pattern import Index
 from devaddr.runtime import registry
-from devaddr.runtime.allocator import Foreign
-from devaddr.runtime.device import Device
-from devaddr.runtime.finalizers import Finalizer
-from devaddr.runtime.guard import guarded
-from devaddr.runtime.loan import borrow, pointer_now
-from devaddr.runtime.memory import HostMemory
-from devaddr.runtime.storage import Region, Storage
-from devaddr.runtime.threads import LOCK
+from devaddr.runtime.device import state_of, timeline_for
+from devaddr.runtime.residency import ManagedDevice
+from devaddr.runtime.storage import View
+from devaddr.runtime.use import pointer_now
 from devaddr.transfer import dlpack
 
 _NO_ORDERING = -1
@@ -39,16 +36,18 @@ def integer(name: str, value: Any) -> int:
     return number
 
 
-def check_aligned(address: int, layout: Layout, what: str) -> None:
-    alignment = layout.dtype.itemsize // (2 if layout.dtype.kind == "complex" else 1)
-    if address % alignment:
-        raise ShapeError(f"{what} is not aligned for {layout.dtype}: it must be a multiple of {alignment}")
+def check_aligned(address: int, layout: Layout, what: str, shown: int | None = None) -> None:
+    if address % layout.dtype.alignment:
+        given = what.format(address if shown is None else shown)
+        raise ShapeError(
+            f"{given} is not aligned for {layout.dtype}: it must be a multiple of {layout.dtype.alignment}"
+        )
 
 
 def wrap(
     pointer: int,
     layout: Layout,
-    device: Device,
+    device: ManagedDevice,
     nbytes: int | None,
     owner: object,
     deleter: Callable[[int], object] | None,
@@ -61,29 +60,50 @@ def wrap(
         raise ArgumentError(f"ptr={pointer:#x} is not the address of {nbytes} bytes")
     if deleter is not None and not callable(deleter):
         raise ArgumentError(f"deleter={deleter!r} is not callable")
-    check_aligned(pointer, layout, f"ptr={pointer:#x}")
-    buffer = device._backend.adopt(pointer, nbytes) if nbytes else None
-    memory = device._memory_of(buffer) if nbytes else HostMemory(0)
-    return Storage(device, nbytes, None, Foreign(memory, buffer, owner, deleter and partial(deleter, pointer)))
+    return _foreign(pointer, layout, device, nbytes, owner, deleter and partial(deleter, pointer))
 
 
-def from_dlpack(producer: Any) -> Region:
+def _foreign(
+    pointer: int,
+    layout: Layout,
+    device: ManagedDevice,
+    nbytes: int,
+    owner: object,
+    deleter: Callable[[], object] | None,
+) -> Storage:
+    check_aligned(pointer, layout, "ptr={:#x}")
+    memory = device.memory_of(device.backend.adopt(pointer, nbytes)) if nbytes and device.name != "cpu" else None
+    return Storage.wrap(pointer, owner, memory, device, nbytes, deleter)
+
+
+def from_dlpack(producer: Any) -> View:
     if not hasattr(producer, "__dlpack__"):
         raise DTypeError(f"{type(producer).__name__} has no __dlpack__; copy it with DeviceAddress.from_host")
     if dlpack.is_lazy(producer):
         raise ArgumentError("the tensor is lazily conjugated or negated; call resolve_conj() and resolve_neg() first")
     kind, index = dlpack.device_of(producer)
-    device = registry.device("cpu") if kind == HOST else registry.from_dlpack(kind, index)
-    stream = device.default_stream
-    found = dlpack.unwrap(producer, stream.handle if kind in dlpack.DEFAULT_STREAMS else None)
+    device = registry.state("cpu") if kind == HOST else state_of(registry.from_dlpack(kind, index))
+    timeline = device.default_timeline if kind in dlpack.DEFAULT_STREAMS else None
+    owner, pointer, fields = dlpack.unwrap(producer, timeline.queue if timeline else None)
+    layout, read_only = _imported_layout(fields)
+    if layout.nbytes and not pointer:
+        raise ArgumentError(f"the tensor has no memory for its {layout.nbytes} bytes")
+    view = View(_foreign(pointer, layout, device, layout.nbytes, owner, None), 0, layout)
+    if timeline:  # whoever comes next follows what the producer made the stream wait for
+        with use_one(timeline, view, "rw"):
+            pass
+        timeline.record()  # now, or a blocking call would wait for whatever is put on that stream meanwhile
+    view.storage.read_only = read_only
+    return view
+
+
+@lru_cache(maxsize=4096)
+def _imported_layout(fields: dlpack.Fields) -> tuple[Layout, bool]:
+    found = dlpack.decode(fields)
     if found.dtype.bits == 4 and not found.packed:
         raise DTypeError(f"the tensor has a byte for each {found.dtype}; copy it with DeviceAddress.from_host")
     shape = as_shape(found.shape)
-    layout = device_layout(shape, found.dtype, _format_of(shape, found.strides))
-    region = Region(wrap(found.pointer, layout, device, None, found.owner, None), 0, layout)
-    with borrow(region, stream, "rw"):  # whoever comes next follows what the producer made the stream wait for
-        region.storage.read_only = found.read_only
-    return region
+    return device_layout(shape, found.dtype, _format_of(shape, found.strides)), found.read_only
 
 
 def _format_of(shape: Index, strides: Index) -> Format:
@@ -101,73 +121,61 @@ def _format_of(shape: Index, strides: Index) -> Format:
     )
 
 
-@guarded
-def _export(storage: Storage) -> Finalizer:
-    """What keeps a storage alive, and in place, for a consumer."""
-    with LOCK:
-        storage.share()
-        storage.exports += 1
-        storage.refile()
-    return Finalizer(partial(_end_export, storage))
-
-
-def _end_export(storage: Storage) -> None:
-    with LOCK:
-        storage.exports -= 1
-        storage.refile()
-        if storage.block:
-            storage.block.shared = True
-    storage.drop()
-
-
 def _exported_shape(layout: Layout) -> tuple[Index, Index]:
     """With strides in the layout's unit: the logical shape where strides can say it, else the stored."""
     strides = layout.logical_strides
     return (layout.stored_shape, layout.strides) if strides is None else (layout.shape, strides)
 
 
-def dlpack_device(device: Device) -> tuple[int, int]:
-    if device._backend.dlpack_type is None:
-        raise BufferError(f"the memory of {device} cannot be shared through DLPack")
-    return device._backend.dlpack_type, device._backend.index
+def dlpack_device(device: ManagedDevice) -> tuple[int, int]:
+    if device.backend.dlpack_type is None:
+        raise BufferError(f"the memory of {device.name} cannot be shared through DLPack")
+    return device.backend.dlpack_type, device.backend.index
 
 
-def copy_for_export(device: Device, dl_device: tuple[int, int] | None, copy: bool | None) -> Device | None:
+def copy_for_export(
+    device: ManagedDevice, dl_device: tuple[int, int] | None, copy: bool | None
+) -> ManagedDevice | None:
     """The device of the copy that a consumer asks for, if it asks for one."""
-    if dl_device is None or tuple(dl_device) == (device._backend.dlpack_type, device._backend.index):
+    if dl_device is None or tuple(dl_device) == (device.backend.dlpack_type, device.backend.index):
         return device if copy else None
     if tuple(dl_device) != (1, 0) or copy is False:
-        raise BufferError(f"an address on {device} cannot be exported to DLPack device {dl_device}")
-    return registry.device("cpu")
+        raise BufferError(f"an address on {device.name} cannot be exported to DLPack device {dl_device}")
+    return registry.state("cpu")
 
 
-def to_dlpack(region: Region, stream: Any, max_version: tuple[int, int] | None, copied: bool) -> object:
-    storage, layout = region.storage, region.layout
-    where = dlpack_device(storage.device)
-    version = tuple(max_version or (0, 8))
-    versioned, (type, flags) = version >= (1,), dlpack.describe(layout.dtype, version)
-    default = dlpack.DEFAULT_STREAMS.get(where[0])
+def to_dlpack(view: View, stream: Any, max_version: tuple[int, int] | None, copied: bool) -> object:
+    storage, version = view.storage, tuple(max_version or (0, 8))
+    device, read_only, versioned = storage.device, storage.read_only, version >= (1,)
+    fields = _exported_fields(view.layout, device, version, dlpack.READ_ONLY * read_only | dlpack.COPIED * copied)
+    default = dlpack.DEFAULT_STREAMS.get(fields[0][0])
     stream = default if stream is None else stream
     if stream not in (default, _NO_ORDERING) and (default is None or not isinstance(stream, int) or stream <= 0):
-        raise BufferError(f"stream={stream!r} is not a DLPack stream of {storage.device}")
-    if storage.read_only and not versioned:
+        raise BufferError(f"stream={stream!r} is not a DLPack stream of {device.name}")
+    if read_only and not versioned:
         raise BufferError("the address is read-only, which a capsule from before DLPack 1.0 cannot say")
     try:
-        consumer = None if stream in (None, _NO_ORDERING) else storage.device._stream(stream)
+        consumer = None if stream in (None, _NO_ORDERING) else timeline_for(stream, device)
     except Error as error:
         raise BufferError(str(error)) from None
-    with borrow(region, consumer, "r" if storage.read_only else "rw") as pointer:
-        export = _export(storage)
-    shape, strides = _exported_shape(layout)
-    flags |= dlpack.READ_ONLY * storage.read_only | dlpack.COPIED * copied
-    steps = [stride // layout.element.step for stride in strides]
-    return _core.wrap_dlpack(export, (pointer, where, type, shape, steps, flags), versioned)
+    with use_one(consumer, view, "r" if read_only else "rw") as pointer:
+        return _core.wrap_dlpack(Export(storage), pointer, fields, versioned)
 
 
-def cuda_array_interface(region: Region) -> dict[str, Any]:
-    storage, layout = region.storage, region.layout
-    if storage.device._backend.dlpack_type != dlpack.CUDA:
-        raise AttributeError(f"an address on {storage.device} has no __cuda_array_interface__")
+@lru_cache(maxsize=4096)
+def _exported_fields(layout: Layout, device: ManagedDevice, version: tuple[int, ...], flags: int) -> tuple[Any, ...]:
+    where, (type, more_flags), (shape, strides) = (
+        dlpack_device(device),
+        dlpack.describe(layout.dtype, version),
+        _exported_shape(layout),
+    )
+    return where, type, shape, tuple(stride // layout.element.step for stride in strides), flags | more_flags
+
+
+def cuda_array_interface(view: View) -> dict[str, Any]:
+    storage, layout = view.storage, view.layout
+    if storage.device.backend.dlpack_type != dlpack.CUDA:
+        raise AttributeError(f"an address on {storage.device.name} has no __cuda_array_interface__")
     if layout.dtype.numpy.type.__module__ != "numpy":
         raise AttributeError(f"__cuda_array_interface__ has no type string for {layout.dtype}; use DLPack")
     shape, strides = _exported_shape(layout)
@@ -176,6 +184,6 @@ def cuda_array_interface(region: Region) -> dict[str, Any]:
         "shape": shape,
         "typestr": layout.dtype.numpy.str,
         "strides": None if strides == device_layout(shape, layout.dtype, PLAIN).strides else strides,
-        "data": (pointer_now(region, exported=True), storage.read_only),  # it never says when it is done
+        "data": (pointer_now(view, exported=True), storage.read_only),  # it never says when it is done
         "stream": None,  # PyTorch ignores it, so the work is done already
     }

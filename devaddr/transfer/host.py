@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from devaddr import dtypes, engine
+from devaddr import dtypes
 from devaddr.backends.protocol import HOST
 from devaddr.dtypes import Array, DType, DTypeLike
 from devaddr.engine.memory import bytes_at
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, OutOfMemoryError, ShapeError
-from devaddr.layout.format import PLAIN, Format, FormatLike, as_format
+from devaddr.layout.format import PLAIN, Format, FormatLike, as_format, stored_shape
 from devaddr.layout.layout import Element, Layout, host_layout
 from devaddr.layout.pattern import Index
-from devaddr.runtime.memory import HostMemory, Tensor
+from devaddr.runtime.storage import View
 from devaddr.transfer import dlpack
 
+# PyTorch's own classes, as opposed to subclasses, which may keep their values elsewhere.
+_PLAIN_TENSOR_NAMES = ("torch", "Tensor"), ("torch.nn.parameter", "Parameter")
+_plain_tensors: set[type] = set()  # those that have been seen, since devaddr does not import PyTorch
 _LIKELY_FORMATS = {4: ("NHWC", "HWCN", "NC1HWC0", "FRACTAL_Z"), 5: ("NDHWC", "DHWCN", "NDC1HWC0")}
 
 
@@ -26,7 +30,7 @@ def as_array(given: Any) -> Array:
     if isinstance(given, np.ndarray):
         return given
     if _is_tensor(given):
-        return _from_dlpack(given)
+        return _from_tensor(given)
     try:
         array = np.asarray(given)
     except ValueError as error:
@@ -64,23 +68,52 @@ def _is_tensor(given: object) -> bool:
     return hasattr(given, "__dlpack__") and (dlpack.is_torch(given) or not hasattr(given, "__array__"))
 
 
-def _from_dlpack(tensor: Any) -> Array:
+def _plain_memory(tensor: Any) -> int:
+    """The pointer of a PyTorch tensor that is plain host memory; else 0, and only DLPack can give its values.
+
+    `Tensor.__dlpack__` takes several times as long as a small copy does.
+    """
+    try:
+        plain = tensor.is_cpu and not (tensor.is_neg() or tensor.is_conj()) and tensor.untyped_storage().nbytes()
+        return tensor.data_ptr() if plain else 0
+    except RuntimeError:  # it has no storage, as a sparse one has not
+        return 0
+
+
+@lru_cache(maxsize=256)
+def _plain_dtype(dtype: object) -> DType | None:
+    """Of a PyTorch tensor, unless its values are packed or quantized."""
+    with contextlib.suppress(DTypeError):
+        return own if (own := dtypes.resolve(dtype)).bits >= 8 else None
+    return None
+
+
+def _from_tensor(tensor: Any) -> Array:
+    if (tensor.__class__.__module__, tensor.__class__.__name__) in _PLAIN_TENSOR_NAMES:
+        _plain_tensors.add(tensor.__class__)
+        if (dtype := _plain_dtype(tensor.dtype)) and (pointer := _plain_memory(tensor)):
+            return _on_memory(pointer, tensor.detach(), tuple(tensor.shape), tensor.stride(), dtype)
     try:
         if dlpack.device_of(tensor)[0] != HOST:
             raise DeviceError("the tensor is not in host memory; wrap it with DeviceAddress.from_dlpack")
-        found = dlpack.unwrap(tensor)
+        owner, pointer, fields = dlpack.unwrap(tensor)
     except (BufferError, ValueError) as error:
         raise ArgumentError(f"the tensor is not a plain array in host memory: {error}") from None
+    found = dlpack.decode(fields)
     if found.packed:
         raise DTypeError(f"packed {found.dtype} is not a host array; wrap it with DeviceAddress.from_dlpack")
-    strides = tuple(stride * found.dtype.itemsize for stride in found.strides)
-    start, stop = host_layout(found.shape, Element(found.dtype), PLAIN, strides).reach
-    memory = bytes_at(found.pointer + start, stop - start, found.owner)
-    if 0 in found.shape:
-        return np.empty(found.shape, found.dtype.numpy)
-    array: Array = np.ndarray(found.shape, found.dtype.numpy, memory, -start, strides)
+    array = _on_memory(pointer, owner, found.shape, found.strides, found.dtype)
     array.flags.writeable = not found.read_only
     return array
+
+
+def _on_memory(pointer: int, owner: object, shape: Index, steps: Index, dtype: DType) -> Array:
+    """`steps` count elements."""
+    if 0 in shape:
+        return np.empty(shape, dtype.numpy)
+    strides = tuple([step * dtype.itemsize for step in steps])
+    start, stop = host_layout(shape, Element(dtype), PLAIN, strides).reach
+    return np.ndarray(shape, dtype.numpy, bytes_at(pointer + start, stop - start, owner), -start, strides)
 
 
 def as_bytes(data: Any) -> Array:
@@ -99,16 +132,19 @@ def as_bytes(data: Any) -> Array:
 
 def as_out(out: Any, dtype: DTypeLike) -> Array:
     """`out` as an array that can be written, of `dtype` if one is given."""
-    if not isinstance(out, np.ndarray) and not _is_tensor(out):
+    if isinstance(out, np.ndarray):
+        array = out
+    elif not _is_tensor(out):
         raise ArgumentError(f"out must be a NumPy array or a CPU tensor, not {type(out).__name__}")
-    if dlpack.is_lazy(out):
+    elif dlpack.is_lazy(out):
         raise ArgumentError("out is a lazily conjugated or negated tensor, whose memory holds other values")
-    array = as_array(out)
-    if not array.flags.writeable:
+    else:
+        array = _from_tensor(out)
+    if not (flags := array.flags).writeable:
         raise ArgumentError("out is read-only")
     if dtype is not None and dtypes.resolve(dtype) is not dtypes.resolve(array.dtype):
         raise DTypeError(f"out has dtype {array.dtype}, but dtype={dtypes.resolve(dtype)} was asked for")
-    if not array.flags.c_contiguous and _overlaps_itself(array):
+    if not flags.c_contiguous and _overlaps_itself(array):
         raise ArgumentError(f"the elements of out overlap: its strides are {array.strides} for shape {array.shape}")
     return array
 
@@ -131,34 +167,58 @@ def empty(shape: Index, dtype: DType) -> Array:
         raise OutOfMemoryError(f"no host memory for the result: {error}") from None
 
 
-def tensor(array: Array, shape: Index, format: FormatLike | None, blocked_for: DType, role: str) -> Tensor:
-    """`array` as a tensor of logical `shape`, laid out in `format` with the C0 of `blocked_for`."""
+def view(given: Any, shape: Index, format: FormatLike | None, blocked_for: DType, role: str) -> View:
+    """Host data as a tensor of logical `shape`, laid out in `format` with the C0 of `blocked_for`."""
     known = None if format is None else as_format(format)
-    layout = _layout(array.shape, array.strides, array.dtype, shape, known, blocked_for, role)
-    return Tensor(HostMemory(engine.pointer(array), array), layout)
+    if not isinstance(given, np.ndarray):
+        pointer = type(given) in _plain_tensors and _plain_memory(given)
+        if pointer and given.is_contiguous() and (own := _plain_dtype(given.dtype)):
+            layout = _layout(tuple(given.shape), None, own.numpy, shape, known, blocked_for, role)
+            return View.of_host_data(pointer, given, layout)
+        given = as_array(given)
+    strides = None if given.flags.c_contiguous else given.strides
+    return View.of_host_data(given, given, _layout(given.shape, strides, given.dtype, shape, known, blocked_for, role))
+
+
+def target(layout: Layout, out: Any, dtype: DTypeLike, format: FormatLike | None) -> tuple[Array, View]:
+    """What a read of a tensor of `layout` returns, `out` or a new array, and its view."""
+    shape, own = layout.shape, layout.dtype
+    if out is None:
+        wanted = own if dtype is None else dtypes.resolve(dtype)
+        dtypes.check_cast(own, wanted)
+        out = array = empty(shape if format is None else stored_shape(as_format(format), shape, own), wanted)
+    else:
+        array = as_out(out, dtype)
+    return out, view(array, shape, format, own, "out")
 
 
 @lru_cache(maxsize=4096)
 def _layout(
     stored: Index,
-    strides: Index,
+    strides: Index | None,
     dtype: np.dtype[Any],
     shape: Index,
     format: Format | None,
     blocked_for: DType,
     role: str,
 ) -> Layout:
-    own = dtypes.resolve(dtype)
-    if own is dtypes.STRING:
-        dtypes.check_cast(own, blocked_for)
-    element = Element(own, swapped=not dtype.isnative and own.itemsize > 1)
-    for c0_of in (blocked_for, own):  # what `pack` made of the array's own dtype is as good
-        expected = (format or PLAIN).device_shape(shape, c0_of)
-        if stored == expected:
-            return host_layout(shape, element, format or PLAIN, strides, c0_of)
-        if both_scalars(stored, expected):
-            return host_layout(shape, element, format or PLAIN, None, c0_of)
+    """`strides` is None for C order."""
+    element = _element(dtype)
+    if element.dtype is dtypes.STRING:
+        dtypes.check_cast(element.dtype, blocked_for)
+    if format is None and stored == shape:
+        return Layout(shape, PLAIN, element, strides, blocked_for)
+    for c0_of in (blocked_for, element.dtype):  # what `pack` made of the array's own dtype is as good
+        expected = shape if format is None else stored_shape(format, shape, c0_of)
+        if stored == expected or both_scalars(stored, expected):
+            return Layout(shape, format or PLAIN, element, strides, c0_of)
     raise _shape_error(stored, shape, format, blocked_for, role)
+
+
+@lru_cache(maxsize=256)
+def _element(dtype: np.dtype[Any]) -> Element:
+    own = dtypes.resolve(dtype)
+    return Element(own, swapped=not dtype.isnative and own.itemsize > 1)
 
 
 def both_scalars(a: Index, b: Index) -> bool:

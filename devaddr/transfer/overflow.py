@@ -13,8 +13,10 @@ from devaddr.errors import CastOverflowError, CastOverflowWarning
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, byte_layout, host_layout
 from devaddr.layout.plan import Plan, plan, window
-from devaddr.runtime.memory import DeviceMemory, HostMemory, Tensor
-from devaddr.runtime.work import Work
+from devaddr.runtime.memory import HostMemory
+from devaddr.runtime.pipeline import Pipeline
+from devaddr.runtime.state import DeviceMemory
+from devaddr.runtime.storage import View
 from devaddr.transfer.route import WINDOW, Route, host_scratch, windows
 
 
@@ -22,17 +24,17 @@ def warning(src: DType, dst: DType) -> CastOverflowWarning:
     return CastOverflowWarning(f"overflow in a cast from {src} to {dst}; the copy methods take overflow=")
 
 
-def refuse(work: Work, src: Tensor, dtype: DType) -> None:
+def refuse(pipeline: Pipeline, src: View, dtype: DType) -> None:
     """Raise `CastOverflowError` if a value of `src` does not fit `dtype`."""
     shape, own = src.layout.shape, src.layout.dtype
     cast, move = (plan(src.layout, host_layout(shape, Element(to), PLAIN)) for to in (dtype, own))
-    if isinstance(src.memory, DeviceMemory) and src.memory.device._backend.convert:
-        work.convert(cast, None, src.memory)
-        work.drain()
-        if not work.overflowed:
+    if isinstance(memory := src.memory, DeviceMemory) and memory.device.backend.convert:
+        pipeline.convert(cast, None, src.memory)
+        pipeline.drain()
+        if not pipeline.overflowed:
             return
     found = []
-    for pointer, part in _on_host(work, src):
+    for pointer, part in _on_host(pipeline, src):
         if engine.run(part(cast), None, pointer):
             index = _bisect(part(cast), pointer, int(np.prod(shape)))
             value = np.empty((), own.numpy)
@@ -45,16 +47,16 @@ def refuse(work: Work, src: Tensor, dtype: DType) -> None:
         raise CastOverflowError(f"{item} at index {at} does not fit {dtype}, which holds {low} to {high}")
 
 
-def _on_host(work: Work, src: Tensor) -> Iterator[tuple[int, Callable[[Plan], Plan]]]:
+def _on_host(pipeline: Pipeline, src: View) -> Iterator[tuple[int, Callable[[Plan], Plan]]]:
     """Each stretch of the source in host memory, with the function that cuts a plan down to it."""
-    if isinstance(src.memory, HostMemory):
-        yield src.memory.pointer, lambda whole: whole
+    if isinstance(memory := src.memory, HostMemory):
+        yield memory.pointer, lambda whole: whole
         return
-    staging = host_scratch(work, WINDOW, src.memory)
+    staging = host_scratch(pipeline, WINDOW, src.memory)
     for start, stop in windows(src.layout, WINDOW):
         raw = byte_layout(stop - start)
-        Route(Tensor(staging, raw), Tensor(src.memory.at(start), raw)).run(work, saturate=False)
-        work.drain()
+        Route(View.of(staging, raw), View.of(src.memory.at(start), raw)).run(pipeline, saturate=False)
+        pipeline.drain()
         yield staging.pointer, partial(_source_window, start, stop)
 
 

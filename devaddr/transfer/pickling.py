@@ -6,26 +6,28 @@ from typing import Any
 
 import numpy as np
 
+from devaddr._core import Storage
 from devaddr.errors import DeviceError, FileFormatError, check_version, warn
+from devaddr.layout.layout import Layout
 from devaddr.layout.record import holds, layout_from_record, layout_to_record
 from devaddr.runtime import registry
-from devaddr.runtime.storage import Storage
-from devaddr.transfer.contents import Contents, contents_for
+from devaddr.runtime.storage import View
+from devaddr.transfer import raw
 
 VERSION = 1
 
 
-def state(contents: Contents, name: str | None) -> dict[str, Any]:
+def state(view: View, layout: Layout, name: str | None) -> dict[str, Any]:
     return {
         "version": VERSION,
-        **layout_to_record(contents.layout),
-        "device": str(contents.device),
+        **layout_to_record(layout),
+        "device": view.storage.device.name,
         "name": name,
-        "bytes": contents.read_bytes(0, None),
+        "bytes": raw.read(view, 0, None),
     }
 
 
-def restore(state: dict[str, Any]) -> tuple[Contents, str | None]:
+def restore(state: dict[str, Any]) -> tuple[View, Layout, str | None]:
     check_version("the pickle", state.get("version"), VERSION)
     match state:
         case {"device": str(place), "name": str() | None as name, "bytes": bytes(image)}:
@@ -35,10 +37,10 @@ def restore(state: dict[str, Any]) -> tuple[Contents, str | None]:
     if not holds(layout, data.size):
         raise FileFormatError(f"the pickle holds {data.size} bytes, but its tensor needs {layout.nbytes}")
     try:
-        device = registry.device(place)
+        device = registry.state(place)
     except DeviceError as error:  # the data matters more than where it lay
-        device = registry.device("cpu")
+        device = registry.state("cpu")
         warn(RuntimeWarning(f"unpickling an address onto cpu, because {error}"))
-    contents = contents_for(Storage(device, data.size, name), 0, layout)
-    contents.write_bytes(data, 0)
-    return contents, name
+    view = raw.whole(Storage(device, data.size, name), layout)
+    raw.write(view, data, 0)
+    return view, layout, name

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from devaddr import _core, dtypes, engine
+from devaddr._core import Block, Storage
 from devaddr.dtypes import STRING, Array
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout, byte_layout, device_layout, host_layout
@@ -17,24 +17,26 @@ from devaddr.layout.pattern import Index
 from devaddr.layout.plan import plan
 from devaddr.runtime import trace
 from devaddr.runtime.allocator import aligned
-from devaddr.runtime.device import Device
-from devaddr.runtime.guard import guarded
-from devaddr.runtime.job import Job
-from devaddr.runtime.memory import DeviceMemory, HostMemory, Tensor
-from devaddr.runtime.order import Access
-from devaddr.runtime.storage import Region, Storage
-from devaddr.runtime.stream import Stream
-from devaddr.runtime.task import Outcome, Task
-from devaddr.runtime.threads import LOCK
-from devaddr.runtime.work import Routine, Work
-from devaddr.transfer.contents import Contents
-from devaddr.transfer.jobs import Transfer
+from devaddr.runtime.memory import HostMemory
+from devaddr.runtime.operation import Operation
+from devaddr.runtime.pipeline import Pipeline, Routine
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.state import DeviceMemory, DeviceState, block_memory
+from devaddr.runtime.storage import View, memory_of
+from devaddr.runtime.stream import submit, wait_for_room
+from devaddr.runtime.task import Task, fence_of
+from devaddr.runtime.timeline import Timeline
+from devaddr.transfer import host
 from devaddr.transfer.route import WINDOW, Route
+from devaddr.transfer.snapshot import snapshot_memory
+from devaddr.transfer.transfer import Transfer
 
 _SMALL = 256 << 10
-_TINY = 16 << 10
-_PER_LOCK = 32  # tiny tensors read before other threads get a turn
 _ALIGNMENT = 64
+
+
+def is_small(layout: Layout) -> bool:
+    return 0 < layout.nbytes <= _SMALL and layout.dtype is not STRING
 
 
 @lru_cache(maxsize=4096)
@@ -44,7 +46,7 @@ def _inbound(shape: Index, strides: Index, dtype: np.dtype[Any]) -> tuple[Layout
         return None
     own = dtypes.resolve(dtype)
     layout = device_layout(shape, own, PLAIN)
-    if not 0 < layout.nbytes <= _SMALL:
+    if not is_small(layout):
         return None
     source = host_layout(shape, Element(own, swapped=not dtype.isnative), PLAIN, strides)
     return layout, aligned(layout.nbytes, _ALIGNMENT), engine.compiled(plan(source, layout))
@@ -53,39 +55,41 @@ def _inbound(shape: Index, strides: Index, dtype: np.dtype[Any]) -> tuple[Layout
 class Scatter:
     """Snapshots small arrays into slabs of staging memory, and uploads each slab as one storage."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: DeviceState) -> None:
         self._device = device
-        self._most = min(WINDOW, (device._memory.limit or 4 * WINDOW) // 4)  # a slab must be able to spill
-        self._slabs: list[tuple[Storage, list[tuple[_core.Program, int, Array]]]] = []
+        self._most = min(WINDOW, (device.memory.limit or 4 * WINDOW) // 4)  # a slab must be able to spill
+        self._slabs: list[list[tuple[int, int, Layout, _core.Program, Array]]] = []
+        self._sizes: list[int] = []
 
-    def add(self, array: Array) -> Contents | None:
-        """Where `array` will lie; None if it should travel alone."""
+    def add(self, place: int, array: Array) -> bool:
+        """False if `array` should travel alone."""
         if not (found := _inbound(array.shape, array.strides, array.dtype)):
-            return None
+            return False
         layout, room, program = found
-        if not self._slabs or self._slabs[-1][0].nbytes + room > self._most:
-            self._slabs.append((Storage(self._device, 0, "batch"), []))
-        storage, members = self._slabs[-1]
-        offset = storage.nbytes
-        storage.nbytes += room
-        members.append((program, offset, array))
-        return Contents(storage, offset, layout)
+        if not self._slabs or self._sizes[-1] + room > self._most:
+            self._slabs.append([])
+            self._sizes.append(0)
+        self._slabs[-1].append((place, self._sizes[-1], layout, program, array))
+        self._sizes[-1] += room
+        return True
 
-    @guarded
-    def submit(self, stream: Stream) -> list[Task[Any]]:
-        tasks = []
-        for storage, members in self._slabs:
-            storage.users = len(members)
-            stream._make_room(storage.nbytes)
-            block, raw = self._device._snapshot_memory(storage.nbytes), byte_layout(storage.nbytes)
-            assert isinstance(block.memory, HostMemory)
-            start = block.memory.pointer
-            for program, offset, array in members:
-                program.run(start + offset, array, False)
-            job = Transfer(Region(storage, 0, raw), Tensor(block.memory, raw), "ignore")
-            job.held.append(block)
-            tasks.append(job.submit(stream))
-        return tasks
+    @uninterrupted
+    def submit(self, timeline: Timeline) -> tuple[dict[int, View], list[Task[Any]]]:
+        """Where each array will lie, by its place, and the uploads."""
+        views, tasks = {}, []
+        for members, nbytes in zip(self._slabs, self._sizes):
+            wait_for_room(timeline, nbytes)
+            storage, memory = Storage(self._device, nbytes, "batch"), snapshot_memory(self._device, nbytes)
+            storage.share(len(members) - 1)
+            for place, offset, layout, program, array in members:
+                program.run(memory.pointer + offset, array, False)
+                views[place] = View(storage, offset, layout)
+            raw = byte_layout(nbytes)
+            transfer = Transfer(View(storage, 0, raw), View.of(memory, raw), "ignore", timeline)
+            if isinstance(memory.owner, Block):
+                transfer.held.append(memory.owner)
+            tasks.append(submit(transfer))
+        return views, tasks
 
 
 @lru_cache(maxsize=4096)
@@ -93,91 +97,49 @@ def _outbound(layout: Layout) -> _core.Program:
     return engine.compiled(plan(layout, host_layout(layout.shape, Element(layout.dtype), PLAIN)))
 
 
-@lru_cache(maxsize=4096)
-def _tiny(layout: Layout) -> tuple[np.dtype[Any], Callable[..., object]] | None:
-    if layout.dtype is STRING or not 0 < layout.nbytes <= _TINY:
-        return None
-    return layout.dtype.numpy, _outbound(layout).run
+class Gather(Operation):
+    """Reads small views into new arrays in `results`. Those that lie close together on a device come in one copy."""
 
+    def __init__(self, timeline: Timeline, sources: Mapping[int, View], results: list[Any]) -> None:
+        super().__init__(timeline)
+        self._members: dict[Storage, list[tuple[View, Array]]] = {}
+        for place, view in sources.items():
+            results[place] = array = np.empty(view.layout.shape, view.layout.dtype.numpy)
+            self._members.setdefault(view.storage, []).append((view, array))
+            self.backlog += view.layout.nbytes
+        for storage, members in self._members.items():
+            # A copy may also read the gap up to a neighbouring storage.
+            stop = min(aligned(max([view.stop for view, _ in members])), storage.nbytes)
+            self.add(storage, min([view.start for view, _ in members]), stop, "r")
 
-def read_idle(sources: Mapping[int, Contents], results: list[Any]) -> Mapping[int, Contents]:
-    """Read at once what is tiny, in host memory and at rest: queueing would cost more. Returns the rest."""
-    if trace.recording:
-        return sources
-    rest, items, empty = {}, iter(sources.items()), np.empty
-    for _ in range(0, len(sources), _PER_LOCK):
-        with LOCK:
-            last, start = None, 0  # the addresses of one batch share a storage, which is asked once
-            for place, contents in itertools.islice(items, _PER_LOCK):
-                storage, offset, layout = region = contents.live()
-                if storage is not last:
-                    last, start = storage, (pointer := region.idle_pointer(False)) and pointer - offset
-                if start and (recipe := _tiny(contents.layout)):
-                    results[place] = array = empty(layout.shape, recipe[0])
-                    recipe[1](array, start + offset, False)
-                else:
-                    rest[place] = contents
-    return rest
-
-
-class Gather(Job):
-    """Reads addresses into `results`. Small ones that lie close together come in one copy."""
-
-    def __init__(self, sources: Mapping[int, Contents], results: list[Any]) -> None:
-        self._results = results
-        self._alone: dict[int, Contents] = {}
-        self._members: dict[Storage, list[tuple[int, Layout, Array]]] = {}
-        for place, contents in sources.items():
-            storage, offset, layout = contents.live()
-            if 0 < layout.nbytes <= _SMALL and contents.layout.dtype is not STRING:
-                results[place] = array = np.empty(layout.shape, layout.dtype.numpy)
-                self._members.setdefault(storage, []).append((offset, layout, array))
-                self.backlog += layout.nbytes
-            else:
-                self._alone[place] = contents
-        self.accesses = [_spanning(storage, members) for storage, members in self._members.items()]
-
-    def submit(self, stream: Stream) -> list[Task[Any]]:
-        alone, results = self._alone, self._results
-        stream._make_room(self.backlog)
-        tasks = [stream._submit(self)]
-        for place, contents in alone.items():
-            tasks.append(contents.read_later(None, None, None, "ignore", stream))
-            results[place] = tasks[-1]
-        return tasks
-
-    def only_enqueues(self, device: Device, host_is_quiet: bool) -> bool:
+    def only_enqueues(self, host_is_quiet: bool) -> bool:
         return False
 
-    def run(self, work: Work) -> None:
+    def run(self, pipeline: Pipeline) -> None:
         remote: dict[object, list[_Piece]] = {}
         for storage, members in self._members.items():
-            whole = Region(storage, 0, byte_layout(storage.nbytes)).peek()
-            memory = whole.memory
-            for offset, layout, array in members:
-                if storage.blank:
-                    array.reshape(-1).view(np.uint8).fill(0)
-                elif isinstance(memory, HostMemory) and not trace.recording:
-                    _outbound(layout).run(array, memory.pointer + offset, False)
-                elif isinstance(memory, DeviceMemory):
-                    start = memory.position.offset + offset
-                    remote.setdefault(id(memory.position.buffer), []).append((start, memory.at(offset), layout, array))
-                else:
-                    target = host_layout(layout.shape, Element(layout.dtype), PLAIN)
-                    dst = Tensor(HostMemory(engine.pointer(array)), target)
-                    Route(dst, Tensor(memory.at(offset), layout)).run(work, saturate=False)
+            memory = None if storage.unwritten else memory_of(storage)
+            if isinstance(memory, HostMemory):
+                nbytes = trace.recording and sum(view.layout.nbytes for view, _ in members)
+                span = nbytes and trace.Span(self.timeline.name, "copy", nbytes, storage.name)
+                for view, array in members:
+                    _outbound(view.layout).run(array, memory.pointer + view.start, False)
+                if span:
+                    span.end()
+            elif isinstance(memory, DeviceMemory):
+                buffer, offset = memory.position
+                pieces = [(offset + view.start, memory.at(view.start), view.layout, array) for view, array in members]
+                remote.setdefault(id(buffer), []).extend(pieces)
+            else:
+                for view, array in members:
+                    target = host.view(array, array.shape, None, view.layout.dtype, "the result")
+                    Route(target, view.values()).run(pipeline, saturate=False)
         for pieces in remote.values():
             for run in _neighbours(pieces):
-                work.start(_fetch(work, run), in_flight=8)
+                pipeline.start(_fetch(pipeline, run), in_flight=8)
 
     def close(self) -> None:
-        self.accesses, self._members, self._alone, self._results = (), {}, {}, []
-
-
-def _spanning(storage: Storage, members: list[tuple[int, Layout, Array]]) -> Access:
-    """All that a copy of `members` may read, which includes the gap up to a neighbouring storage."""
-    stop = aligned(max(offset + layout.nbytes for offset, layout, _ in members))
-    return Access(storage, min(offset for offset, _, _ in members), min(stop, storage.nbytes), "r")
+        self._members = {}
 
 
 _Piece = tuple[int, DeviceMemory, Layout, Array]  # the first is its offset in the device's buffer
@@ -196,32 +158,29 @@ def _neighbours(pieces: list[_Piece]) -> list[list[_Piece]]:
     return runs
 
 
-def _fetch(work: Work, run: list[_Piece]) -> Routine:
+def _fetch(pipeline: Pipeline, run: list[_Piece]) -> Routine:
     first, memory, _, _ = run[0]
     nbytes = max(start + layout.nbytes for start, _, layout, _ in run) - first
-    block = work.scratch(nbytes, memory.device, on_host=True)
-    assert isinstance(block.memory, HostMemory)
-    work.copy(block.memory, memory, nbytes)
+    staging = block_memory(block := pipeline.scratch(nbytes, memory.device, on_host=True))
+    assert isinstance(staging, HostMemory)
+    pipeline.copy(staging, memory, nbytes)
     yield memory.device
     for start, _, layout, array in run:
-        _outbound(layout).run(array, block.memory.pointer + start - first, False)
-    work.release(block)
+        _outbound(layout).run(array, staging.pointer + start - first, False)
+    pipeline.release(block)
 
 
-class _Join(Job):
-    def __init__(self, tasks: Sequence[Task[Any]], result: Callable[[], list[Any]]) -> None:
-        self._tasks, self._result = tasks, result
+class Join(Operation):
+    """One task for `tasks`, which are all on its stream. A task among the `results` stands for its own result."""
 
-    def conclude(self, work: Work, outcome: Outcome) -> None:
-        failures = [task._op.failure.report() for task in self._tasks if task._op.failure]
-        if failures:
-            raise failures[0]
-        outcome.result = [item.wait() if isinstance(item, Task) else item for item in self._result()]
+    def __init__(self, timeline: Timeline, tasks: Sequence[Task[Any]], results: list[Any]) -> None:
+        super().__init__(timeline)
+        self._tasks, self._results = tasks, results
+
+    def conclude(self, pipeline: Pipeline) -> None:
+        if failures := [fence.failure.report() for fence in map(fence_of, self._tasks) if fence and fence.failure]:
+            raise failures.pop(0)
+        self.outcome.result = [item.wait() if isinstance(item, Task) else item for item in self._results]
 
     def close(self) -> None:
-        self._tasks, self._result = (), list
-
-
-def joined(stream: Stream, tasks: Sequence[Task[Any]], result: Callable[[], list[Any]]) -> Task[Any]:
-    """One task for `tasks`, which are all on `stream`. A task in `result()` stands for its own result."""
-    return stream._submit(_Join(tasks, result))
+        self._tasks, self._results = (), []

@@ -1,4 +1,4 @@
-"""A soak: eight threads use all of devaddr under a tight memory limit, faults, re-entry and Ctrl-C.
+"""A soak: eight threads use all of devaddr under a tight memory limit, faults, re-entry, forks and Ctrl-C.
 
     python tests/soak --device cpu --seconds 600
 
@@ -27,11 +27,11 @@ sys.path.insert(1, os.path.dirname(sys.path[0]))  # the oracle and the helpers o
 
 import support
 from actor import LARGE, LIMITS, TINY, Actor, excuse
-from hazards import BUGS, CtrlC, Faults
+from bugs import BUGS
+from hazards import CtrlC, Faults
 from model import Wrong, pattern
 
 import devaddr
-from devaddr.transfer import shortcut
 
 THREADS, TENSORS, STREAMS = 8, 32, 4
 FAULT_RATES = (0.003, 0.02, 0)  # of each round in turn
@@ -92,6 +92,7 @@ def listen(world):
     warnings.simplefilter("error")
     # Ctrl-C between an `open` and its `with` leaves the file to its last reference. Descriptors are counted anyway.
     warnings.filterwarnings("ignore", "unclosed file", ResourceWarning)
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
 
 
 def run_round(world, seconds, fault_rate):
@@ -201,13 +202,12 @@ def main():
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(-8, 1)  # one arena: glibc trims no other, and each would keep some megabytes
     sys.setswitchinterval(2e-4)
-    shortcut._QUICK = 128 << 10  # so that tensors on both sides of it are cheap to check
     with tempfile.TemporaryDirectory(prefix="devaddr-soak-") as directory:
         world = World(devaddr.device(options.device), options.seed, directory)
         listen(world)
         threading.Thread(target=watch, args=(world, options.patience), daemon=True).start()
         if options.plant:
-            BUGS[options.plant]()
+            BUGS[options.plant].plant()
         with world.reporting():
             soak(world, options.seconds)
     faulthandler.cancel_dump_traceback_later()

@@ -6,6 +6,7 @@ import gc
 import os
 import pickle
 import re
+import signal
 import threading
 from typing import NamedTuple
 
@@ -18,14 +19,13 @@ from model import PERIOD, Model, Wrong, pattern
 import devaddr
 from devaddr import DeviceAddress
 
-# Within the path that enters no operation; past it; and of several windows and chunks.
+# Copied with the GIL held; without it; on a stream's worker; and in several windows and chunks.
 TINY, SMALL, LARGE, HUGE = (2, 5, 3, 2), (4, 17, 8, 9), (2, 20, 32, 40), (2, 1, 525, 1001)
 DTYPES, FORMATS = ("float32", "float16"), ("NCHW", "NCHW", "NHWC", "NC1HWC0")
 LIMITS = (1 << 20, 1 << 20, 6 << 20)
 
 _EXCUSES = re.compile(
-    f"{INJECTED}|CUDA_ERROR_UNKNOWN|checksum fails|cannot allocate|cannot limit|cannot offload|failed midway"
-    "|deadlock: |a finalizer or a signal handler interrupted"
+    f"{INJECTED}|CUDA_ERROR_UNKNOWN|checksum fails|cannot allocate|cannot limit|cannot offload|failed midway|deadlock: "
 )
 _operations = {}
 
@@ -47,7 +47,7 @@ def succeeded(task, wait=False):
     try:
         task.wait()
     except Exception as error:
-        if "deadlock: " in str(error) or "a finalizer" in str(error):
+        if "deadlock: " in str(error):
             return None
         excuse(error)
         return False
@@ -302,15 +302,22 @@ class Actor:
         """Read one address and write another with the caller's own kernel."""
         with self.own() as src:
             address = src.address
-            twin = DeviceAddress(address.shape, address.dtype, address.format, device=address.device)
+            make = self.pick(DeviceAddress, DeviceAddress.empty)
+            twin = make(address.shape, address.dtype, address.format, device=address.device)
             stream = self.stream(address) or address.device.default_stream
 
+            def kernel(source, target):
+                with self._undisturbed():
+                    support.copy_kernel(stream, target, source, address.nbytes)
+                if self.random.random() < 0.2:
+                    twin.async_device_to_host(stream=self.stream(address))
+
             def launch():
+                if self.random.random() < 0.5:
+                    with devaddr.use(stream, reads=[address], writes=[twin]) as pointers:
+                        return kernel(*pointers)
                 with address.use(stream, self.pick("r", "rw")) as source, twin.use(stream, "w") as target:
-                    with self._undisturbed():
-                        support.copy_kernel(stream, target, source, address.nbytes)
-                    if self.random.random() < 0.2:
-                        twin.async_device_to_host(stream=self.stream(address))
+                    return kernel(source, target)
 
             src.model = Model([*src.model, (None, ())]) if self.world.faults.rate else src.model  # its event can fail
             self.need(launch)
@@ -430,6 +437,41 @@ class Actor:
             self.check(tensor.model, self.attempt(tensor.address.sync_device_to_host, out), "a pinned array")
             packed = self.need(devaddr.pack, out, "NC1HWC0", overflow="ignore")
             oracle.assert_same(packed, oracle.pack(out, "NC1HWC0"), any_nan=True)
+
+    @operation(0.5)
+    def fork(self):
+        """The parent writes and spills on while the child reads what it inherited, and spills values of its own."""
+        if self.device != "cpu":
+            raise _Skip  # drivers do not survive a fork
+        with self.own() as tensor:
+            self.verify(tensor)
+            self.attempt(self.need(tensor.address.offload, "file", also="cannot be offloaded").wait)
+            if not (child := os.fork()):
+                self.helper().be_a_child(tensor)
+            for _ in range(2):
+                self.store(tensor, self.values(tensor.address.shape))
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            if status:
+                raise Wrong(f"a forked child ended with status {status}")
+            self.verify(tensor)
+            self.world.counts["forks"] += 1
+
+    def be_a_child(self, inherited):
+        global _EXCUSES
+        _EXCUSES = re.compile(f"{_EXCUSES.pattern}|the process forked")
+        signal.alarm(60)
+        with self.world.reporting():
+            own = [self.blank() for _ in range(4)]
+            for tensor in own:
+                self.store(tensor, self.values(tensor.address.shape))
+                self.attempt(tensor.address.offload, "file")
+            for tensor in own:
+                self.verify(tensor)
+            self.world.faults.rate = 0
+            if "checksum" in self.attempt(inherited.address.sync_device_to_host).message:
+                raise Wrong("a forked child's offloaded data was overwritten")
+            self.verify(inherited)
+        os._exit(0)
 
     @operation(5)
     def streams(self):

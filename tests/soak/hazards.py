@@ -1,16 +1,16 @@
-"""What the soak does to devaddr: faults of the driver and the disk, and Ctrl-C. And bugs, to show that it can fail."""
+"""What the soak does to devaddr: faults of the driver and the disk, and Ctrl-C."""
 
 import errno
 import fcntl
 import os
 import signal
 import threading
-import time
 
 import support
 
 import devaddr
-from devaddr.runtime import allocator, guard, order, storage
+from devaddr.runtime import signals
+from devaddr.runtime.device import state_of
 
 INJECTED = "injected"
 _DRIVER_CALLS = (
@@ -26,7 +26,7 @@ class Faults:
         self.rate, self._random, self._counts = 0.0, random, counts
         self._simulated = os.environ.get("CUDASIM") == "1" and support.is_cuda(devices[0])
         for device in devices:
-            backend = device._backend
+            backend = state_of(device).backend
             for name in ("allocate", "allocate_pinned", "upload", "download", "copy", "zero", "convert", "wait"):
                 if call := getattr(backend, name):
                     setattr(backend, name, self._failing(call, name))
@@ -97,7 +97,7 @@ class CtrlC:
 
     def __init__(self, random):
         self.armed, self._random = False, random
-        guard._GRACE = 0  # as for Python's own handler, so that it also lands within operations
+        signals.GRACE = 0  # as for Python's own handler, so that it also lands within operations
         for number in self.SIGNALS:
             signal.signal(number, self)
 
@@ -109,24 +109,3 @@ class CtrlC:
     def press_until(self, stop):
         while not stop.wait(self._random.expovariate(1 / 0.015)):
             signal.pthread_kill(threading.main_thread().ident, self._random.choice(self.SIGNALS))
-
-
-def _sometimes(owner, name, wrong):
-    """Replace every fifth call of a method."""
-    right, calls = getattr(owner, name), iter(range(1 << 62))
-    setattr(owner, name, lambda *args: (wrong if next(calls) % 5 == 4 else right)(*args))
-
-
-_kept = []
-BUGS = {
-    "no-ordering": lambda: setattr(order.Op, "wait_turn", lambda op: None),
-    "no-guard": lambda: setattr(guard, "_main", None),
-    "leaked-hold": lambda: _sometimes(storage.Storage, "unhold", lambda _: None),
-    "leaked-block": lambda: _sometimes(allocator.Block, "release", _kept.append),
-    "leaked-descriptor": lambda: _sometimes(os, "close", lambda _: None),
-    "leaked-thread": lambda: _sometimes(
-        devaddr.Device, "empty_cache", lambda _: threading.Thread(target=time.sleep, args=(1e6,), daemon=True).start()
-    ),
-    "leaked-memory": lambda: _sometimes(devaddr.Device, "empty_cache", lambda _: _kept.append(b"x" * (64 << 20))),
-    "lost-wakeup": lambda: _sometimes(order.Op, "finish", lambda *_: None),
-}

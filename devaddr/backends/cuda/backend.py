@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devaddr.backends.cuda import driver, streams
 from devaddr.backends.cuda.driver import call, cu
 from devaddr.backends.protocol import Backend, Convert, Position
+from devaddr.caching import cached_property
 from devaddr.dtypes import Array
 from devaddr.engine import pointer as host_pointer
 from devaddr.engine.memory import bytes_at
@@ -69,14 +70,14 @@ class CudaBackend(Backend):
         self._uses_pool: bool | None = None  # decided by the first allocation
 
     @cached_property
-    def _in_context(self) -> driver.Context:
+    def in_context(self) -> driver.Context:
         """Made on first use: a context takes hundreds of megabytes, and listing devices should not."""
         return driver.Context(self.index)
 
     @cached_property
     def _pool(self) -> tuple[Any, int] | None:
         """A stream-ordered pool and its stream. Unlike `cuMemFree`, it never waits for the device."""
-        if not self._in_context.attribute("MEMORY_POOLS_SUPPORTED"):
+        if not self.in_context.attribute("MEMORY_POOLS_SUPPORTED"):
             return None
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -84,7 +85,7 @@ class CudaBackend(Backend):
         properties.location.id = self.index
         # The release threshold stays 0: the runtime caches above this, and frees only to give back.
         try:
-            return self._in_context(cu.cuMemPoolCreate, properties), self.create_queue()
+            return self.in_context(cu.cuMemPoolCreate, properties), self.create_queue()
         except driver.DriverError as error:
             if error.code not in _NO_POOL:
                 raise
@@ -97,15 +98,15 @@ class CudaBackend(Backend):
         except MemoryError:
             if self._uses_pool:
                 raise
-        buffer = Buffer(int(self._in_context(cu.cuMemAlloc, nbytes)), self._in_context)
+        buffer = Buffer(int(self.in_context(cu.cuMemAlloc, nbytes)), self.in_context)
         self._uses_pool = False  # there is none, or no address space for one
         return buffer
 
     def _allocate_from(self, pool: Any, stream: int, nbytes: int) -> Buffer:
-        pointer = int(self._in_context(cu.cuMemAllocFromPoolAsync, nbytes, pool, stream))
-        buffer = Buffer(pointer, self._in_context, pooled=True)
+        pointer = int(self.in_context(cu.cuMemAllocFromPoolAsync, nbytes, pool, stream))
+        buffer = Buffer(pointer, self.in_context, pooled=True)
         try:
-            self._in_context(cu.cuStreamSynchronize, stream)
+            self.in_context(cu.cuStreamSynchronize, stream)
         except BaseException:
             self.free(buffer)
             raise
@@ -114,16 +115,16 @@ class CudaBackend(Backend):
 
     def free(self, buffer: Buffer) -> None:
         if buffer.pooled and self._pool:
-            self._in_context(cu.cuMemFreeAsync, buffer.pointer, self._pool[1])
-            self._in_context(cu.cuStreamSynchronize, self._pool[1])
+            self.in_context(cu.cuMemFreeAsync, buffer.pointer, self._pool[1])
+            self.in_context(cu.cuStreamSynchronize, self._pool[1])
         else:
-            self._in_context(cu.cuMemFree, buffer.pointer)
+            self.in_context(cu.cuMemFree, buffer.pointer)
 
     def upload(self, queue: int, dst: Position, src: Array) -> None:
-        self._in_context(cu.cuMemcpyHtoDAsync, _address(dst), host_pointer(src), src.size, queue)
+        self.in_context(cu.cuMemcpyHtoDAsync, _address(dst), host_pointer(src), src.size, queue)
 
     def download(self, queue: int, dst: Array, src: Position) -> None:
-        self._in_context(cu.cuMemcpyDtoHAsync, host_pointer(dst), _address(src), dst.size, queue)
+        self.in_context(cu.cuMemcpyDtoHAsync, host_pointer(dst), _address(src), dst.size, queue)
 
     def copy(self, queue: int, dst: Position, src: Position, nbytes: int) -> None:
         here, there = dst.buffer.context, src.buffer.context
@@ -133,10 +134,10 @@ class CudaBackend(Backend):
             here(cu.cuMemcpyPeerAsync, _address(dst), here.handle, _address(src), there.handle, nbytes, queue)
 
     def zero(self, queue: int, dst: Position, nbytes: int) -> None:
-        self._in_context(cu.cuMemsetD8Async, _address(dst), 0, nbytes, queue)
+        self.in_context(cu.cuMemsetD8Async, _address(dst), 0, nbytes, queue)
 
     def create_queue(self) -> int:
-        return int(self._in_context(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        return int(self.in_context(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def record(self, queue: int) -> Event:
         return self._or_drain(queue, lambda: self._record(queue))
@@ -146,16 +147,16 @@ class CudaBackend(Backend):
             handle = self.spare_events.pop()
         except IndexError:
             flags = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-            handle = int(self._in_context(cu.cuEventCreate, flags))
+            handle = int(self.in_context(cu.cuEventCreate, flags))
         event = Event(handle, queue, self)
-        self._in_context(cu.cuEventRecord, handle, queue)
+        self.in_context(cu.cuEventRecord, handle, queue)
         return event
 
     def wait(self, queue: int, event: Event) -> None:
-        self._in_context(cu.cuStreamWaitEvent, queue, event.handle, 0)
+        self.in_context(cu.cuStreamWaitEvent, queue, event.handle, 0)
 
     def synchronize(self, event: Event) -> None:
-        self._or_drain(event.stream, lambda: self._in_context(cu.cuEventSynchronize, event.handle))
+        self._or_drain(event.stream, lambda: self.in_context(cu.cuEventSynchronize, event.handle))
 
     def _or_drain(self, stream: int, attempt: Callable[[], Event]) -> Event:
         """If an event fails, wait for its stream instead: the caller is about to let go of buffers."""
@@ -163,18 +164,18 @@ class CudaBackend(Backend):
             return attempt()
         except Error:
             with contextlib.suppress(Error):
-                self._in_context(cu.cuStreamSynchronize, stream)
+                self.in_context(cu.cuStreamSynchronize, stream)
             raise
 
     def synchronize_all(self) -> None:
-        self._in_context(cu.cuCtxSynchronize)
+        self.in_context(cu.cuCtxSynchronize)
 
     def pointer(self, buffer: Buffer) -> int:
         return buffer.pointer
 
     def _describe(self, pointer: int) -> tuple[int, int, int]:
         """The kind of memory at `pointer`, its device, and the bytes left in its allocation."""
-        found = self._in_context(cu.cuPointerGetAttributes, len(_ABOUT_POINTER), _ABOUT_POINTER, pointer)
+        found = self.in_context(cu.cuPointerGetAttributes, len(_ABOUT_POINTER), _ABOUT_POINTER, pointer)
         kind, device, start, size = map(int, found)
         return kind, device, start + size - pointer
 
@@ -186,19 +187,19 @@ class CudaBackend(Backend):
             raise DeviceError(f"{pointer:#x} is on cuda:{device}, not on cuda:{self.index}")
         if available < nbytes:
             raise ShapeError(f"{nbytes} bytes are needed at {pointer:#x}, but its allocation has {available}")
-        return Buffer(pointer, self._in_context)
+        return Buffer(pointer, self.in_context)
 
     def adopt_queue(self, stream: object) -> int:
-        return streams.adopt(stream, self._in_context)
+        return streams.adopt(stream, self.in_context)
 
     def allocate_pinned(self, nbytes: int) -> tuple[Array, Callable[[], object]]:
         try:
-            pointer = int(self._in_context(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE))
+            pointer = int(self.in_context(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE))
         except driver.DriverError as error:
             if error.code != _INVALID_VALUE:  # which is how some systems refuse to pin 2 GiB or more
                 raise
             raise OutOfMemoryError(f"the driver would not pin {nbytes} bytes: {error}") from None
-        return bytes_at(pointer, nbytes), partial(self._in_context, cu.cuMemFreeHost, pointer)
+        return bytes_at(pointer, nbytes), partial(self.in_context, cu.cuMemFreeHost, pointer)
 
     def is_pinned(self, pointer: int, nbytes: int) -> bool:
         kind, _, available = self._describe(pointer)
@@ -210,10 +211,10 @@ class CudaBackend(Backend):
         return self._peers[other]
 
     def _enable_peer(self, other: CudaBackend) -> bool:
-        if not call(cu.cuDeviceCanAccessPeer, self._in_context.device, other._in_context.device):
+        if not call(cu.cuDeviceCanAccessPeer, self.in_context.device, other.in_context.device):
             return False
         try:
-            self._in_context(cu.cuCtxEnablePeerAccess, other._in_context.handle, 0)
+            self.in_context(cu.cuCtxEnablePeerAccess, other.in_context.handle, 0)
         except driver.DriverError as error:
             if error.code != _PEER_ALREADY_ENABLED:
                 return False  # too many peers, for example
@@ -226,8 +227,8 @@ class CudaBackend(Backend):
     def convert(self) -> Convert | None:  # type: ignore[override]
         from devaddr.backends.cuda import kernels, nvrtc
 
-        if not (reason := nvrtc.unusable(self._in_context.capability)):
-            return partial(_convert, kernels.Kernels(self._in_context))
+        if not (reason := nvrtc.unusable(self.in_context.capability)):
+            return partial(_convert, kernels.Kernels(self.in_context))
         if not CudaBackend._warned:
             CudaBackend._warned = True
             warn(RuntimeWarning(f"converting on the host, which is slower: {reason}"))

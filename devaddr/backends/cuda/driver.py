@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from devaddr.backends.scope import scope
 from devaddr.errors import DeviceError, OutOfMemoryError
 
 __all__ = ["Context", "call", "cu", "initialize"]
@@ -67,24 +68,36 @@ class Context:
         self._lost: str | None = None
 
     def __call__(self, function: Callable[..., Any], *args: object) -> Any:
-        """`call` with this context current; the thread's own context is current again afterwards."""
+        """`call` with this context current; the thread's own is current again at the end of the `scope`."""
         _refuse_forked()
         if self._lost:
             raise DeviceError(f"the device is lost until the process restarts: {self._lost}")
         try:
-            own = call(cu.cuCtxGetCurrent)
-            # In any other mode, a call here would break a graph capture in another thread.
-            mode = call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
-            try:
-                call(cu.cuCtxSetCurrent, self.handle)  # unlike a push, right to undo even if Ctrl-C came first
+            with scope:
+                if scope.current is not self:
+                    self._enter()
                 return call(function, *args)
-            finally:
-                cu.cuCtxSetCurrent(own)
-                cu.cuThreadExchangeStreamCaptureMode(mode)
         except DriverError as error:
             if error.code in _STICKY:
                 self._lost = str(error)
             raise
+
+    def _enter(self) -> None:
+        scope.restore()
+        own = call(cu.cuCtxGetCurrent)
+        # In any other mode, a call here would break a graph capture in another thread.
+        mode = call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
+        switches = int(own) != int(self.handle)
+
+        def leave() -> None:
+            if switches:
+                cu.cuCtxSetCurrent(own)
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+
+        scope.undo = leave
+        if switches:
+            call(cu.cuCtxSetCurrent, self.handle)  # unlike a push, right to undo even if Ctrl-C came first
+        scope.current = self
 
     def attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -102,7 +102,7 @@ class Gpu:
     def __init__(self, backend: Backend) -> None:
         if not isinstance(backend, CudaBackend):
             raise DeviceError("NCCL needs a CUDA device; for others, use backend='mpi' under mpiexec")
-        self._in_context, self._nccl = backend._in_context, library()
+        self._in_context, self._nccl = backend.in_context, library()
 
     def __call__(self, name: str, *args: object) -> int:
         def call() -> tuple[int, int]:

@@ -16,7 +16,7 @@ import numpy as np
 from devaddr import DeviceAddress, debug
 from devaddr.cli.bench.measure import Call, Case, Options, Result, best_times, check
 from devaddr.errors import Error
-from devaddr.runtime.disk import default_directory
+from devaddr.runtime.spill import default_directory
 
 _RTOL = _ATOL = 1e-3
 _SLICE = 1 << 25  # values that NumPy takes at once: whole, its temporaries would need over 10 GiB

@@ -15,6 +15,7 @@ from devaddr.cli.bench import peers
 from devaddr.cli.bench.measure import Call, Options, bytes_of, excusing
 from devaddr.dtypes import Array
 from devaddr.errors import DeviceError
+from devaddr.runtime.device import state_of
 
 STREAM = 1  # CUDA's legacy default stream, which is PyTorch's and CuPy's
 _NOT_READY = 600
@@ -37,7 +38,7 @@ class Gpu(ExitStack):
 
         super().__init__()
         self.device, self._options = device(options.device), options
-        self._cu, self._context = driver.cu, driver.Context(self.device._backend.index)
+        self._cu, self._context = driver.cu, driver.Context(state_of(self.device).backend.index)
         self._twins: dict[int, tuple[Array, DeviceAddress]] = {}
 
     def __exit__(self, *error: Any) -> None:
@@ -79,7 +80,7 @@ class Gpu(ExitStack):
         for name, make in {"torch": self._torch, "cupy": self._cupy}.items():
             if importlib.util.find_spec(name):
                 with excusing(name, absent):
-                    found[name] = make(self.device._backend.index)
+                    found[name] = make(state_of(self.device).backend.index)
         return found
 
     def _torch(self, index: int) -> Peer:

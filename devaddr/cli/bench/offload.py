@@ -19,7 +19,7 @@ from devaddr import DeviceAddress, device
 from devaddr.cli.bench.measure import Call, Case, Options, Result, best_times, check
 from devaddr.dtypes import Array
 from devaddr.engine.memory import map_pages
-from devaddr.runtime.disk import default_directory
+from devaddr.runtime.spill import default_directory
 
 _NBYTES = 128 << 20
 _ROUNDS = 5

@@ -13,6 +13,7 @@ from devaddr import Device, DeviceAddress, device
 from devaddr.cli.bench.engine import CONVERSIONS
 from devaddr.cli.bench.measure import Call, Case, Options, Result, best_times, bytes_of, check
 from devaddr.dtypes import Array
+from devaddr.runtime.device import state_of
 
 _CASE = CONVERSIONS["act_5hd_f16"]
 _MIB = 1 << 20
@@ -71,7 +72,7 @@ def _extra_memory(call: Call) -> int | None:
 
 def _room(target: Device) -> float:
     """Half of the memory: the host array takes that, and its float16 twin half as much again."""
-    limits = [target._backend.capacity or math.inf]
+    limits = [state_of(target).backend.capacity or math.inf]
     try:
         limits.append(_proc_bytes("/proc/meminfo", "MemAvailable"))
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -14,7 +14,7 @@ from devaddr import Format, FormatError, dtypes, formats, pack, unpack
 from devaddr.cli.bench.measure import Call, Case, Options, Result, check
 from devaddr.dtypes import Array
 from devaddr.layout.box import Box, Side
-from devaddr.layout.format import PLAIN
+from devaddr.layout.format import PLAIN, axis_letters
 from devaddr.layout.layout import Element, host_layout
 from devaddr.layout.plan import plan
 
@@ -65,7 +65,7 @@ def _formats(options: Options) -> Iterator[_Entry]:
 
 def _fits(format: Format, shape: tuple[int, ...]) -> bool:
     try:
-        return len(format.device_shape(shape, "float16")) > 0 and len(format._definition.axes) <= len(shape)
+        return len(format.device_shape(shape, "float16")) > 0 and len(axis_letters(format)) <= len(shape)
     except FormatError:
         return False
 

@@ -1,6 +1,5 @@
 // DLPack capsules. Their deleters must be C: a Python callback is unsafe while an exception is in flight.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -37,22 +36,21 @@ struct Versioned {
 };
 
 using Sizes = std::vector<std::int64_t>;
-using Fields = std::tuple<std::uintptr_t, std::tuple<int, int>, std::tuple<int, int, int>, Sizes, std::optional<Sizes>,
-                          std::uint64_t>;
+using Fields = std::tuple<std::tuple<int, int>, std::tuple<int, int, int>, Sizes, Sizes, std::uint64_t>;
 
 template <class Managed> void release(void* pointer) noexcept {
   const nb::error_scope keep_pending_exception;
   if (auto* managed = static_cast<Managed*>(pointer); managed->deleter) managed->deleter(managed);
 }
 
-template <class Managed> nb::object wrap(nb::object owner, const Fields& fields) {
+template <class Managed> nb::object wrap(nb::object owner, std::uintptr_t pointer, const Fields& fields) {
   struct Export {
     Managed managed;
     Sizes shape, strides;
     nb::object owner;
   };
-  const auto& [pointer, device, type, shape, strides, flags] = fields;
-  auto* made = new Export{{}, shape, strides.value(), std::move(owner)};
+  const auto& [device, type, shape, strides, flags] = fields;
+  auto* made = new Export{{}, shape, strides, std::move(owner)};
   made->managed.tensor = {reinterpret_cast<void*>(pointer),
                           std::get<0>(device),
                           std::get<1>(device),
@@ -76,27 +74,29 @@ template <class Managed> nb::object wrap(nb::object owner, const Fields& fields)
   }));
 }
 
-template <class Managed> std::tuple<nb::object, Fields> unwrap(nb::handle capsule) {
+nb::tuple to_tuple(const std::int64_t* values, int count) {
+  const nb::tuple tuple = nb::steal<nb::tuple>(PyTuple_New(count));
+  for (int i = 0; i < count; i++) PyTuple_SetItem(tuple.ptr(), i, PyLong_FromLongLong(values[i]));
+  return tuple;
+}
+
+template <class Managed> nb::tuple unwrap(nb::handle capsule) {
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::FRESH));
   if constexpr (std::is_same_v<Managed, Versioned>)
     if (managed->major != 1) throw nb::buffer_error("the DLPack capsule is not of version 1.x");
   PyCapsule_SetName(capsule.ptr(), Managed::USED);
   const nb::capsule owner(managed, release<Managed>);
   const Tensor& t = managed->tensor;
-  return {owner,
-          {reinterpret_cast<std::uintptr_t>(t.data) + t.offset,
-           {t.device_type, t.device_index},
-           {t.code, t.bits, t.lanes},
-           Sizes(t.shape, t.shape + t.rank),
-           t.strides ? std::optional(Sizes(t.strides, t.strides + t.rank)) : std::nullopt,
-           managed->flags}};
+  const nb::object strides = t.strides ? nb::object(to_tuple(t.strides, t.rank)) : nb::none();
+  return nb::make_tuple(owner, reinterpret_cast<std::uintptr_t>(t.data) + t.offset,
+                        nb::make_tuple(t.code, t.bits, t.lanes, to_tuple(t.shape, t.rank), strides, +managed->flags));
 }
 
 }  // namespace
 
 void bind_dlpack(nb::module_& m) {
-  m.def("wrap_dlpack", [](nb::object owner, const Fields& fields, bool versioned) {
-    return versioned ? wrap<Versioned>(owner, fields) : wrap<Legacy>(owner, fields);
+  m.def("wrap_dlpack", [](nb::object owner, std::uintptr_t pointer, const Fields& fields, bool versioned) {
+    return versioned ? wrap<Versioned>(owner, pointer, fields) : wrap<Legacy>(owner, pointer, fields);
   });
   m.def("unwrap_dlpack", [](nb::handle capsule) {
     if (PyCapsule_IsValid(capsule.ptr(), Versioned::FRESH)) return unwrap<Versioned>(capsule);

@@ -1,7 +1,8 @@
 // devaddr._core: the engine as Python sees it. Arguments are trusted; engine/__init__.py is the caller.
 #include <nanobind/nanobind.h>
-#include <unistd.h>
 
+#include "../../layout/native/boxes.h"
+#include "gil.h"
 #include "program.h"
 #include "threads.h"
 
@@ -9,8 +10,6 @@ namespace nb = nanobind;
 using namespace devaddr;
 
 namespace {
-
-constexpr i64 WORTH_THE_GIL = 64 << 10;  // bytes; less is done before another thread could wake
 
 struct Array {  // the start of PyArrayObject, which NumPy's ABI fixes
   PyObject head;
@@ -22,32 +21,6 @@ struct Array {  // the start of PyArrayObject, which NumPy's ABI fixes
 
 PyTypeObject* ndarray;
 
-// The first element of an array; or an int, or None, as they are.
-char* pointer(nb::handle memory) {
-  if (PyObject_TypeCheck(memory.ptr(), ndarray)) return reinterpret_cast<Array*>(memory.ptr())->data;
-  if (memory.is_none()) return nullptr;
-  return reinterpret_cast<char*>(nb::cast<std::uintptr_t>(memory));
-}
-
-// Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which
-// C++ answers by aborting the process. This stops such a thread where it is instead.
-class WithoutGil {
- public:
-  ~WithoutGil() noexcept(false) {
-    struct Parked {
-      bool stuck = true;
-      ~Parked() {
-        while (stuck) pause();
-      }
-    } parked;
-    PyEval_RestoreThread(state_);
-    parked.stuck = false;
-  }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
-};
-
 // NumPy's setter can make an array read-only, but refuses to undo that for most borrowed memory.
 void set_writeable(nb::handle array, bool writeable) {
   constexpr int WRITEABLE = 0x400;
@@ -55,26 +28,29 @@ void set_writeable(nb::handle array, bool writeable) {
   flags = writeable ? flags | WRITEABLE : flags & ~WRITEABLE;
 }
 
-i64 at(nb::handle tuple, int index) { return nb::cast<i64>(tuple[index]); }
+i64 at(nb::handle tuple, int index) { return nb::cast<i64>(nb::handle(PyTuple_GetItem(tuple.ptr(), index))); }
 
 Element element(nb::handle fields) {
   const auto field = [&](int index) { return int(at(fields, index)); };
   return {{Kind(field(0)), field(1), field(2), field(3), field(4), field(5)}, bool(field(6)), bool(field(7))};
 }
 
-std::vector<Box> boxes(nb::handle sequence) {
-  std::vector<Box> all;
-  for (nb::handle box : sequence) {
-    all.push_back({at(box, 0), at(box, 1), {}, at(box, 3)});
-    for (nb::handle dim : nb::object(box[2])) all.back().dims.push_back({at(dim, 0), at(dim, 1), at(dim, 2)});
-  }
-  return all;
-}
-
 }  // namespace
+
+// The first element of an array; or an int, or None, as they are.
+char* host_pointer(nb::handle memory) {
+  if (PyObject_TypeCheck(memory.ptr(), ndarray)) return reinterpret_cast<Array*>(memory.ptr())->data;
+  if (memory.is_none()) return nullptr;
+  return reinterpret_cast<char*>(nb::cast<std::uintptr_t>(memory));
+}
 
 void bind_dlpack(nb::module_& m);
 void bind_signals(nb::module_& m);
+namespace devaddr {
+std::vector<Box> to_boxes(nb::handle boxes);
+void bind_planner(nb::module_& m);
+void bind_runtime(nb::module_& m);
+}  // namespace devaddr
 
 NB_MODULE(_core, m) {
   ndarray = reinterpret_cast<PyTypeObject*>(nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr());
@@ -84,12 +60,14 @@ NB_MODULE(_core, m) {
       .def("__init__",
            [](Program* self, int level, nb::handle src, nb::handle dst, nb::handle copies, nb::handle zeros,
               bool layered) {
-             new (self) Program(*levels()[level], element(src), element(dst), boxes(copies), boxes(zeros), layered);
+             std::vector<Box> copied = to_boxes(copies), zeroed = to_boxes(zeros);
+             if (!layered && !zeroed.empty()) fuse(copied, zeroed, element(dst).size());
+             new (self) Program(*levels()[level], element(src), element(dst), copied, zeroed, layered);
            })
       .def(
           "run",
           [](const Program& self, nb::handle dst, nb::handle src, bool saturate) {
-            char *to = pointer(dst), *from = pointer(src);
+            char *to = host_pointer(dst), *from = host_pointer(src);
             if (self.bytes() < WORTH_THE_GIL) return self.run(from, to, saturate);
             const WithoutGil released;
             return self.run(from, to, saturate);
@@ -101,7 +79,7 @@ NB_MODULE(_core, m) {
     for (auto level = levels(); *level; level++) names.append((*level)->name);
     return names;
   });
-  m.def("pointer", [](nb::handle memory) { return reinterpret_cast<std::uintptr_t>(pointer(memory)); });
+  m.def("pointer", [](nb::handle memory) { return reinterpret_cast<std::uintptr_t>(host_pointer(memory)); });
   m.def("new_bytes", [](Py_ssize_t size) {  // to be filled in place, where a copy would double the memory
     PyObject* bytes = PyBytes_FromStringAndSize(nullptr, size);
     return bytes ? nb::steal(bytes) : throw nb::python_error();
@@ -109,6 +87,8 @@ NB_MODULE(_core, m) {
   m.def("set_writeable", set_writeable);
   m.def("set_num_threads", set_num_threads);
   m.def("num_threads", num_threads);
+  bind_planner(m);
   bind_dlpack(m);
   bind_signals(m);
+  bind_runtime(m);
 }

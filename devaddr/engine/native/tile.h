@@ -17,7 +17,7 @@ struct Dim {
 struct Box {
   i64 src, dst;
   std::vector<Dim> dims;
-  i64 pad;
+  i64 pad;  // zeros to write after each run along the first dim, which is then there even if its size is 1
 };
 
 // What all the boxes of a program share.

@@ -1,10 +1,12 @@
-"""`Communication`: one call, or those of a `grouped()` block, as a job on a stream."""
+"""`Communication`: one call, or those of a `grouped()` block, as an operation on a stream."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from devaddr._core import Export, Fence, Storage
 from devaddr.distributed import agreement
 from devaddr.distributed.calls import Call
 from devaddr.distributed.engine import Dialogue, Engine, Message, ReduceOp
@@ -13,13 +15,13 @@ from devaddr.distributed.wire import Span, Wire, host_copy
 from devaddr.dtypes import DType
 from devaddr.errors import ArgumentError
 from devaddr.layout.layout import Layout
-from devaddr.runtime.memory import Memory, Tensor
-from devaddr.runtime.offload import Resident
-from devaddr.runtime.order import Access, Op
-from devaddr.runtime.storage import Region, Storage
-from devaddr.runtime.stream import Stream
-from devaddr.runtime.task import Outcome
-from devaddr.runtime.work import Work
+from devaddr.runtime.device import Stream
+from devaddr.runtime.offload import bring_back
+from devaddr.runtime.operation import Mode, Operation, check_writable, reserve
+from devaddr.runtime.pipeline import Pipeline
+from devaddr.runtime.state import Memory
+from devaddr.runtime.storage import View
+from devaddr.runtime.timeline import Timeline
 
 _PAIRWISE = 1  # the tag of `send` and `recv`
 _MEETINGS = ("init", "barrier", "split")  # the comparison of calls is how they wait for every rank
@@ -27,51 +29,78 @@ _SLACK = 64  # bytes of alignment between the members of a batch
 _NOWHERE = host_copy(b"\0")
 
 
+_stranded: list[object] = []
+
+
 class Line:
     """Calls that must reach the engine in the order in which they were made, whatever their streams."""
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self.last: Op | None = None
+        self.last: Fence | None = None
         self.issued = self.started = 0
 
 
-class Communication(Resident):
-    def __init__(self, engine: Engine, calls: Sequence[Call], lines: Sequence[Line], check: bool) -> None:
+class Access(NamedTuple):
+    storage: Storage
+    start: int
+    stop: int
+    mode: Mode
+
+
+class Communication(Operation):
+    """Offloaded storages are brought back as a part of it, so that no other offload can come in between."""
+
+    requires = "resident"
+
+    def __init__(
+        self, timeline: Timeline, engine: Engine, calls: Sequence[Call], lines: Sequence[Line], check: bool
+    ) -> None:
+        super().__init__(timeline)
         accesses, self._overwritten = _accesses(calls)
-        super().__init__(accesses)
+        for access in accesses:
+            self.add(*access)
         self.name = calls[0].operation if len(calls) == 1 else "grouped"
         self._engine, self._calls, self._check = engine, calls, check
         self._tickets = [(line, line.issued) for line in lines]
+        self._storages = list(dict.fromkeys([access.storage for access in accesses]))
         self._replaced = {a.storage for a in accesses if a.mode == "w" and a.stop - a.start == a.storage.nbytes}
-        self._result: object = None
 
-    def run(self, work: Work) -> None:
-        engine, work.reports_overflow = self._engine, False
+    def prepare(self) -> None:
+        for storage in self._storages:
+            reserve(self, storage)
+
+    def on_refusal(self, storage: Storage) -> None:
+        for each in self._storages:
+            if each is storage or not each.is_resident:
+                self.add(each, 0, each.nbytes, "prefetch")
+
+    def only_enqueues(self, host_is_quiet: bool) -> bool:
+        return False
+
+    def run(self, pipeline: Pipeline) -> None:
+        engine, pipeline.reports_overflow = self._engine, False
         wire = None
         try:
             engine.check_sound()
             self._take_turn()
-            super().run(work)
-            wire = Wire(engine, work)
-            self._run_collectives(wire, work, [call for call in self._calls if not call.is_pairwise])
-            self._run_messages(wire, work, [call for call in self._calls if call.is_pairwise])
+            for storage in self._storages:
+                bring_back(storage, pipeline)
+            wire = Wire(engine, pipeline)
+            self._run_collectives(wire, pipeline, [call for call in self._calls if not call.is_pairwise])
+            self._run_messages(wire, pipeline, [call for call in self._calls if call.is_pairwise])
         except MismatchError:
             raise
         except BaseException as error:  # the other ranks are now at another point than this one
-            if wire and not engine.cancels:
-                self.strand(work)
+            if wire and not engine.cancels:  # a library that cannot be stopped may still touch this memory
+                _stranded.append((list(map(Export, self._storages)), pipeline.take_scratch()))
             engine.abort(f"{self.name} failed: {error}")
             if isinstance(error, CommunicationError):
                 error.args = (f"{self.name}: {error}",)
             raise
 
-    def conclude(self, work: Work, outcome: Outcome) -> None:
-        outcome.result = self._result
-
     def close(self) -> None:
-        super().close()
-        self._calls, self._replaced, self._result = (), set(), None
+        self._calls, self._storages, self._replaced = (), [], set()
 
     def _take_turn(self) -> None:
         for line, ticket in self._tickets:
@@ -79,11 +108,11 @@ class Communication(Resident):
                 raise CommunicationError("an earlier operation failed before its turn, so this rank is out of step")
             line.started += 1
 
-    def _run_collectives(self, wire: Wire, work: Work, calls: list[Call]) -> None:
+    def _run_collectives(self, wire: Wire, pipeline: Pipeline, calls: list[Call]) -> None:
         if calls and (self._check or any(call.operation in _MEETINGS for call in calls)):
             agreement.check_collectives(wire, calls)
         reductions: dict[tuple[DType, ReduceOp, int | None], list[Span]] = {}
-        for call, inputs, outputs in self._resolve(wire, work, calls):
+        for call, inputs, outputs in self._resolve(wire, pipeline, calls):
             if call.layout and call.operation in ("all_reduce", "reduce"):
                 reductions.setdefault((call.layout.dtype, call.op, call.peer), []).append(
                     (inputs[0], math.prod(call.layout.stored_shape))
@@ -104,9 +133,9 @@ class Communication(Resident):
             case Call("gather" | "scatter" | "all_to_all"):
                 wire.engine.converse([_exchange(wire, call, inputs, outputs)])
             case Call("split", detail=(color, key)):
-                self._result = wire.engine.split(color, key)
+                self.outcome.result = wire.engine.split(color, key)
 
-    def _run_messages(self, wire: Wire, work: Work, calls: list[Call]) -> None:
+    def _run_messages(self, wire: Wire, pipeline: Pipeline, calls: list[Call]) -> None:
         """Those to each rank in order, and those from each rank: so the other end need not group them."""
         channels: dict[object, list[Call]] = {}
         for call in calls:
@@ -118,13 +147,15 @@ class Communication(Resident):
                 if self._check and (mismatch := (yield from agreement.check_message(wire, call))):
                     mismatches.append(mismatch)  # the other ends of the rest still count on them
                 else:
-                    yield from _exchange(wire, *self._resolve(wire, work, [call])[0])
+                    yield from _exchange(wire, *self._resolve(wire, pipeline, [call])[0])
 
         wire.engine.converse([dialogue(channel) for channel in channels.values()])
         if mismatches:
             raise mismatches[0]
 
-    def _resolve(self, wire: Wire, work: Work, calls: list[Call]) -> list[tuple[Call, list[Memory], list[Memory]]]:
+    def _resolve(
+        self, wire: Wire, pipeline: Pipeline, calls: list[Call]
+    ) -> list[tuple[Call, list[Memory], list[Memory]]]:
         """The memory of each call's inputs and outputs, ready to be read and written."""
         resolved = []
         for call in calls:
@@ -134,42 +165,45 @@ class Communication(Resident):
             for piece in call.outputs:
                 outputs.append(memory := _memory(piece))
                 if piece.layout.nbytes:
-                    piece.storage.before_write(work, piece.storage in self._replaced)
-                    work.began = True
+                    pipeline.begin_write(piece.storage, piece.storage in self._replaced)
+                    pipeline.began = True
                     if in_place and _may_be_dirty(piece):
-                        work.drain()
-                        work.copy(memory, wire.aside(piece.peek(), Tensor(memory, piece.layout)), piece.layout.nbytes)
+                        pipeline.drain()
+                        pipeline.copy(memory, wire.aside(piece.values(), piece), piece.layout.nbytes)
             resolved.append((call, outputs if in_place else inputs, outputs))
-        work.drain()
+        pipeline.drain()
         return resolved
 
-    def _source(self, wire: Wire, call: Call, piece: Region) -> Memory:
+    def _source(self, wire: Wire, call: Call, piece: View) -> Memory:
         memory = _memory(piece)
-        if piece.layout.nbytes and (piece.storage.blank or _may_be_dirty(piece) or id(call) in self._overwritten):
-            return wire.aside(piece.peek(), Tensor(memory, piece.layout))
+        if piece.layout.nbytes and (piece.storage.unwritten or _may_be_dirty(piece) or id(call) in self._overwritten):
+            return wire.aside(piece.values(), piece)
         return memory
 
 
-def _memory(piece: Region) -> Memory:
-    return piece.storage.memory.at(piece.offset) if piece.layout.nbytes else _NOWHERE
+def _memory(piece: View) -> Memory:
+    return piece.memory if piece.layout.nbytes else _NOWHERE
 
 
-def _may_be_dirty(piece: Region) -> bool:
+def _may_be_dirty(piece: View) -> bool:
     """Whether it may have padding that is not zero, which must not spread to other ranks."""
-    layout = piece.layout
-    element = layout.element
-    return piece.storage.exposed and layout.nbytes * element.per_byte != math.prod(layout.shape) * element.step
+    return piece.storage.exposed and piece.layout.has_padding
 
 
 def _exchange(wire: Wire, call: Call, inputs: list[Memory], outputs: list[Memory]) -> Dialogue:
     """A lone piece goes to or comes from the call's peer; otherwise each has the rank of its place."""
 
-    def messages(pieces: Sequence[Region], memories: list[Memory]) -> list[Message]:
+    def messages(pieces: Sequence[View], memories: list[Memory]) -> list[Message]:
         peers = [call.peer] if len(pieces) == 1 and call.peer is not None else range(len(pieces))
         tag = _PAIRWISE if call.is_pairwise else 0
         return [Message(peer, memory, piece.layout.nbytes, tag) for peer, memory, piece in zip(peers, memories, pieces)]
 
     return wire.exchange(messages(call.inputs, inputs), messages(call.outputs, outputs), call.is_pairwise)
+
+
+def _access(piece: View, mode: Mode) -> Access:
+    check_writable(piece.storage, mode)
+    return Access(piece.storage, piece.start, piece.stop, mode)
 
 
 def _accesses(calls: Sequence[Call]) -> tuple[list[Access], set[int]]:
@@ -178,9 +212,9 @@ def _accesses(calls: Sequence[Call]) -> tuple[list[Access], set[int]]:
     for call in calls:
         in_place = call.inputs is call.outputs
         for piece in () if in_place else call.inputs:
-            touched.setdefault(piece.storage, []).append((piece.access("r"), call))
+            touched.setdefault(piece.storage, []).append((_access(piece, "r"), call))
         for piece in call.outputs:
-            touched.setdefault(piece.storage, []).append((piece.access("rw" if in_place else "w"), call))
+            touched.setdefault(piece.storage, []).append((_access(piece, "rw" if in_place else "w"), call))
     accesses, overwritten = [], set[int]()
     for entries in touched.values():
         if len(entries) == 1:
@@ -213,7 +247,7 @@ def _overlaps(entries: list[tuple[Access, Call]]) -> set[int]:
 
 
 def _joined(accesses: list[Access]) -> list[Access]:
-    """Entering an operation takes time in the square of its accesses to one storage."""
+    """Neighbours as one access, so that writes which fill a storage together count as replacing it."""
     joined = accesses[:1]
     for access in accesses[1:]:
         last = joined[-1]

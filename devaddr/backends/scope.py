@@ -1,0 +1,31 @@
+"""Lets a backend set up its thread once for all the driver calls of an operation, and not once for each."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+
+class _Scope(threading.local):
+    """Within `with scope:`, a backend may leave its context current, and put the call that undoes that here."""
+
+    depth = 0
+    current: object = None
+    undo: Callable[[], object] | None = None
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.depth -= 1
+        if not self.depth:
+            self.restore()
+
+    def restore(self) -> None:
+        """Give the thread its own context back, as code that is not ours expects."""
+        undo, self.current, self.undo = self.undo, None, None
+        if undo:
+            undo()
+
+
+scope = _Scope()

@@ -1,0 +1,39 @@
+"""Letting go of foreign memory. The native core queues its owner and its deleter when the last address goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from devaddr import _core
+from devaddr._core import Fence
+from devaddr.runtime.signals import this_thread, uninterrupted
+from devaddr.runtime.threads import Worker, log_failure
+from devaddr.runtime.waiting import when_done
+
+_worker = Worker("deleters")
+
+
+def run_deleters() -> None:
+    """A deleter may wait for any operation, so a thread that is in the middle of one leaves it to another."""
+    if this_thread.in_runtime:
+        _worker.submit(_run_queued)
+    else:
+        _run_queued()
+
+
+@uninterrupted
+def _run_queued() -> None:
+    while released := _core.take_deleter():
+        _release(*released)
+
+
+def _release(owner: object, deleter: Callable[[], object] | None, device_work: list[Fence]) -> None:
+    while device_work:
+        if when_done(device_work.pop(), partial(_worker.submit, partial(_release, owner, deleter, device_work))):
+            return
+    try:
+        if deleter:
+            deleter()
+    except BaseException as error:
+        log_failure("a deleter failed", error)

@@ -1,0 +1,195 @@
+// What a framework calls for every operator: views, `use()` blocks and one-step copies.
+//
+// These take their arguments through CPython's own calling convention. nanobind's would double their cost.
+#include <cstring>
+
+#include "../../engine/native/gil.h"
+#include "../../engine/native/program.h"
+#include "operation.h"
+
+char* host_pointer(nanobind::handle memory);
+
+namespace devaddr {
+namespace {
+
+using Arguments = PyObject* const*;
+
+template <nb::object (*function)(PyObject* self, Arguments)>
+PyObject* call(PyObject* self, Arguments arguments, Py_ssize_t) {
+  const Flush flush;
+  try {
+    return function(self, arguments).release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  }
+  return nullptr;
+}
+
+template <nb::object (*function)(PyObject*, Arguments)> PyMethodDef method(const char* name, int flags = 0) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<function>)), METH_FASTCALL | flags, nullptr};
+}
+
+// Views.
+
+i64 nbytes_of(nb::handle layout) {
+  static const nb::handle NBYTES = PyUnicode_InternFromString("nbytes");
+  return nb::cast<i64>(nb::getattr(layout, NBYTES));
+}
+
+nb::object view_of_new_storage(PyObject* type, Arguments arguments) {
+  const nb::handle device = arguments[0], layout = arguments[1], name = arguments[2], needs_zeros = arguments[3];
+  const i64 nbytes = nbytes_of(layout);
+  Owned<Storage> storage = make<Storage>(Owned<DeviceState>(device), nbytes, Ref(name));
+  storage->needs_zeros = needs_zeros.ptr() == Py_True;
+  return make_as<View>(type, std::move(storage), 0, layout, nbytes).object();
+}
+
+nb::object view_of_host_data(PyObject* type, Arguments arguments) {
+  const nb::handle pointer = arguments[0], owner = arguments[1], layout = arguments[2];
+  Owned<Storage> storage = make<Storage>(Owned<DeviceState>(), 0, Ref());
+  storage->wrap({Ref(), reinterpret_cast<std::uintptr_t>(host_pointer(pointer))}, Ref(owner));
+  return make_as<View>(type, std::move(storage), 0, layout, nbytes_of(layout)).object();
+}
+
+int traverse_view(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<View>(self)->storage.ptr());
+  return 0;
+}
+
+// `use()` blocks.
+
+// An operation that lasts for the `with` block, and then until its timeline has run what was put on it.
+// Without a timeline, it is the host that waits for earlier work.
+struct UseBlock : Operation {
+  static inline PyObject* remove_obstacles;  // of use.py
+  const bool is_single;                      // it yields a pointer, and not a tuple of them
+
+  UseBlock(nb::handle timeline, bool is_single) : Operation(Owned<Timeline>(timeline), true), is_single(is_single) {}
+
+  void add(nb::handle given, Mode mode) {
+    const View& view = instance<View>(given);
+    Operation::add(view.storage, view.start, view.stop, mode);
+  }
+
+  void close(bool completed) {
+    const bool was_open = fence && !fence->finished;
+    mark_queued(), finish({}, false, completed);
+    if (was_open && timeline && timeline->is_foreign) call_later(nb::getattr(timeline.ptr(), "record").release().ptr());
+  }
+};
+
+nb::object use_one(PyObject*, Arguments arguments) {
+  const Owned<UseBlock> block = make<UseBlock>(arguments[0], true);
+  const char* mode = nb::borrow<nb::str>(arguments[2]).c_str();
+  block->add(arguments[1], !std::strcmp(mode, "r") ? READ : !std::strcmp(mode, "w") ? WRITE : UPDATE);
+  return block.object();
+}
+
+nb::object use_all(PyObject*, Arguments arguments) {
+  const Owned<UseBlock> block = make<UseBlock>(arguments[0], false);
+  for (nb::handle view : nb::borrow<nb::list>(arguments[1])) block->add(view, READ);
+  for (nb::handle view : nb::borrow<nb::list>(arguments[2])) block->add(view, WRITE);
+  return block.object();
+}
+
+// On a device without pointers this is a `Position`, which only Python can make.
+nb::object pointer_of(const Access& access) {
+  const Storage& storage = *access.storage;
+  if (access.start == access.stop) return nb::int_(0);
+  if (storage.pointer()) return nb::int_(storage.pointer() + access.start);
+  return storage.place().memory.object().attr("at")(storage.offset() + access.start).attr("position");
+}
+
+nb::object pointers_of(const UseBlock& block) {
+  if (block.is_single) return pointer_of(block.accesses[0]);
+  const nb::object pointers = nb::steal(PyTuple_New(block.accesses.size()));
+  for (size_t i = 0; i < block.accesses.size(); i++)
+    PyTuple_SetItem(pointers.ptr(), i, pointer_of(block.accesses[i]).release().ptr());
+  return pointers;
+}
+
+// Python looks for signals neither between a native `__enter__` and its block, nor between that and `__exit__`.
+nb::object enter_block(PyObject* self, Arguments) {
+  UseBlock& block = *nb::inst_ptr<UseBlock>(self);
+  const bool is_new = !block.fence;
+  try {
+    if (block.try_start(true)) {
+      block.enter({}, {}, 0, false);
+    } else {
+      nb::object result;
+      parking_at_shutdown(
+          [&] { result = nb::steal(PyObject_CallFunctionObjArgs(UseBlock::remove_obstacles, self, nullptr)); });
+      if (!result.is_valid()) throw nb::python_error();
+    }
+    return pointers_of(block);
+  } catch (const nb::python_error&) {
+    if (is_new) block.close(false);
+    throw;
+  }
+}
+
+nb::object exit_block(PyObject* self, Arguments arguments) {
+  nb::inst_ptr<UseBlock>(self)->close(arguments[0] == Py_None);
+  return nb::none();
+}
+
+// The whole of an operation that is one run of the host engine: so neither a signal nor a finalizer can divide it.
+nb::object convert(PyObject*, Arguments arguments) {
+  const Program& program = instance<Program>(arguments[0]);
+  const View &dst = instance<View>(arguments[1]), &src = instance<View>(arguments[2]);
+  const i64 low = PyLong_AsLongLong(arguments[3]), high = PyLong_AsLongLong(arguments[4]);
+  const bool saturate = arguments[5] == Py_True;
+  if (const Owned<Timeline> timeline(arguments[6]); timeline && (timeline->has_queue || !timeline->operations.empty()))
+    return nb::none();
+  const auto first = [](const View& view) { return view.storage->pointer() + view.start; };
+  if (const i64 distance = first(dst) - first(src); dst.storage->pointer() && low < distance && distance < high)
+    return nb::none();
+  Operation operation;
+  operation.add(src.storage, src.start, src.stop, READ), operation.add(dst.storage, dst.start, dst.stop, WRITE);
+  if (!operation.try_start(false)) return nb::none();
+  char *to = reinterpret_cast<char*>(first(dst)), *from = reinterpret_cast<char*>(first(src));
+  if (program.bytes() < WORTH_THE_GIL) return nb::bool_(program.run(from, to, saturate));
+  operation.enter({}, {}, 0, false);
+  const bool overflowed = [&] {
+    const WithoutGil released;
+    return program.run(from, to, saturate);
+  }();
+  operation.finish({}, false);
+  return nb::bool_(overflowed);
+}
+
+}  // namespace
+
+void bind_steps(nb::module_& m) {
+  static PyMethodDef functions[] = {
+      method<use_one>("use_one"), method<use_all>("use_all"), method<convert>("convert"), {}};
+  if (PyModule_AddFunctions(m.ptr(), functions)) throw nb::python_error();
+
+  static PyMethodDef of_view[] = {method<view_of_new_storage>("of_new_storage", METH_CLASS),
+                                  method<view_of_host_data>("of_host_data", METH_CLASS),
+                                  {}};
+  static PyType_Slot view_slots[] = {
+      {Py_tp_methods, of_view}, {Py_tp_traverse, reinterpret_cast<void*>(traverse_view)}, {}};
+  nb::class_<View>(m, "View", nb::type_slots(view_slots))
+      .def("__init__",
+           [](View* self, nb::handle storage, i64 start, nb::handle layout) {
+             new (self) View(Owned<Storage>(storage), start, layout, nbytes_of(layout));
+           })
+      .def_prop_ro("storage", [](const View& self) { return self.storage.object(); })
+      .def_prop_ro("layout", [](const View& self) { return self.layout.object(); })
+      .def_prop_ro("on_host", [](const View& self) { return self.storage->on_host(); })
+      .def_ro("start", &View::start)
+      .def_ro("stop", &View::stop);
+
+  static PyMethodDef of_block[] = {method<enter_block>("__enter__"), method<exit_block>("__exit__"), {}};
+  static PyType_Slot block_slots[] = {{Py_tp_methods, of_block}, {}};
+  nb::class_<UseBlock, Operation>(m, "UseBlock", nb::type_slots(block_slots));
+  m.def("on_obstacle", [](nb::object remove) { UseBlock::remove_obstacles = remove.release().ptr(); });
+}
+
+}  // namespace devaddr

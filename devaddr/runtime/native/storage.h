@@ -1,0 +1,154 @@
+// `Storage`: the bytes behind one or more addresses, where they lie, and the operations that still use them.
+#pragma once
+
+#include "pool.h"
+
+namespace devaddr {
+
+enum Tier { DEVICE, HOST, FILE_TIER };
+
+// The uses of one storage by operations that end in order, so that a later use can replace an earlier one.
+class Uses {
+ public:
+  struct Use {
+    i64 start, stop;
+    Owned<Fence> fence;
+  };
+  // The operations are a stream's asynchronous ones, or its closed `use()` blocks, or a single open one.
+  enum Order { STREAM, KERNELS, SINGLE };
+
+  Uses(Order order, const void* source, bool writes, Use use)
+      : order(order), source(source), writes(writes), newest(std::move(use)) {}
+
+  Order order;
+  const void* source;  // the timeline; for a single operation, its fence
+  bool writes;
+  Use newest;
+  std::map<i64, Use> older;  // disjoint, by start
+
+  void add(Use use);
+  const Owned<Fence>* last_overlapping(i64 start, i64 stop) const;  // null if there is none, or it is done
+};
+
+// What a failed write leaves on its storage.
+struct Fault {
+  i64 start, stop;
+  Ref failure;
+  bool damaged;  // it had begun, so the range holds neither the old values nor the new
+};
+
+struct Storage;
+
+// A device's pool, and its storages, least recently used first.
+struct DeviceState {
+  enum List { ON_DEVICE, ON_HOST, IN_FILE, IMMOVABLE, SPARE_COPY, LISTS };
+
+  Flush flush;
+  Owned<Pool> pool;
+  Owned<Timeline> consumers;  // stands for other libraries' streams; null if the device cannot wait for those
+  Ref track;                  // in traces
+  bool on_host;               // the host can work on the device's memory in place
+  Link<Storage> lists[LISTS] = {Link<Storage>(), Link<Storage>(), Link<Storage>(), Link<Storage>(), Link<Storage>()};
+  i64 nbytes[LISTS] = {};
+};
+
+// `tier` says which of `block`, `host` and `file` holds the values. A copy in a slower tier is kept until the
+// next write, so that unchanged data is not offloaded twice.
+struct Storage {
+  Flush flush;
+  Owned<DeviceState> device;  // null for the caller's arrays and files, which carry no order
+  Ref name;
+  i64 nbytes = 0;
+
+  Tier tier = DEVICE;
+  Block block, host;
+  Ref file;
+  bool file_is_stale = false;
+
+  bool is_foreign = false;  // then `foreign` stands in for `block`
+  Place foreign;
+  Ref owner, deleter;
+
+  bool unwritten = true;    // it reads as zeros, whatever the block holds
+  bool needs_zeros = true;  // False: until it is written, the block may be shown as it is
+  bool exposed = false;     // written by other means than a plan, so padding may not be zero
+  bool read_only = false, freed = false, was_exported = false;
+
+  int users = 1;       // addresses and exports that were not freed by name
+  int operations = 0;  // that have entered and not finished
+  int pins = 0;        // operations that count on `block`
+  int pending_offloads = 0, exports = 0;
+  std::set<std::pair<i64, i64>> known_pointers;  // the ranges of the addresses whose `ptr` was taken
+
+  std::vector<Uses> uses;
+  std::vector<Fault> faults;
+
+  Storage(Owned<DeviceState> device, i64 nbytes, Ref name)
+      : device(std::move(device)), name(std::move(name)), nbytes(nbytes) {}
+  Storage(const Storage&) = delete;
+  ~Storage() { release(); }
+
+  void wrap(Place place, Ref its_owner) {
+    foreign = std::move(place), owner = std::move(its_owner);
+    is_foreign = exposed = true, unwritten = false;
+  }
+
+  bool is_resident() const { return tier == DEVICE && !pending_offloads; }
+  bool has_device_memory() const { return block || is_foreign || !nbytes; }
+  bool is_immovable() const { return is_foreign || exports || !known_pointers.empty(); }
+  bool on_host() const { return device ? device->on_host : foreign.pointer != 0; }
+  bool is_idle();
+  const Place& place() const { return block ? block->segment->place : foreign; }
+  i64 offset() const { return block ? block->offset : 0; }
+  std::uintptr_t pointer() const { return place().pointer ? place().pointer + offset() : 0; }
+
+  void add_use(Uses::Order order, const void* source, bool writes, Uses::Use use);
+  void close_use(const Fence& block);       // of a `use()` block whose kernels are all queued
+  void prune();                             // forgets the uses that are done
+  std::vector<Owned<Fence>> device_work();  // that may be outstanding
+
+  bool allocate(const Timeline* timeline);  // from the pool as it is; whether it has device memory then
+  void install(Block given);
+  void release_block();
+  void arrive(Tier to, Block host_copy, Ref file_copy);
+  void begin_write(bool replaces_all);
+  void drop_spare_copy();
+  void drop_user();
+  void release();
+  void update_lists();
+  void touch();
+
+ private:
+  DeviceState::List list_ = DeviceState::LISTS;
+  Link<Storage> link_{this}, spare_link_{this};
+};
+
+// A tensor in a storage. runtime/storage.py adds its methods.
+struct View {
+  Flush flush;
+  Owned<Storage> storage;
+  Ref layout;
+  i64 start, stop;  // the bytes of the storage that it touches
+
+  View(Owned<Storage> storage, i64 start, nb::handle layout, i64 nbytes)
+      : storage(std::move(storage)), layout(layout), start(start), stop(start + nbytes) {}
+};
+
+// Keeps a storage alive, and on its device, for another library.
+struct Export {
+  Flush flush;
+  Owned<Storage> storage;
+
+  explicit Export(Owned<Storage> exported);
+  Export(const Export&) = delete;
+  ~Export();
+};
+
+// Foreign memory that no address needs any more. deleters.py lets go of it, once `device_work` is done.
+struct Released {
+  Ref owner, deleter;
+  std::vector<Owned<Fence>> device_work;
+};
+void queue_deleter(Released released);
+
+}  // namespace devaddr

@@ -1,0 +1,141 @@
+"""`Operation`: work of several steps on some storages. `run_now` runs one on this thread; stream.py, on a stream."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from devaddr import _core
+from devaddr._core import Fence, Storage
+from devaddr.backends.scope import scope
+from devaddr.errors import StateError
+from devaddr.runtime.failures import Failure
+from devaddr.runtime.pipeline import Pipeline
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.storage import View
+from devaddr.runtime.task import Outcome
+from devaddr.runtime.timeline import Timeline
+from devaddr.runtime.waiting import wait
+
+Mode: TypeAlias = Literal["r", "w", "rw"]  # "w" replaces every byte of its range
+
+
+class Operation(_core.Operation):
+    """The native part orders it. A subclass says what it does; the base does nothing, and so marks a stream."""
+
+    name: str | None = None  # for traces
+    backlog = 0  # the host memory that it holds until it is done
+    requires: Literal["", "idle", "resident"] = ""  # of its storages, in order to enter
+    writes_callers_memory = False
+    needs_host_at_end = True  # else, once it is queued on the device, nobody has to wait for it
+    supersedes = False  # its destination has taken the place of older values, so any failure damages it
+
+    def __init__(self, timeline: Timeline | None = None) -> None:
+        super().__init__(timeline)
+        self.outcome = Outcome()
+        self.issuing = threading.Lock()  # held while the caller does its part on a stream
+        self.completion: Callable[[], None] | None = None  # the part that it has left to the stream's worker
+
+    def access(self, view: View, mode: Mode) -> None:
+        check_writable(view.storage, mode)
+        self.add(view.storage, view.start, view.stop, mode)
+
+    def prepare(self) -> None:
+        """Take the device memory that `run` will need. Here, before the operation enters, that may wait."""
+
+    def on_refusal(self, storage: Storage) -> None:
+        """Deal with a storage that is not as this `requires`, before the next attempt to enter."""
+
+    def only_enqueues(self, host_is_quiet: bool) -> bool:
+        """Whether `run` just queues work on its stream, and so may be called before the operation's turn.
+
+        `host_is_quiet` says that nothing earlier in the stream writes the caller's host memory.
+        """
+        return True
+
+    def run(self, pipeline: Pipeline) -> None:
+        """Start the work."""
+
+    def conclude(self, pipeline: Pipeline) -> None:
+        """Called once the work has all succeeded."""
+
+    def close(self) -> None:
+        """Let go of what it holds. Called whatever happened, before any waiter wakes."""
+
+    def start(self, after: tuple[Fence, ...] = (), backlog: int = 0, is_barrier: bool = False) -> None:
+        """Take the next place in the order of its storages and of its stream."""
+        check_faults(self)
+        while storage := self.enter(self.requires, after, backlog, is_barrier):
+            check_alive(storage)
+            self.on_refusal(storage)
+
+    def wait_turn(self) -> None:
+        for earlier in self.fence.after:
+            wait(earlier, own=self.fence)
+
+    def end(self, pipeline: Pipeline | None, failure: Failure | None = None) -> None:
+        if pipeline:
+            pipeline.close()
+        self.close()
+        self.finish(failure, bool(failure and ((pipeline and pipeline.began) or self.supersedes)))
+
+
+@uninterrupted
+def run_now(operation: Operation) -> Outcome:
+    """Run `operation` on this thread, after the operations that it conflicts with and no others.
+
+    An eviction, which requires an idle storage, may be part of another's write, so Ctrl-C does not stop it.
+    """
+    pipeline = Pipeline(threading.current_thread().name, operation.name, interruptible=operation.requires != "idle")
+    try:
+        operation.prepare()
+        operation.start()
+        operation.wait_turn()
+        check_faults(operation)
+        with scope:
+            operation.run(pipeline)
+            pipeline.drain()
+        operation.conclude(pipeline)
+    except BaseException as error:
+        operation.end(pipeline, Failure(RuntimeError(repr(error)), reported=True))  # the caller gets the frames
+        raise
+    operation.end(pipeline)
+    return operation.outcome
+
+
+def reserve(operation: _core.Operation, storage: Storage, patient: bool = True) -> None:
+    """Give `storage` device memory, and keep that for it until `operation` ends."""
+    operation.pin(storage)
+    if not storage.has_device_memory:
+        device = storage.device
+        # Only a first write is sure to come after the work that the block's last owner has left on this stream.
+        timeline = operation.timeline if storage.unwritten else None
+        if block := device.allocate(device.memory, storage.nbytes, patient, storage, timeline):
+            storage.install(block)
+
+
+def check_alive(storage: Storage) -> None:
+    if storage.freed:
+        raise StateError("the address was freed")
+
+
+def check_writable(storage: Storage, mode: str) -> None:
+    if mode != "r" and storage.read_only:
+        raise StateError("the address wraps memory that its owner marked read-only")
+
+
+def check_faults(operation: _core.Operation, reads_only: bool = False) -> None:
+    """Raise if an earlier write to its bytes failed: the failure itself, once, and then that they are damaged."""
+    for storage, start, stop, mode in operation.accesses(faulty_only=True):
+        reads = mode in ("r", "rw")
+        for first, last, failure, damaged in storage.faults():
+            if start < last and first < stop and (reads or (mode == "w" and not reads_only)):
+                if failure and not failure.reported:
+                    raise failure.report()
+                # Before its turn, an operation that is still pending may yet repair them.
+                if damaged and reads and (operation.fence or not storage.operations):
+                    cause = failure.error if failure else "it was cut short"
+                    raise StateError(f"an earlier write failed midway ({cause}); write the address again")
+            if not failure or failure.reported:
+                storage.forget(failure)

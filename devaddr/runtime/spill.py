@@ -1,0 +1,185 @@
+"""`Disk`: a device's spill space, in one nameless file, so that nothing outlives the process."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from devaddr import _core, engine
+from devaddr._core import Block, Descriptor
+from devaddr.caching import cached_property
+from devaddr.dtypes import Array
+from devaddr.runtime.allocator import aligned
+from devaddr.runtime.memory import OwnedFile
+from devaddr.runtime.threads import ForkAware, WeakSet
+
+CHUNK = 2 << 20  # the most that is read or written at once
+_SECTOR = 4096  # what direct I/O must be aligned to, at most
+_DIRECT = getattr(os, "O_DIRECT", 0)
+_ENDLESS = 1 << 61
+
+
+def default_directory() -> str:
+    """The first usual place for temporary files that is on a disk, since /tmp often is not."""
+    import tempfile
+
+    in_memory = set()
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        for line in mounts:
+            if line.partition(" - ")[2].split()[0] in ("tmpfs", "ramfs"):
+                in_memory.add(os.makedev(*map(int, line.split()[2].split(":"))))
+    for directory in (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache"), os.path.expanduser("~")):
+        if os.access(directory, os.W_OK | os.X_OK) and os.stat(directory).st_dev not in in_memory:
+            return directory
+    return tempfile.gettempdir()
+
+
+class _Child(NamedTuple):
+    """A forked process, which may read the blocks that were in use at the fork for as long as it lives."""
+
+    alive: Descriptor | None  # a pipe that ends when the child and its own children do; None if none could be had
+    blocks: list[Block]
+
+    def has_ended(self) -> bool:
+        if self.alive is None:
+            return False
+        poller = select.poll()
+        poller.register(self.alive.number)
+        return bool(poller.poll(0))
+
+
+class SpillFile(OwnedFile, ForkAware):
+    """Only the process that made it writes it. Its forked children go on reading it."""
+
+    def __init__(self, directory: str) -> None:
+        import tempfile
+
+        with tempfile.TemporaryFile(dir=directory, prefix="devaddr-") as opened:
+            OwnedFile.__init__(self, opened, f"the spill file in {directory}")
+        self._space = _core.Pool("spill file")
+        self._space.grow(_SECTOR, None, 0, None, _ENDLESS, True)
+        self._blocks: WeakSet[Block] = WeakSet()
+        self._children: dict[int, _Child] = {}  # by id
+        self._forks: dict[int, tuple[_Child, Descriptor | None]] = {}  # under way, by thread, with the child's end
+        self._parents: list[Descriptor | None] = []  # this process's ends of its ancestors' pipes
+        self._bounce_buffers: deque[Array] = deque(maxlen=8)
+        self._set_direct(True)
+        ForkAware.__init__(self)
+
+    def allocate(self, nbytes: int) -> Block:
+        self._forget_ended_children()
+        block = self._space.reuse(aligned(nbytes, _SECTOR), None)
+        assert block
+        self._blocks.add(block)
+        for child, _ in list(self._forks.values()):  # `before_fork` may have looked already
+            child.blocks.append(block)
+        return block
+
+    def trim(self) -> None:
+        self._forget_ended_children()
+        self._space.truncate(self.descriptor)
+
+    def before_fork(self) -> None:
+        self._forget_ended_children()
+        ours = theirs = None
+        with contextlib.suppress(OSError):
+            ours, theirs = map(Descriptor, os.pipe())
+        self._forks[threading.get_ident()] = (child := _Child(ours, [])), theirs
+        child.blocks.extend(self._blocks)
+
+    def after_fork_in_parent(self) -> None:
+        if (fork := self._forks.pop(threading.get_ident(), None)) and fork[0].blocks:
+            self._children[id(fork[0])] = fork[0]
+
+    def after_fork_in_child(self) -> None:
+        self._children.clear()
+        self._bounce_buffers.clear()  # they are shared mappings
+        self._blocks = WeakSet()
+        self._parents += [end for _, end in self._forks.values()]
+        self._forks = {}
+
+    def _forget_ended_children(self) -> None:
+        for key, child in list(self._children.items()):
+            if child.has_ended():
+                self._children.pop(key, None)
+
+    def _set_direct(self, direct: bool) -> None:
+        try:
+            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, _DIRECT if direct else 0)
+        except OSError:
+            direct = False
+        self._direct = direct and bool(_DIRECT)
+
+    def read(self, offset: int, into: Array) -> None:
+        if not self._in_place(super().read, offset, into):
+            with self._sectors(into.size) as sectors:
+                self._retrying(super().read, offset, sectors)
+                into[:] = sectors[: into.size]
+
+    def write(self, offset: int, data: Array) -> None:
+        if not self._in_place(super().write, offset, data):
+            with self._sectors(data.size) as sectors:
+                sectors[: data.size], sectors[data.size :] = data, 0
+                self._retrying(super().write, offset, sectors)
+
+    def _in_place(self, move: Callable[[int, Array], None], offset: int, data: Array) -> bool:
+        """Move whole sectors with no copy, if their memory allows it."""
+        if data.size % _SECTOR or engine.pointer(data) % _SECTOR:
+            return False
+        try:
+            self._retrying(move, offset, data)
+        except OSError as error:
+            if error.errno == errno.EFAULT:  # a driver's own mapping, which direct I/O cannot reach
+                return False
+            raise
+        return True
+
+    def _retrying(self, move: Callable[[int, Array], None], offset: int, sectors: Array) -> None:
+        direct = self._direct
+        try:
+            move(offset, sectors)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not direct:
+                raise OSError(error.errno or errno.EIO, f"{error.strerror or error}: {self.name}") from None
+            self._set_direct(False)  # the file system took the flag, but not the request
+            self._retrying(move, offset, sectors)
+
+    @contextlib.contextmanager
+    def _sectors(self, nbytes: int) -> Iterator[Array]:
+        """An aligned buffer, for the length of the block."""
+        try:
+            pages = self._bounce_buffers.pop()
+        except IndexError:
+            pages = np.frombuffer(mmap.mmap(-1, CHUNK), np.uint8)
+        try:
+            yield pages[: aligned(nbytes, _SECTOR)]
+        finally:
+            self._bounce_buffers.append(pages)
+
+
+class Disk(ForkAware):
+    def __init__(self, directory: str | None) -> None:
+        self.directory = directory
+        super().__init__()
+
+    @cached_property
+    def file(self) -> SpillFile:
+        """Opened on first use."""
+        return SpillFile(self.directory or default_directory())
+
+    def trim(self) -> None:
+        if "file" in vars(self):
+            self.file.trim()
+
+    def after_fork_in_child(self) -> None:
+        vars(self).pop("file", None)

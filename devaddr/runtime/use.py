@@ -1,0 +1,69 @@
+"""Lending device memory to the caller's own kernels. A `UseBlock` is native, and calls here only if it must."""
+
+from __future__ import annotations
+
+from devaddr._core import Fence, UseBlock, use_one
+from devaddr.errors import DeviceError, StateError
+from devaddr.runtime.offload import Move
+from devaddr.runtime.operation import check_alive, check_faults, check_writable, reserve, run_now
+from devaddr.runtime.pipeline import Pipeline
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.storage import View
+from devaddr.runtime.timeline import Timeline
+from devaddr.runtime.waiting import wait
+
+
+@uninterrupted
+def remove_obstacles(block: UseBlock) -> None:
+    """Enter `block`, with what the native core cannot do: take a segment, evict, prefetch, wait and clear memory."""
+    if block.fence:
+        raise StateError("a use() block can be entered once; call use() again")
+    accesses = block.accesses()
+    for storage, _, _, mode in accesses:
+        check_alive(storage)
+        check_writable(storage, mode)
+    check_faults(block)
+    for storage, *_ in accesses:
+        reserve(block, storage)
+    while away := block.enter("resident"):
+        check_alive(away)
+        run_now(Move(away, "device"))
+    timeline: Timeline | None = block.timeline if block.timeline and block.timeline.queue is not None else None
+    for earlier in block.fence.after:
+        _follow(block, earlier, timeline)
+    check_faults(block)
+    pipeline = Pipeline("", None, on=timeline)
+    try:
+        for storage, start, stop, mode in accesses:
+            storage.exposed |= mode != "r"
+            if start < stop and (mode != "r" or storage.unwritten):
+                pipeline.begin_write(storage)
+        pipeline.drain()
+    finally:
+        pipeline.close()
+
+
+def _follow(block: UseBlock, earlier: Fence, timeline: Timeline | None) -> None:
+    """The queue waits where it can. After a failed write, only the host can tell whether that was repaired."""
+    if not earlier.sequence:
+        wait(earlier, own=block.fence, host_only=True)
+    on_device = timeline and earlier.sequence and timeline.backend.reaches(earlier.timeline.backend)
+    if timeline and on_device and not block.accesses(faulty_only=True):
+        timeline.follow(earlier)
+    else:
+        wait(earlier, own=block.fence)
+
+
+def pointer_now(view: View, *, exported: bool = False) -> int:
+    """The pointer, once the data is in place and nothing is pending.
+
+    The data stays there until it is offloaded by name; if `exported`, for good.
+    """
+    storage = view.storage
+    if not storage.device.has_pointers:
+        raise DeviceError(f"{storage.device.name} has no pointers; use() yields its buffer")
+    with use_one(None, view, "r" if storage.read_only else "rw") as pointer:
+        storage.note_pointer(view.start, view.stop)
+        if exported:
+            storage.export_for_good()
+        return int(pointer)

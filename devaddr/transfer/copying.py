@@ -1,0 +1,115 @@
+"""Writing one view into another, now or on a stream.
+
+A copy within host memory that has nothing to wait for is one run of the engine, and so one step of the native core.
+Every other copy takes several steps, as a `Transfer`. The core orders both by the same rules.
+"""
+
+from __future__ import annotations
+
+import threading
+from functools import lru_cache
+from typing import Any
+
+from devaddr import _core, dtypes, engine
+from devaddr.dtypes import Array, Overflow
+from devaddr.errors import warn
+from devaddr.layout.layout import Layout
+from devaddr.layout.plan import plan
+from devaddr.runtime import trace
+from devaddr.runtime.operation import run_now
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.storage import View
+from devaddr.runtime.stream import submit
+from devaddr.runtime.task import Outcome, PendingWarning, Task
+from devaddr.runtime.timeline import Timeline
+from devaddr.transfer import overflow as overflows
+from devaddr.transfer.hold import Hold
+from devaddr.transfer.snapshot import SnapshotUpload
+from devaddr.transfer.transfer import Transfer
+
+_NOT_WORTH_A_THREAD = 256 << 10  # bytes that are copied sooner than a stream's worker wakes
+_NO_RESULT = Outcome()
+
+
+def copy_now(dst: View, src: View, overflow: Overflow, fresh: bool = False) -> None:
+    """Write `src` into `dst` on this thread. A `fresh` destination is one that nobody sees if this fails."""
+    warns = _in_one_step(dst, src, overflow, None)
+    if warns or (warns is None and _in_steps(dst, src, overflow, fresh)):
+        warn(overflows.warning(src.layout.dtype, dst.layout.dtype))
+
+
+def copy_silently(dst: View, src: View, overflow: Overflow) -> bool:
+    """The same, but it returns whether to warn of overflow."""
+    warns = _in_one_step(dst, src, overflow, None)
+    return _in_steps(dst, src, overflow, False) if warns is None else warns
+
+
+def _in_steps(dst: View, src: View, overflow: Overflow, fresh: bool) -> bool:
+    warning = run_now(Transfer(dst, src, overflow, fresh=fresh)).warning
+    return bool(warning and warning.take())
+
+
+def copy_later(
+    dst: View, src: View, overflow: Overflow, timeline: Timeline, result: object = None, fresh: bool = False
+) -> Task[Any]:
+    """Write `src` into `dst` on a stream. The task returns `result`."""
+    small = dst.layout.nbytes + src.layout.nbytes <= _NOT_WORTH_A_THREAD
+    if small and (warns := _in_one_step(dst, src, overflow, timeline)) is not None:
+        return _finished(dst, src, warns, result)
+    return submit(Transfer(dst, src, overflow, timeline, lambda: result, fresh))
+
+
+def upload_later(dst: View, src: View, overflow: Overflow, timeline: Timeline, held: Array | None) -> Task[None]:
+    """`copy_later` from the caller's array: from a snapshot of it, unless it is `held` read-only meanwhile."""
+    # A snapshot would take the caller as long as the copy itself does.
+    at_once = held is None or dst.layout.nbytes + src.layout.nbytes <= _NOT_WORTH_A_THREAD
+    if at_once and (warns := _in_one_step(dst, src, overflow, timeline)) is not None:
+        return _finished(dst, src, warns, None)
+    if held is None:
+        return submit(SnapshotUpload(dst, src, overflow, timeline))
+    return _submit_holding(Transfer(dst, src, overflow, timeline), held)
+
+
+@uninterrupted
+def _submit_holding(transfer: Transfer, array: Array) -> Task[None]:
+    transfer.held.append(Hold(array))
+    return submit(transfer)
+
+
+def _in_one_step(dst: View, src: View, overflow: Overflow, timeline: Timeline | None) -> bool | None:
+    """Whether to warn of overflow; or None, with nothing done, if the copy takes several steps."""
+    if not (dst.on_host and src.on_host):
+        return None
+    program, low, high, can_overflow = _conversion(src.layout, dst.layout)
+    if overflow != "warn":
+        dtypes.check_overflow(overflow)
+        if overflow == "raise" and can_overflow:  # it has to look before it writes
+            return None
+    span = trace.recording and _span(dst, src, timeline)
+    overflowed = _core.convert(program, dst, src, low, high, overflow == "saturate", timeline)
+    if span:
+        span.cancel() if overflowed is None else span.end()
+    return overflowed and overflow == "warn"
+
+
+@lru_cache(maxsize=2048)
+def _conversion(src: Layout, dst: Layout) -> tuple[_core.Program, int, int, bool]:
+    """The program, the distances between which the two ends may overlap, and whether the cast can overflow."""
+    low, high = dst.clash(src)
+    return plan(src, dst).compiled(engine.program), low, high, dtypes.can_overflow(src.dtype, dst.dtype)
+
+
+def _span(dst: View, src: View, timeline: Timeline | None) -> trace.Span:
+    verbatim = plan(src.layout, dst.layout).verbatim or (src.layout.same(dst.layout) and not src.storage.exposed)
+    track = timeline.name if timeline else threading.current_thread().name
+    name = dst.storage.name if dst.storage.device else src.storage.name
+    return trace.Span(track, "copy" if verbatim else "kernel", dst.layout.nbytes, name)
+
+
+def _finished(dst: View, src: View, warns: bool, result: object) -> Task[Any]:
+    if result is None and not warns:
+        return Task(None, _NO_RESULT)
+    outcome = Outcome()
+    outcome.result = result
+    outcome.warning = PendingWarning(overflows.warning(src.layout.dtype, dst.layout.dtype)) if warns else None
+    return Task(None, outcome)
