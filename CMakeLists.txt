@@ -21,8 +21,8 @@ set(sources
     runtime/native/steps.cpp
     runtime/native/storage.cpp)
 list(TRANSFORM sources PREPEND devaddr/)
-nanobind_add_module(_core NOMINSIZE STABLE_ABI ${sources})
-target_compile_options(_core PRIVATE -Wall -Wextra)
+nanobind_add_module(_core LTO NOMINSIZE STABLE_ABI ${sources})
+target_compile_options(_core PRIVATE -Wall -Wextra -fno-plt)
 target_link_libraries(_core PRIVATE engine)
 
 # For the gate. The engine has a fuzzer of its own, so only the rest is instrumented.

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import numpy as np
 
 from devaddr import dtypes
-from devaddr._core import use_all, use_one
+from devaddr._core import is_shape, use_all, use_one
 from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError, StateError
+from devaddr.layout.catalogue import MAX_RANK
 from devaddr.layout.format import PLAIN, Format, FormatLike, ShapeLike, as_format, as_shape
 from devaddr.layout.layout import Layout, device_element, device_layout
 from devaddr.runtime import registry
-from devaddr.runtime.device import Device, timeline_for
+from devaddr.runtime.device import Device, state_of, timeline_for
 from devaddr.runtime.operation import run_now
 from devaddr.runtime.registry import DeviceLike, device_of_stream
 from devaddr.runtime.residency import ManagedDevice
@@ -59,7 +60,14 @@ class DeviceAddress:
         device: DeviceLike = None,
         name: str | None = None,
     ) -> None:
-        self._allocate(_layout(shape, dtype, format), registry.state(device), name, True)
+        if name is not None and not isinstance(name, str):
+            raise ArgumentError(f"name={name!r} is not a string")
+        self._layout = layout = _layout(shape, dtype, format)
+        self._device = state = state_of(device) if type(device) is Device else registry.state(device)
+        stored = strings.unwritten(layout) if layout.dtype is STRING else layout
+        self._view = View.of_new_storage(state, stored, name)
+        self._name = name
+        self._nbytes = stored.nbytes
 
     @classmethod
     def empty(
@@ -75,20 +83,10 @@ class DeviceAddress:
 
         Nothing is filled, unless the format has padding, which is zero here too.
         """
-        address, layout = cls.__new__(cls), _layout(shape, dtype, format)
-        address._allocate(layout, registry.state(device), name, layout.has_padding or layout.dtype is STRING)
+        address = cls(shape, dtype, format, device=device, name=name)
+        if address._layout.dtype is not STRING and not address._layout.has_padding:
+            address._live().storage.needs_zeros = False
         return address
-
-    def _allocate(self, layout: Layout, device: ManagedDevice, name: str | None, needs_zeros: bool) -> None:
-        """Give it a storage of its own, which takes memory on first use."""
-        if name is not None and not isinstance(name, str):
-            raise ArgumentError(f"name={name!r} is not a string")
-        stored = strings.unwritten(layout) if layout.dtype is STRING else layout
-        self._view = View.of_new_storage(device, stored, name, needs_zeros)
-        self._layout = layout
-        self._device = device
-        self._name = name
-        self._nbytes = stored.nbytes
 
     def _adopt(self, view: View, layout: Layout, name: str | None) -> None:
         self._view = view
@@ -117,8 +115,7 @@ class DeviceAddress:
         source = array if type(array) is np.ndarray else host.as_array(array)
         if dtype is None:
             dtype = STRING if strings.holds_strings(source) else source.dtype
-        address = cls.__new__(cls)
-        address._allocate(_layout(source.shape, dtype, format), registry.state(device), name, True)
+        address = cls(source.shape, dtype, format, device=device, name=name)
         address.sync_host_to_device(source, overflow=overflow)
         return address
 
@@ -219,7 +216,7 @@ class DeviceAddress:
         `host_format`; nothing is broadcast. `overflow` is "warn", "ignore", "saturate" or "raise", and "raise"
         leaves the address unchanged.
         """
-        view, layout = self._live(), self._layout
+        view, layout = self._view or self._live(), self._layout
         if layout.dtype is STRING:
             self._write_strings(strings.image(array, layout, host_format), overflow, None)
         else:
@@ -357,8 +354,8 @@ class DeviceAddress:
         return self._copy(target, layout, overflow)
 
     def _copy(self, device: ManagedDevice, layout: Layout, overflow: Overflow = "warn") -> DeviceAddress:
-        copy = DeviceAddress.__new__(DeviceAddress)
-        copy._allocate(layout, device, self._name, True)
+        stored = strings.unwritten(layout) if layout.dtype is STRING else layout
+        copy = _wrap(DeviceAddress, View.of_new_storage(device, stored, self._name), layout, self._name)
         copy.sync_device_to_device(self, overflow=overflow)
         return copy
 
@@ -542,9 +539,9 @@ def _wrap(cls: type[A], view: View, layout: Layout, name: str | None) -> A:
 
 def _layout(shape: Any, dtype: DTypeLike, format: FormatLike) -> Layout:
     try:
-        if type(shape) is tuple and type(sum(shape)) is int:  # or (2.0,) would find the entry of (2,)
+        if is_shape(shape):
             return _cached_layout(shape, dtype, format)
-    except TypeError:  # one of them is wrong, or cannot be hashed
+    except TypeError:  # the dtype or the format is wrong, or cannot be hashed
         pass
     return device_layout(as_shape(shape), dtypes.resolve(dtype), as_format(format))
 
@@ -552,7 +549,9 @@ def _layout(shape: Any, dtype: DTypeLike, format: FormatLike) -> Layout:
 @lru_cache(maxsize=4096, typed=True)
 def _cached_layout(shape: tuple[int, ...], dtype: DTypeLike, format: FormatLike) -> Layout:
     own = dtypes.resolve(dtype)
-    return Layout(as_shape(shape), as_format(format), device_element(own), None, own)
+    return Layout(
+        shape if len(shape) <= MAX_RANK else as_shape(shape), as_format(format), device_element(own), None, own
+    )
 
 
 def _destination(device: Any) -> ManagedDevice:

@@ -318,3 +318,21 @@ def test_four_threads_of_uploads_with_callbacks_finish(device, request):
     producers = [background(produce, stream) for stream in (None, None, device.stream(), device.stream())]
     assert [producer.result(4 * PATIENCE) for producer in producers] == [[count - 1] * 4] * 4
     assert eventually(lambda: len(ended) == 4 * count)
+
+
+def test_a_callback_can_await_a_task_of_its_own_stream(device, address):
+    async def read():
+        return await address.async_device_to_host(stream=stream)
+
+    found = []
+    with held_stream(device) as stream:
+        stream.record().add_done_callback(lambda _: found.append(asyncio.run(read()).tolist()))
+    assert eventually(lambda: found == [[1, 2, 3]])
+
+
+def test_very_short_time_outs_return(device):
+    with held_stream(device) as stream:
+        task = stream.record()
+        for nanoseconds in range(0, 60_000, 200):
+            with pytest.raises(TimeoutError):
+                task.wait(nanoseconds * 1e-9)

@@ -1,7 +1,8 @@
 """Exit and `fork`, with work pending."""
 
 import oracle
-from support import has_pointers, need_cuda, run_script
+import pytest
+from support import has_pointers, need_cuda, run_python, run_script
 
 FORK = """
         import os, sys, warnings
@@ -173,3 +174,102 @@ def test_a_first_transfer_imports_nothing_for_files_or_batches():
         print([name for name in slow if name in set(sys.modules) - before], devaddr.load_weights.__module__)
     """
     assert oracle.run_python(code).strip() == "[] devaddr"
+
+
+def test_forks_beside_threads_that_spill_lose_nothing_on_either_side(tmp_path):
+    script = f"""
+        import threading
+        sys.setswitchinterval(1e-5)
+        device.set_memory_limit(device=256 << 10, host=0, directory={str(tmp_path)!r})
+        stop = threading.Event()
+
+        def spill(first):
+            addresses = [DeviceAddress.from_host(np.full(8192, first + i)) for i in range(8)]
+            assert [set(np.asarray(each).tolist()) for each in addresses] == [{{first + i}} for i in range(8)]
+
+        def keep_spilling(first):
+            while not stop.is_set():
+                spill(first)
+
+        threads = [threading.Thread(target=keep_spilling, args=(100 * i,)) for i in range(3)]
+        for thread in threads:
+            thread.start()
+        try:
+            for _ in range(30):
+                in_child(lambda: (spill(-50), os._exit(0)))
+        finally:
+            stop.set()
+    """
+    assert output(FORK + script, "cpu") == []
+
+
+def test_the_spill_space_of_children_that_have_ended_comes_back(tmp_path):
+    script = f"""
+        device.set_memory_limit(directory={str(tmp_path)!r})
+        kept = []
+        for epoch in range(8):
+            kept.append(DeviceAddress.from_host([epoch]))
+            work = DeviceAddress.from_host(np.full(1 << 20, epoch, "uint8"))
+            kept[-1].offload("file").wait(), work.offload("file").wait()
+            in_child(lambda: os._exit(int(np.asarray(work).max() != epoch)))
+            work.free()
+        device.empty_cache()
+        links = [f"/proc/self/fd/{{fd}}" for fd in range(3, 64)]
+        sizes = [os.stat(link).st_size for link in links if {str(tmp_path)!r} in os.path.realpath(link)]
+        print(len(sizes), sum(sizes) < 3 << 20, np.concatenate(kept))
+    """
+    assert output(FORK + script, "cpu") == ["1 True [0 1 2 3 4 5 6 7]"]
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_child_of_multiprocessing_finishes_its_copies_and_callbacks(method, tmp_path):
+    (tmp_path / "main.py").write_text(f"""if True:
+        import multiprocessing, time, numpy as np, devaddr
+
+        def child():
+            source = devaddr.DeviceAddress.from_host(np.ones(1 << 22, "float16"))
+            source.offload("file")
+            task = source.async_device_to_host(dtype="float32")
+            task.add_done_callback(lambda task: (time.sleep(0.1), print(int(task.wait().sum()), flush=True)))
+
+        if __name__ == "__main__":
+            multiprocessing.get_context({method!r}).Process(target=child).start()
+    """)
+    result = run_python(tmp_path / "main.py", device="cpu")
+    assert (result.stdout, result.stderr) == ("4194304\n", "")
+
+
+def test_exit_does_not_wait_for_a_daemon_thread_that_never_stops(device):
+    script = """
+        import threading, time
+        address, source, started = DeviceAddress(1 << 18, "float32"), np.ones(1 << 18, "float32"), threading.Event()
+
+        def feed():
+            while True:
+                address.async_host_to_device(source, hold=True).add_done_callback(lambda _: started.set())
+
+        threading.Thread(target=feed, daemon=True).start()
+        print(started.wait(60))
+    """
+    assert output(script, device) == ["True"]
+
+
+def test_work_ends_when_no_thread_can_start():
+    script = """
+        import threading
+
+        def refuse(thread):
+            raise RuntimeError("can't start new thread")
+
+        threading.Thread.start = refuse
+        address = DeviceAddress.from_host(np.ones(1 << 20))
+        address.offload("file").add_done_callback(lambda _: print(address.location))
+        with address.use():
+            task = address.offload()
+        try:
+            task.wait(30)
+        except devaddr.StateError as error:
+            print(str(error).partition(":")[0])
+        print(address.async_device_to_host().wait(30).sum())
+    """
+    assert output(script, "cpu") == ["file", "deadlock", "1048576.0"]

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_holds, held_stream, ramp, settled, used_elsewhere
+from support import MIB, PATIENCE, assert_holds, held_stream, ramp, settled, used_elsewhere
 
 import devaddr
 from devaddr import DeviceAddress
@@ -88,3 +88,41 @@ def test_a_higher_rank_is_refused():
     for make in (lambda shape: DeviceAddress(shape, "uint8"), lambda shape: devaddr.pack(np.ones(shape), "ND")):
         with pytest.raises(devaddr.ShapeError, match="rank 33"):
             make((1,) * 33)
+
+
+def test_queued_reads_and_partial_writes_do_not_slow_the_next(device):
+    whole = DeviceAddress.from_host(np.zeros((300, 4), "float32"), device=device)
+    with held_stream(device) as stream:
+
+        def step(row):
+            whole.view(4, offset=16 * row).async_host_to_device(ROW + row, stream=stream)
+            return whole.async_device_to_host(stream=stream)
+
+        step(0)
+        first = calls_in(lambda: step(1))
+        reads = [step(row) for row in range(2, 299)]
+        assert calls_in(lambda: step(299)) < 2 * first
+    assert [read.wait(PATIENCE)[:, 0].argmax() for read in reads] == list(range(2, 299))
+
+
+@pytest.mark.parametrize("small", [8, 100_000])
+def test_small_addresses_between_growing_ones_do_not_keep_their_segments(device, small):
+    before, kept = settled(device), []
+    for step in range(20):
+        with DeviceAddress.empty(3 * MIB + 4096 * step, "uint8", device=device).use():
+            pass
+        device.synchronize(PATIENCE)
+        kept.append(DeviceAddress.from_host(np.ones(small, "uint8"), device=device))
+    assert settled(device).reserved <= before.reserved + 2 * MIB
+
+
+def test_a_pattern_is_planned_up_to_the_stated_complexity_and_refused_past_it(own_backends):
+    def register(axes):
+        left, right = " ".join(f"(a{i} b{i}:2)" for i in range(axes)), " ".join(f"b{i} a{i}" for i in range(axes))
+        devaddr.register_format(f"Split{axes}", f"{left} -> {right}")
+
+    register(8)
+    values = ramp((3,) * 8, "uint8")
+    np.testing.assert_array_equal(devaddr.unpack(devaddr.pack(values, "Split8"), "Split8", values.shape), values)
+    with pytest.raises(devaddr.FormatError, match="multiply to 512, and at most 256"):
+        register(9)

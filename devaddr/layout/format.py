@@ -183,7 +183,7 @@ def rounds(format: Format, shape: Index, dtype: DType) -> tuple[Round, ...]:
             pattern = definition.grouped
             symbols |= _group_sizes(format.groups, full[0], full[1], symbols["C0"])
         for rule in parse(pattern):
-            steps.append(rule.bind(steps[-1].result if steps else shape, symbols))
+            steps.append(rule.bind(steps[-1].result if steps else shape, tuple(symbols.items())))
     except FormatError as error:
         raise FormatError(f"shape {shape} of rank {len(shape)} does not fit {format}, which {error}") from None
     return tuple(steps)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -18,6 +19,7 @@ from devaddr.errors import FormatError
 Index: TypeAlias = tuple[int, ...]
 Digit: TypeAlias = tuple[int, Index]  # its size, and its weight on each axis of the result
 Groups: TypeAlias = tuple[tuple[str, ...], ...]
+Symbols: TypeAlias = tuple[tuple[str, int], ...]  # the sizes that capital letters stand for
 
 MOST_COMPLEX = 256  # a plan can need a box for each combination of one factor of every axis
 
@@ -34,7 +36,8 @@ class Round(NamedTuple):
     result: Index  # the shape that comes out
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rule:
     """One round as it is written."""
 
     left: Groups
@@ -46,36 +49,49 @@ class Rule(NamedTuple):
         """Whether a name stands twice on the right, which puts zeros between the data."""
         return sum(map(len, self.right)) > sum(map(len, self.left))
 
-    def bind(self, shape: Index, symbols: Mapping[str, int]) -> Round:
-        left, right = _expand(self.left, self.right, len(shape))
-        sizes = {name: symbols[size] if isinstance(size, str) else size for name, size in self.sizes.items()}
-        for extent, group in zip(shape, left):
-            for name in group[:-1]:
-                extent = -(-extent // sizes[name])
-            sizes[group[-1]] = extent
-        weights = {name: [0] * len(right) for name in sizes}
-        result = []
-        for axis, group in enumerate(right):
-            weight = 1
-            for name in group:
-                weights[name][axis] += weight
-                weight *= sizes[name]
-            result.append(weight)
-        digits = [tuple([(sizes[name], tuple(weights[name])) for name in group]) for group in left]
-        return Round(shape, tuple(digits), tuple(result))
+    def bind(self, shape: Index, symbols: Symbols) -> Round:
+        counts = [-(-extent // block) for extent, block in zip(shape, _blocks(self, len(shape), symbols))]
+        return Round(shape, *_digits(self, tuple(counts), symbols))
 
 
 @lru_cache(maxsize=1024)
-def _expand(left: Groups, right: Groups, rank: int) -> list[Groups]:
+def _blocks(rule: Rule, rank: int, symbols: Symbols) -> Index:
+    """For each axis, the product of its inner factors."""
+    sizes = _inner_sizes(rule, symbols)
+    return tuple(math.prod(sizes[name] for name in group[:-1]) for group in _expand(rule, rank)[0])
+
+
+@lru_cache(maxsize=4096)
+def _digits(rule: Rule, counts: Index, symbols: Symbols) -> tuple[tuple[tuple[Digit, ...], ...], Index]:
+    """The digits and the result of a round, which all shapes with these `counts` of blocks share."""
+    left, right = _expand(rule, len(counts))
+    sizes = _inner_sizes(rule, symbols) | {group[-1]: count for group, count in zip(left, counts)}
+    weights = {name: [0] * len(right) for name in sizes}
+    result = []
+    for axis, group in enumerate(right):
+        weight = 1
+        for name in group:
+            weights[name][axis] += weight
+            weight *= sizes[name]
+        result.append(weight)
+    return tuple([tuple([(sizes[name], tuple(weights[name])) for name in group]) for group in left]), tuple(result)
+
+
+def _inner_sizes(rule: Rule, symbols: Symbols) -> dict[str, int]:
+    return {name: dict(symbols)[size] if isinstance(size, str) else size for name, size in rule.sizes.items()}
+
+
+@lru_cache(maxsize=1024)
+def _expand(rule: Rule, rank: int) -> list[Groups]:
     """Both sides with an axis for each that "..." stands for, and the innermost factor of each group first."""
-    batch = (_BATCH,) in left
-    named = len(left) - batch
+    batch = (_BATCH,) in rule.left
+    named = len(rule.left) - batch
     if rank < named or (rank > named and not batch):
         raise FormatError(f"takes rank {named}{' or more' if batch else ''}")
     extra = [(f".{i}",) for i in range(rank - named)]
     return [
         tuple(axis for group in side for axis in (extra if group == (_BATCH,) else [group[::-1]]))
-        for side in (left, right)
+        for side in (rule.left, rule.right)
     ]
 
 

@@ -42,8 +42,6 @@ def devices() -> list[Device]:
 
 def state(spec: DeviceLike) -> ManagedDevice:
     """The runtime's side of `device(spec)`."""
-    if type(spec) is Device:
-        return state_of(spec)
     return state_of((type(spec) is str and _devices.get(spec)) or device(spec))
 
 

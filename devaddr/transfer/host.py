@@ -74,7 +74,7 @@ def _plain_memory(tensor: Any) -> int:
     `Tensor.__dlpack__` takes several times as long as a small copy does.
     """
     try:
-        plain = tensor.is_cpu and not (tensor.is_neg() or tensor.is_conj()) and tensor.untyped_storage().nbytes()
+        plain = tensor.is_cpu and not tensor.is_neg() and tensor.untyped_storage().nbytes()
         return tensor.data_ptr() if plain else 0
     except RuntimeError:  # it has no storage, as a sparse one has not
         return 0
@@ -82,9 +82,9 @@ def _plain_memory(tensor: Any) -> int:
 
 @lru_cache(maxsize=256)
 def _plain_dtype(dtype: object) -> DType | None:
-    """Of a PyTorch tensor, unless its values are packed or quantized."""
+    """Of a PyTorch tensor, unless its values are packed, quantized or complex, which may be lazily conjugated."""
     with contextlib.suppress(DTypeError):
-        return own if (own := dtypes.resolve(dtype)).bits >= 8 else None
+        return own if (own := dtypes.resolve(dtype)).bits >= 8 and own.kind != "complex" else None
     return None
 
 
@@ -173,7 +173,7 @@ def view(given: Any, shape: Index, format: FormatLike | None, blocked_for: DType
     if not isinstance(given, np.ndarray):
         pointer = type(given) in _plain_tensors and _plain_memory(given)
         if pointer and given.is_contiguous() and (own := _plain_dtype(given.dtype)):
-            layout = _layout(tuple(given.shape), None, own.numpy, shape, known, blocked_for, role)
+            layout = _layout(given.shape, None, own.numpy, shape, known, blocked_for, role)
             return View.of_host_data(pointer, given, layout)
         given = as_array(given)
     strides = None if given.flags.c_contiguous else given.strides
@@ -203,7 +203,7 @@ def _layout(
     role: str,
 ) -> Layout:
     """`strides` is None for C order."""
-    element = _element(dtype)
+    stored, element = tuple(stored), _element(dtype)
     if element.dtype is dtypes.STRING:
         dtypes.check_cast(element.dtype, blocked_for)
     if format is None and stored == shape:

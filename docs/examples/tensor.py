@@ -1,91 +1,116 @@
-"""A tiny tensor class. Its storage is a `DeviceAddress`, and it launches its own kernel through `use()`."""
+"""An eager tensor class with autograd, which trains an MLP: tensor.py [STEPS].
 
-import ctypes
-import functools
+It trains twice, with its data in NumPy arrays and in addresses, and prints the losses and the time of each.
+"""
+
 import math
+import sys
+import time
 
 import numpy as np
+from kernels import NUMPY, launch_on_cpu, launch_on_cuda
 
 import devaddr
 from devaddr import DeviceAddress
 
-SOURCE = b"""
-extern "C" __global__ void add(float* out, const float* a, const float* b, long long count) {
-  long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < count) out[i] = a[i] + b[i];
-}
-"""
+
+class Arrays:
+    """Storage in bare NumPy arrays."""
+
+    def upload(self, values):
+        return np.array(values, np.float32)
+
+    def run(self, kernel, shape, a, b):
+        out = np.empty(shape, np.float32)
+        NUMPY[kernel](a, b, out=out)
+        return out
 
 
-def add_on_cpu(stream, pointers, count):
-    out, a, b = (np.ctypeslib.as_array((ctypes.c_float * count).from_address(pointer)) for pointer in pointers)
-    np.add(a, b, out=out)
+class Addresses:
+    """Storage in devaddr. Nothing here waits: kernels follow uploads, and operands may be dropped before they run."""
 
+    def __init__(self, device):
+        self.device, self.stream = device, device.stream()
+        self.launch = launch_on_cpu if device == "cpu" else launch_on_cuda
 
-def add_on_cuda(stream, pointers, count):
-    from cuda.bindings import driver
+    def upload(self, values):
+        address = DeviceAddress.empty(np.shape(values), "float32", device=self.device)
+        address.async_host_to_device(values, stream=self.stream)
+        return address
 
-    context = checked(driver.cuStreamGetCtx(stream.handle))
-    checked(driver.cuCtxPushCurrent(context))
-    try:
-        arguments = (*pointers, count), (*[ctypes.c_void_p] * 3, ctypes.c_longlong)
-        grid, block = (math.ceil(count / 256), 1, 1), (256, 1, 1)
-        checked(driver.cuLaunchKernel(compiled(stream.device), *grid, *block, 0, stream.handle, arguments, 0))
-    finally:
-        driver.cuCtxPopCurrent()
-
-
-@functools.cache
-def compiled(device):
-    """The kernel, loaded into the current context, which is that of `device`."""
-    from cuda.bindings import driver, nvrtc
-
-    program = checked(nvrtc.nvrtcCreateProgram(SOURCE, b"add.cu", 0, [], []))
-    checked(nvrtc.nvrtcCompileProgram(program, 0, []))
-    ptx = bytes(checked(nvrtc.nvrtcGetPTXSize(program)))
-    checked(nvrtc.nvrtcGetPTX(program, ptx))
-    return checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(ptx)), b"add"))
-
-
-def checked(result):
-    status, *values = result
-    if status:
-        raise RuntimeError(status.name)
-    return values[0] if values else None
+    def run(self, kernel, shape, a, b):
+        out = DeviceAddress.empty(shape, "float32", device=self.device)
+        with devaddr.use(self.stream, reads=(a, b), writes=(out,)) as pointers:
+            self.launch(self.stream, kernel, pointers, (a.shape, b.shape, shape))
+        return out
 
 
 class Tensor:
-    def __init__(self, storage):
-        self.storage = storage
+    """`inputs` pairs each tensor that this one was made from with the function that takes a gradient back to it."""
 
-    @classmethod
-    def of(cls, values, device=None):
-        """Returns before the upload has run."""
-        storage = DeviceAddress(np.shape(values), "float32", device=device)
-        storage.async_host_to_device(values)
-        return cls(storage)
+    def __init__(self, storage, data, trained=False):
+        self.storage, self.data, self.shape, self.trained = storage, data, data.shape, trained
+        self.inputs = ()
 
-    def __add__(self, other):
-        shape, device = self.storage.shape, self.storage.device
-        if (other.storage.shape, other.storage.device) != (shape, device):
-            raise ValueError("the tensors differ in shape or device")
-        result, stream = DeviceAddress(shape, "float32", device=device), compute_stream(device)
-        launch = add_on_cpu if device == "cpu" else add_on_cuda
-        # The kernel follows both uploads, and its operands may be dropped before it has run.
-        with result.use(stream, "w") as out, self.storage.use(stream, "r") as a, other.storage.use(stream, "r") as b:
-            if count := math.prod(shape):
-                launch(stream, (out, a, b), count)
-        return Tensor(result)
+    def apply(self, kernel, other, shape=None):
+        return Tensor(self.storage, self.storage.run(kernel, shape or self.shape, self.data, other.data))
 
-    def numpy(self):
-        return self.storage.sync_device_to_host()
+    def made_from(self, *inputs):
+        self.inputs = [(tensor, backward) for tensor, backward in inputs if tensor.trained or tensor.inputs]
+        return self
+
+    def __matmul__(self, other):
+        return self.apply("matmul", other, (self.shape[0], other.shape[1])).made_from(
+            (self, lambda grad: grad.apply("matmul_nt", other, self.shape)),
+            (other, lambda grad: self.apply("matmul_tn", grad, other.shape)),
+        )
+
+    def __add__(self, row):
+        return self.apply("add", row).made_from(
+            (self, lambda grad: grad), (row, lambda grad: grad.apply("sum_rows", grad, row.shape))
+        )
+
+    def relu(self):
+        return self.apply("mask", self).made_from((self, lambda grad: grad.apply("mask", self)))
+
+    def half_squared_error(self, target):
+        error = self.apply("subtract", target)
+        return error.apply("half_dot", error, (1,)).made_from((self, lambda grad: error.apply("multiply", grad)))
+
+    def gradients(self, grad):
+        """Yield each trained tensor with its gradient, once for each path that leads to it."""
+        if self.trained:
+            yield self, grad
+        for tensor, backward in self.inputs:
+            yield from tensor.gradients(backward(grad))
 
 
-@functools.cache
-def compute_stream(device: devaddr.Device):
-    return device.stream()
+def train(storage, steps, batch=32, width=128):
+    """The loss of each step."""
+
+    def tensor(values, trained=False):
+        return Tensor(storage, storage.upload(values), trained)
+
+    random = np.random.default_rng(0)
+    weights = [tensor(random.normal(0, 1 / math.sqrt(width), (width, width)), True) for _ in range(3)]
+    biases = [tensor(np.zeros(width), True) for _ in range(3)]
+    inputs = random.standard_normal((4, batch, width), np.float32)
+    rate, losses = tensor([0.002]), []
+    for step in range(steps):
+        x = target = tensor(inputs[step % len(inputs)])
+        for weight, bias in zip(weights[:-1], biases):
+            x = (x @ weight + bias).relu()
+        loss = (x @ weights[-1] + biases[-1]).half_squared_error(target)
+        for parameter, change in list(loss.gradients(rate)):
+            parameter.data = parameter.apply("subtract", change).data
+        losses.append(loss.data)
+    return [np.asarray(loss).item() for loss in losses]
 
 
 if __name__ == "__main__":
-    x = Tensor.of([[1.0, 2.0], [3.0, 4.0]])
-    print((x + x + Tensor.of(np.full((2, 2), 0.5))).numpy().tolist())
+    steps = int(sys.argv[1]) if sys.argv[1:] else 2000
+    for name, storage in {"arrays": Arrays(), "addresses": Addresses(devaddr.device())}.items():
+        start = time.perf_counter()
+        losses = train(storage, steps)
+        seconds = time.perf_counter() - start
+        print(f"{name}: loss from {losses[0]!r} to {losses[-1]!r}, {seconds / steps * 1e6:.0f} µs a step")

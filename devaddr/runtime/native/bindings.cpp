@@ -239,7 +239,7 @@ void bind_storage(nb::module_& m) {
       .def_ro("file_is_stale", &Storage::file_is_stale)
       .def_ro("is_foreign", &Storage::is_foreign)
       .def_ro("unwritten", &Storage::unwritten)
-      .def_ro("needs_zeros", &Storage::needs_zeros)
+      .def_rw("needs_zeros", &Storage::needs_zeros)
       .def_rw("exposed", &Storage::exposed)
       .def_rw("read_only", &Storage::read_only)
       .def_ro("freed", &Storage::freed)

@@ -5,10 +5,23 @@
 
 namespace devaddr {
 
+// A fence that nobody has kept is used again: making one is a fifth of the cost of a `use()` block.
+static std::vector<Owned<Fence>>& spare_fences = *new std::vector<Owned<Fence>>;
+
+static Owned<Fence> new_fence() {
+  if (spare_fences.empty()) return make<Fence>();
+  Owned<Fence> fence = std::move(spare_fences.back());
+  spare_fences.pop_back();
+  fence->serial = ++Fence::count, fence->finished = false;
+  return fence;
+}
+
 // A `use()` block that is dropped open has ended like one that raised. Any other operation was cut short.
 Operation::~Operation() {
   if (is_use) mark_queued();
   finish({}, !is_use, false);
+  if (fence && Py_REFCNT(fence.ptr()) == 1 && !fence->sequence && !fence->failure && spare_fences.size() < 16)
+    fence->timeline = {}, spare_fences.push_back(std::move(fence));
 }
 
 void Operation::add(Owned<Storage> storage, i64 start, i64 stop, Mode mode) {
@@ -96,7 +109,7 @@ void Operation::enter(nb::handle self, std::vector<Owned<Fence>> after, i64 back
   for_each_dependency([&](const Owned<Fence>& earlier) {
     if (after.empty() || after.back().get() != earlier.get()) after.push_back(earlier);
   });
-  fence = make<Fence>();
+  fence = new_fence();
   fence->timeline = timeline, fence->thread = PyThread_get_thread_ident(), fence->is_use = is_use;
   fence->after = std::move(after);
   all.append(link_);

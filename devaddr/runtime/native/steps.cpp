@@ -41,10 +41,9 @@ i64 nbytes_of(nb::handle layout) {
 }
 
 nb::object view_of_new_storage(PyObject* type, Arguments arguments) {
-  const nb::handle device = arguments[0], layout = arguments[1], name = arguments[2], needs_zeros = arguments[3];
+  const nb::handle device = arguments[0], layout = arguments[1], name = arguments[2];
   const i64 nbytes = nbytes_of(layout);
   Owned<Storage> storage = make<Storage>(Owned<DeviceState>(device), nbytes, Ref(name));
-  storage->needs_zeros = needs_zeros.ptr() == Py_True;
   return make_as<View>(type, std::move(storage), 0, layout, nbytes).object();
 }
 
@@ -53,6 +52,23 @@ nb::object view_of_host_data(PyObject* type, Arguments arguments) {
   Owned<Storage> storage = make<Storage>(Owned<DeviceState>(), 0, Ref());
   storage->wrap({Ref(), reinterpret_cast<std::uintptr_t>(host_pointer(pointer))}, Ref(owner));
   return make_as<View>(type, std::move(storage), 0, layout, nbytes_of(layout)).object();
+}
+
+template <auto member> PyObject* get(PyObject* self, void*) {
+  return (nb::inst_ptr<View>(self)->*member).object().release().ptr();
+}
+
+PyObject* get_on_host(PyObject* self, void*) { return PyBool_FromLong(nb::inst_ptr<View>(self)->storage->on_host()); }
+
+// Whether it is a tuple of `int`s, none negative. Only such a tuple may be a cache's key, since (2.0,) equals (2,).
+nb::object is_shape(PyObject*, Arguments arguments) {
+  bool valid = PyTuple_CheckExact(arguments[0]);
+  for (Py_ssize_t axis = valid ? PyTuple_Size(arguments[0]) : 0; valid && axis--;) {
+    PyObject* size = PyTuple_GetItem(arguments[0], axis);
+    int overflow;
+    valid = PyLong_CheckExact(size) && PyLong_AsLongLongAndOverflow(size, &overflow) >= 0;
+  }
+  return nb::bool_(valid);
 }
 
 int traverse_view(PyObject* self, visitproc visit, void* arg) {
@@ -166,23 +182,27 @@ nb::object convert(PyObject*, Arguments arguments) {
 }  // namespace
 
 void bind_steps(nb::module_& m) {
-  static PyMethodDef functions[] = {
-      method<use_one>("use_one"), method<use_all>("use_all"), method<convert>("convert"), {}};
+  static PyMethodDef functions[] = {method<use_one>("use_one"),
+                                    method<use_all>("use_all"),
+                                    method<convert>("convert"),
+                                    method<is_shape>("is_shape"),
+                                    {}};
   if (PyModule_AddFunctions(m.ptr(), functions)) throw nb::python_error();
 
   static PyMethodDef of_view[] = {method<view_of_new_storage>("of_new_storage", METH_CLASS),
                                   method<view_of_host_data>("of_host_data", METH_CLASS),
                                   {}};
+  static PyGetSetDef fields[] = {{"storage", get<&View::storage>, nullptr, nullptr, nullptr},
+                                 {"layout", get<&View::layout>, nullptr, nullptr, nullptr},
+                                 {"on_host", get_on_host, nullptr, nullptr, nullptr},
+                                 {}};
   static PyType_Slot view_slots[] = {
-      {Py_tp_methods, of_view}, {Py_tp_traverse, reinterpret_cast<void*>(traverse_view)}, {}};
+      {Py_tp_getset, fields}, {Py_tp_methods, of_view}, {Py_tp_traverse, reinterpret_cast<void*>(traverse_view)}, {}};
   nb::class_<View>(m, "View", nb::type_slots(view_slots))
       .def("__init__",
            [](View* self, nb::handle storage, i64 start, nb::handle layout) {
              new (self) View(Owned<Storage>(storage), start, layout, nbytes_of(layout));
            })
-      .def_prop_ro("storage", [](const View& self) { return self.storage.object(); })
-      .def_prop_ro("layout", [](const View& self) { return self.layout.object(); })
-      .def_prop_ro("on_host", [](const View& self) { return self.storage->on_host(); })
       .def_ro("start", &View::start)
       .def_ro("stop", &View::stop);
 
