@@ -199,11 +199,9 @@ def test_a_record_is_the_value_at_the_call(device, directory):
 @pytest.mark.parametrize("directory", [None, "run"])
 def test_steps_slots_force_and_the_previous_value(directory):
     with debug.Recorder(directory, keep_previous=True) as recorder:
-        assert [recorder.record(1, "x"), recorder.record(2, "x"), recorder.record(3, "x", slot=1)] == [
-            True,
-            False,
-            True,
-        ]
+        with pytest.warns(RuntimeWarning, match="dropped"):
+            assert [recorder.record(1, "x"), recorder.record(2, "x")] == [True, False]
+        assert recorder.record(3, "x", slot=1)
         assert recorder.get("x") == 1
         with pytest.raises(KeyError, match="before this step"):
             recorder.get("x", previous=True)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import math
 from typing import Any
 
 from devaddr.cli import output, report, sources
 from devaddr.cli.output import complain, figure, print_csv, print_json, print_table, printable, progress
-from devaddr.debug.comparison import Diff, check_tolerances
-from devaddr.debug.pairing import RunDiff, compare_runs, pair
+from devaddr.debug.comparison import Diff, check_tolerances, meaningful_ulps
+from devaddr.debug.pairing import Pairing, pair, unknown_names
 from devaddr.debug.runs import Run
+from devaddr.debug.text import MOST_LISTED, capped, some
+from devaddr.debug.verdict import RunDiff, compare_runs, passing_tolerance, run_lines
 from devaddr.files.tables import read_pairs
 
-_COLUMNS = ("mismatches", "max_abs", "relative_l2", "cosine", "max_ulps")
+_COLUMNS = ("mismatches", "max_abs", "relative_l2", "noise_band", "cosine", "max_ulps")
+_SUMMARY = ("passed", "first_divergence", "first_nan", "first_faulty_operator", "only_a", "only_b", "errors")
 _MOST_ROWS = 20
 
 
@@ -21,9 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("a", metavar="A", help=sources.KINDS)
     add("b", metavar="B", help="the same; relative errors are relative to it")
-    add("--rtol", type=float, help="default: by the narrower dtype")
+    add("--rtol", type=float, help="default: by the narrower dtype; in a run, by the noise so far")
     add("--atol", type=float, help="default: rtol times the size of B's large values")
-    add("--map", metavar="FILE", help="a CSV file of two columns: a name in A, and its name in B")
+    add("--map", metavar="FILE", help="a CSV file: a name in A, its name in B, and any notes")
     add("--common", action="store_true", help="ignore the tensors that only one side has")
     add("--all", action="store_true", help=f"list every tensor, not just the first {_MOST_ROWS} that differ")
     add("--html", metavar="FILE", help="also write a report with plots")
@@ -37,32 +41,45 @@ def run(args: argparse.Namespace) -> int:
     runs = sources.opened(args.a, args, loose=True), sources.opened(args.b, args, loose=True)
     _warn_of_unknown(args.map, renames, *runs)
     pairing = pair(*runs, renames)
+    trouble = [] if pairing.pairs else [_nothing_pairs(args, pairing)]
     if args.common:
         pairing = pairing._replace(only_a=(), only_b=())
     with progress(sum(a.nbytes for a, _ in pairing.pairs.values())) as bar:
         result = compare_runs(pairing, args.rtol, args.atol, bar.update)
     if args.json:
-        summary = ("passed", "first_divergence", "first_nan", "first_faulty_operator", "only_a", "only_b", "errors")
-        tensors = [{"name": name, **vars(diff)} for name, diff in result.tensors.items()]
-        print_json({key: getattr(result, key) for key in summary} | {"tensors": tensors})
+        summary = {key: getattr(result, key) for key in (*_SUMMARY, "largest_jump", "notes")}
+        summary |= dict(zip(("passing_rtol", "passing_atol"), _passing(result)))
+        print_json(summary | {"tensors": [{"name": name, **vars(diff)} for name, diff in result.tensors.items()]})
     elif args.csv:
         rows = [_flat(name, diff) for name, diff in result.tensors.items()]
         rows += [{"name": name, "result": "only in A"} for name in result.only_a]
         print_csv(rows + [{"name": name, "result": "only in B"} for name in result.only_b])
+        for note in result.notes:
+            complain("warning", note)
     else:
         _print(result, args.all)
-    for message in result.errors or ([] if result.tensors else [f"{args.a} and {args.b} have no tensor in common"]):
+    for message in capped(result.errors, None if args.all else MOST_LISTED) or trouble:
         complain("error", message)
     if args.html:
         output.write_text(args.html, report.of_diff(args.a, args.b, pairing, result))
     return 2 if result.errors or not result.tensors else 0 if result else 1
 
 
+def _nothing_pairs(args: argparse.Namespace, pairing: Pairing) -> str:
+    ours, theirs = (some(names) or "no tensors" for names in (pairing.only_a, pairing.only_b))
+    return f"{args.a} and {args.b} have no tensor in common: A has {ours}; B has {theirs}; pair them with --map"
+
+
+def _passing(result: RunDiff) -> tuple[float, float]:
+    """The atol is infinite if no tolerance passes the whole run."""
+    rtol, _ = passing_tolerance(result)
+    return rtol, max((diff.passing_atol for diff in result.tensors.values()), default=math.inf)
+
+
 def _warn_of_unknown(path: str, renames: dict[str, str], a: Run, b: Run) -> None:
     """Not an error: a map may have a heading, or be meant for a larger run."""
     for side, run, column in (("A", a, renames), ("B", b, renames.values())):
-        names = {*run.labelled(), *(item.place.name for item in run.items)} if renames else ()
-        if unknown := [name for name in column if name not in names]:
+        if renames and (unknown := unknown_names(run, column)):
             others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             complain("warning", f"{side} lacks {unknown[0]!r}{others}, which {path} has in its column for {side}")
 
@@ -81,12 +98,14 @@ def _print(result: RunDiff, everything: bool) -> None:
     listed = [(name, diff) for name, diff in result.tensors.items() if everything or not diff]
     shown = listed if everything else listed[:_MOST_ROWS]
     if shown:
-        heading = ["NAME", "RESULT", *(column.upper().replace("_", " ") for column in _COLUMNS)]
+        cells = [vars(diff) | {"max_ulps": meaningful_ulps(diff)} for _, diff in shown]
+        columns = [column for column in _COLUMNS if any(row[column] is not None for row in cells)]
+        heading = ["NAME", "RESULT", *(column.upper().replace("_", " ") for column in columns)]
         rows = (
-            [name, "same" if diff else "DIFFERS", *(figure(getattr(diff, column)) for column in _COLUMNS)]
-            for name, diff in shown
+            [name, "same" if diff else "DIFFERS", *(figure(row[column]) for column in columns)]
+            for (name, diff), row in zip(shown, cells)
         )
         print_table([heading, *rows])
         print(f"and {len(listed) - len(shown)} more; see --all\n" if len(shown) < len(listed) else "")
-    for line in result._lines():
+    for line in run_lines(result, None if everything else MOST_LISTED):
         print(printable(line))

@@ -6,6 +6,8 @@ import argparse
 
 from devaddr.cli import output, report, sources
 from devaddr.cli.output import complain, figure, print_csv, print_json, print_table, printable, progress
+from devaddr.debug.runs import GUESSED_ORDER
+from devaddr.debug.text import capped
 from devaddr.errors import Error, FileFormatError, describe
 from devaddr.files.found import Place
 
@@ -23,19 +25,18 @@ def run(args: argparse.Namespace) -> int:
     source = sources.opened(args.path, args)
     items, errors, results = source.labelled(), source.errors, {}
     if not items and not errors:
-        raise FileFormatError(f"{args.path} holds no tensors")
+        raise FileFormatError(f"{args.path} holds no tensors" + "".join(f"; {note}" for note in source.notes))
     with progress(sum(item.nbytes for item in items.values())) as bar:
         for name, item in items.items():
             try:
                 results[name] = item.stats(bar.update)
             except (Error, OSError) as error:
                 errors.append(f"{name}: {describe(error)}")
-    notes = [f"{name} {items[name].note}" for name in results if items[name].note]
-    notes += [
-        f"{name} has {count} nonzero elements of padding"
-        for name, stats in results.items()
-        if (count := stats.nonzero_padding)
-    ]
+    remarks = source.notes + [GUESSED_ORDER] * (not source.ordered and not source.is_checkpoint)
+    notes = [f"note: {remark}" for remark in remarks]
+    notes += capped([f"{name} {items[name].note}" for name in results if items[name].note])
+    padded = {name: count for name, stats in results.items() if (count := stats.nonzero_padding)}
+    notes += capped([f"{name} has {count} nonzero elements of padding" for name, count in padded.items()])
     first_nan = next((name for name, stats in results.items() if stats.nan), None)
     notes += [] if first_nan is None else [f"first NaN: {first_nan}"]
     rows = [
@@ -48,16 +49,18 @@ def run(args: argparse.Namespace) -> int:
         for name, stats in results.items()
     ]
     if args.json:
-        print_json({"tensors": rows, "first_nan": first_nan, "errors": errors})
+        print_json({"tensors": rows, "first_nan": first_nan, "errors": errors, "notes": remarks})
     elif args.csv:
         print_csv(rows)
+        for remark in remarks:
+            complain("warning", remark)
     elif rows:
         heading = ["NAME", *(column.upper().replace("_", " ") for column in _COLUMNS)]
         print_table([heading, *([figure(row[column]) for column in ("name", *_COLUMNS)] for row in rows)])
         for note in notes:
             print(printable(note))
-    for message in errors:
+    for message in capped(errors):
         complain("error", message)
     if args.html:
-        output.write_text(args.html, report.of_run(args.path, items, results, [*notes, *errors]))
+        output.write_text(args.html, report.of_run(args.path, items, results, notes + capped(errors)))
     return 2 if errors else 0

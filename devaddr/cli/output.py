@@ -10,14 +10,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from devaddr.debug.text import printable as printable
 from devaddr.errors import ArgumentError
 from devaddr.files.atomic import replacing
-
-
-def printable(value: object) -> str:
-    """On one line, and with no escape sequence that a name in a file could send to the terminal."""
-    text = str(value)
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def complain(level: str, message: str) -> None:

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from devaddr import dtypes
 from devaddr.debug import diagnosis, tolerance
 from devaddr.debug.metrics import Metrics, locate
-from devaddr.debug.statistics import Stats, measure
+from devaddr.debug.statistics import Stats, measure, rms
+from devaddr.debug.text import printable
 from devaddr.debug.values import Values, index_of
 from devaddr.dtypes import STRING
 from devaddr.errors import ArgumentError
@@ -27,7 +29,7 @@ class Diff:
     """True if `|a - b| <= atol + rtol * |b|` everywhere, and NaNs and infinities are in the same places.
 
     The metrics are over the places where both are finite. Pairs have an entry for `a` and for `b`. It prints as
-    a summary.
+    a summary. Where it has a `noise_band`, the [verdict on its run](debugging.md#the-verdict-on-runs) decided.
     """
 
     passed: bool  #: the verdict, which is also its truth value
@@ -54,31 +56,45 @@ class Diff:
     passing_atol: float = math.inf  #: the least that passes with this `rtol`; infinite if none does
     passing_rtol: float = math.inf  #: if it fails, the least that passes with this `atol`; likewise
     diagnosis: tuple[str, ...] = ()  #: the likely causes, as sentences
+    judged_l2: float | None = None  #: in a run, the error that was judged: `relative_l2` with masks left out
+    noise_band: float | None = None  #: how much of that the precision and the tensors before explain
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        return "\n".join(map(printable, diff_lines(self)))
 
-    def _lines(self) -> list[str]:
-        lines = []
-        if self.mismatches is not None:
-            verdict = f"{self.mismatches} of {self.count} values differ" if self.mismatches else "all values agree"
-            lines.append(f"{verdict}, at rtol {self.rtol:.3g} and atol {self.atol:.3g}")
-        if self.mismatches and self.worst_values:
-            a, b = map(_shown, self.worst_values, self.dtypes)
-            lines.append(f"the first is at {self.first_index}; the worst is at {self.worst_index}: A {a}, B {b}")
-        if self.max_abs is not None:
-            lines.append(
-                f"max abs {self.max_abs:.3g}, max rel {self.max_rel:.3g}, relative L2 {self.relative_l2:.3g}, "
-                f"cosine {self.cosine:.6f}, {self.max_ulps} ULPs"
-            )
-        if not self.passed and math.isfinite(self.passing_atol):
-            lines.append(f"it would pass with --rtol {self.rtol!r} --atol {self.passing_atol!r}")
-        elif self.mismatches and self.max_abs is not None:
-            lines.append("no tolerance would pass: NaNs or infinities differ")
-        return [*lines, *(f"diagnosis: {finding}" for finding in self.diagnosis)]
+
+def diff_lines(diff: Diff, advice: bool = True) -> list[str]:
+    """The summary; with `advice`, also the tolerance that would pass."""
+    lines = []
+    if diff.judged_l2 is not None and diff.noise_band is not None:
+        side = "within" if diff.judged_l2 <= diff.noise_band else "beyond"
+        lines.append(f"its error as a whole, {diff.judged_l2:.3g}, is {side} the noise band of {diff.noise_band:.3g}")
+    if diff.mismatches is not None:
+        verdict = f"{diff.mismatches} of {diff.count} values differ" if diff.mismatches else "all values agree"
+        lines.append(f"{verdict}, at rtol {diff.rtol:.3g} and atol {diff.atol:.3g}")
+    if diff.mismatches and diff.worst_values:
+        a, b = map(_shown, diff.worst_values, diff.dtypes)
+        lines.append(f"the first is at {diff.first_index}; the worst is at {diff.worst_index}: A {a}, B {b}")
+    if diff.max_abs is not None:
+        lines.append(
+            f"max abs {diff.max_abs:.3g}, max rel {diff.max_rel:.3g}, relative L2 {diff.relative_l2:.3g}, "
+            f"cosine {diff.cosine:.6f}" + f", {diff.max_ulps} ULPs" * (meaningful_ulps(diff) is not None)
+        )
+    if advice and not diff.passed and math.isfinite(diff.passing_atol):
+        lines.append(f"it would pass with --rtol {diff.rtol!r} --atol {diff.passing_atol!r}")
+    elif diff.mismatches and diff.max_abs is not None and not math.isfinite(diff.passing_atol):
+        lines.append("no tolerance would pass: NaNs or infinities differ")
+    return [*lines, *(f"diagnosis: {finding}" for finding in diff.diagnosis)]
+
+
+def meaningful_ulps(diff: Diff) -> int | None:
+    """None for integers, and for an error of more than the last digits, where the count only tells how near 0 is."""
+    if diff.max_ulps is None or not (narrow := tolerance.narrower(*map(dtypes.resolve, diff.dtypes))):
+        return None
+    return diff.max_ulps if diff.max_ulps <= 1 << narrow.mantissa // 2 + 1 else None
 
 
 def check_tolerances(**given: object) -> None:
@@ -87,18 +103,21 @@ def check_tolerances(**given: object) -> None:
             raise ArgumentError(f"{name}={value!r} is not a finite number from 0 up")
 
 
-def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Diff:
+def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> tuple[Diff, float | None]:
+    """Also the factor from `b` to `a`, if one explains the error."""
     result = Diff(False, (a.shape, b.shape), (a.dtype.name, b.dtype.name))
     same_shape = a.shape == b.shape or both_scalars(a.shape, b.shape)
     if STRING in (a.dtype, b.dtype):
         comparable = same_shape and a.dtype is b.dtype
-        return _strings(a, b, result) if comparable else replace(result, diagnosis=(_unlike(result),))
+        return _strings(a, b, result) if comparable else replace(result, diagnosis=(_unlike(result),)), None
     relative = tolerance.default_rtol(a.dtype, b.dtype) if rtol is None else float(rtol)
     if not same_shape:
         first, second = measure(a), measure(b)
-        absolute = tolerance.default_atol(a.dtype, b.dtype, rtol, _size(second)) if atol is None else float(atol)
+        absolute = (
+            tolerance.default_atol(a.dtype, b.dtype, rtol, tolerance.size_from(second)) if atol is None else float(atol)
+        )
         moved = diagnosis.rearrangement(a, b, (first.norm or 0, second.norm or 0), (), relative, absolute)
-        return _with_specials(replace(result, diagnosis=(_unlike(result), *filter(None, [moved]))), first, second)
+        return _with_specials(replace(result, diagnosis=(_unlike(result), *filter(None, [moved]))), first, second), None
     metrics = Metrics(a, b, relative)
     absolute = tolerance.default_atol(a.dtype, b.dtype, rtol, metrics.scale) if atol is None else float(atol)
     found = locate(a, b, metrics, relative, absolute)
@@ -130,7 +149,7 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Dif
         passing_rtol=_rounded_up(found.passing_rtol * (1 + 1e-9)) if found.count else relative,
         diagnosis=tuple(findings),
         **{name: getattr(metrics, name) for name in figures},
-    )
+    ), metrics.factor
 
 
 def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) -> Diff:
@@ -141,38 +160,32 @@ def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) ->
     first, second = (dtype_named(side.dtype) or STRING for side in (a, b))
     relative = tolerance.default_rtol(first, second) if rtol is None else float(rtol)
     pairs = {name: (getattr(a, name), getattr(b, name)) for name in ("min", "max", "mean", "nan", "inf")}
-    pairs["rms"] = a._rms, b._rms
+    pairs["rms"] = rms(a), rms(b)
     known = {name: pair for name, pair in pairs.items() if None not in pair}
-    absolute = tolerance.default_atol(first, second, rtol, _size(b)) if atol is None else float(atol)
+    absolute = tolerance.default_atol(first, second, rtol, tolerance.size_from(b)) if atol is None else float(atol)
 
-    def excess(name: str, x: float, y: float) -> float:
+    def excess(name: str, x: float, y: float, printed: float = 0.0) -> float:
         if x == y or (math.isnan(x) and math.isnan(y)):
             return 0.0
         if name in ("nan", "inf") or not math.isfinite(x - y):
             return math.inf
-        printed = 1e-5 if name in ("mean", "rms") and rtol is None else 0.0  # other tools print six digits
-        return abs(x - y) - max(relative, printed) * abs(y)
+        return abs(x - y) - max(relative, printed * (name in ("mean", "rms"))) * abs(y)
 
-    excesses = {name: excess(name, *pair) for name, pair in known.items()}
+    printed = 1e-5 if rtol is None else 0.0  # other tools print six digits
     findings = [
-        f"{name} is {x:.6g} in A and {y:.6g} in B" for name, (x, y) in known.items() if excesses[name] > absolute
+        f"{name} is {x:.6g} in A and {y:.6g} in B"
+        for name, (x, y) in known.items()
+        if excess(name, x, y, printed) > absolute
     ]
+    excesses = [excess(name, *pair) for name, pair in known.items()]
     return replace(
         result,
         passed=bool(known) and not findings,
         rtol=relative,
         atol=absolute,
-        passing_atol=_rounded_up(max(0.0, max(excesses.values(), default=math.inf))),
+        passing_atol=_rounded_up(max(0.0, max(excesses, default=math.inf))),
         diagnosis=(ONLY_STATISTICS if known else "they have no statistic in common", *findings),
     )
-
-
-def _size(stats: Stats) -> float:
-    """Of its values, as far as statistics tell. A mask swamps the sums."""
-    if stats._rms and math.isfinite(stats._rms) and (stats.min or 0) > tolerance.MASKED:
-        return stats._rms
-    figures = np.array([stats.min, stats.max, stats.mean if (stats.min or 0) > tolerance.MASKED else None], np.float64)
-    return tolerance.scale(figures[np.isfinite(figures)])
 
 
 def _with_specials(result: Diff, a: Stats, b: Stats) -> Diff:

@@ -41,15 +41,17 @@ def explain(a: Values, b: Values, found: Mismatches) -> Iterator[str]:
         yield from _confinement(a.shape, found)
 
 
+def slice_name(shape: Index, axis: int, index: int) -> str:
+    return f"channel {index} (axis 1)" if axis == 1 and len(shape) in (2, 4, 5) else f"index {index} of axis {axis}"
+
+
 def _confinement(shape: Index, found: Mismatches) -> Iterator[str]:
-    channel = 1 if len(shape) in (2, 4, 5) else None
     for axis, (low, high) in found.extents.items():
         size = shape[axis]
         block = next((block for block in _BLOCKS if size % block and 0 < size - size % block <= low), None)
         block = 16 if block and size % 16 and 0 < size - size % 16 <= low else block
         if low == high:
-            which = f"channel {low} (axis 1)" if axis == channel else f"index {low} of axis {axis}"
-            yield f"only {which} differs"
+            yield f"only {slice_name(shape, axis, low)} differs"
         if block and (low < high or low == size - size % block):
             yield f"only the tail block differs: axis {axis} from {size - size % block} on, past its blocks of {block}"
 

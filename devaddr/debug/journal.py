@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,21 +22,36 @@ def start(folder: Path) -> None:
     """Two runs in one directory would pass for one, so only the first gets it."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with open(folder / NAME, "x") as file:
-            file.write(json.dumps({"version": _VERSION}) + "\n")
+        (folder / NAME).touch(exist_ok=False)
     except FileExistsError:
         raise ArgumentError(
             f"{folder} holds a run already; remove it, choose another directory, or give each process its own RANK"
         ) from None
+    try:
+        _append_line(folder / NAME, {"version": _VERSION})
+    except OSError:
+        (folder / NAME).unlink()  # or it would pass for a run
+        raise
 
 
 def append(folder: Path, item: Item) -> None:
-    with open(folder / NAME, "a") as file:
-        file.write(json.dumps({"place": item.place._asdict(), "order": item.order, "stats": vars(item.source)}) + "\n")
+    _append_line(folder / NAME, {"place": item.place._asdict(), "order": item.order, "stats": vars(item.source)})
 
 
-def read(path: str) -> Iterable[Item]:
-    items = {}
+def _append_line(path: Path, record: object) -> None:
+    """Whole or not at all: after a full disk, the next line would be joined to what was left of this one."""
+    size = path.stat().st_size
+    try:
+        with open(path, "a") as file:
+            file.write(json.dumps(record) + "\n")
+    except OSError:
+        os.truncate(path, size)
+        raise
+
+
+def read(path: str) -> Iterator[Item]:
+    """The first damaged line is raised after all the sound ones."""
+    items, damaged = {}, []
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
             if not line.endswith(b"\n"):  # the run was killed while writing it
@@ -48,8 +64,12 @@ def read(path: str) -> Iterable[Item]:
                 else:
                     check_version("it", record["version"], _VERSION)
             except (ValueError, TypeError, KeyError, RecursionError) as error:
-                raise FileFormatError(f"{path}, line {number}: {error}") from None
-    return items.values()
+                damaged.append(f"{path}, line {number}: {error}")
+                if number == 1:
+                    break
+    yield from items.values()
+    if damaged:
+        raise FileFormatError(damaged[0])
 
 
 def _item(record: Any) -> Item:

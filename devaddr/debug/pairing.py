@@ -1,111 +1,143 @@
-"""`RunDiff`: two runs, matched by name and compared in execution order."""
+"""Which tensor of one run goes with which of the other."""
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from devaddr.debug.comparison import ONLY_STATISTICS, Diff, compare, compare_stats
-from devaddr.debug.runs import Item, Run
-from devaddr.debug.values import Report
-from devaddr.errors import Error, describe
+from devaddr.debug.runs import GUESSED_ORDER, Item, Run, at_operator, with_port
 from devaddr.files.found import Found, Place
+from devaddr.files.mindspore import operator_name
 
-
-@dataclass(frozen=True)
-class RunDiff:
-    """True if something was compared, and every tensor could be read, has a partner and agrees with it."""
-
-    tensors: dict[str, Diff]  #: by name, in the execution order of `a`
-    only_a: tuple[str, ...] = ()  #: the names in `a` that found no partner
-    only_b: tuple[str, ...] = ()  #: those in `b`
-    errors: tuple[str, ...] = ()  #: what could not be read, and why
-    first_faulty_operator: str | None = None  #: in a dump of operators: its inputs agree, and an output does not
-
-    @property
-    def passed(self) -> bool:
-        """The verdict, which is also its truth value."""
-        return bool(self.tensors) and not (self.only_a or self.only_b or self.errors) and all(self.tensors.values())
-
-    @property
-    def first_divergence(self) -> str | None:
-        """The name of the first tensor that differs, or None."""
-        return next((name for name, diff in self.tensors.items() if not diff), None)
-
-    @property
-    def first_nan(self) -> str | None:
-        """The name of the first tensor with a NaN on either side, or None."""
-        return next((name for name, diff in self.tensors.items() if any(diff.nan)), None)
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def __str__(self) -> str:
-        return "\n".join(self._lines())
-
-    def _lines(self) -> list[str]:
-        lines = [f"unreadable: {error}" for error in self.errors]
-        lines += [f"only in {side}: {name}" for side, names in zip("AB", (self.only_a, self.only_b)) for name in names]
-        failed, count = sum(not diff for diff in self.tensors.values()), len(self.tensors)
-        verdict = f"{failed} of {count} tensors differ" if failed else f"all {count} tensors agree"
-        unmatched = len(self.only_a) + len(self.only_b)
-        lines.append(
-            (verdict if count else "nothing was compared") + f", and {unmatched} found no partner" * bool(unmatched)
-        )
-        if summarised := sum(ONLY_STATISTICS in diff.diagnosis for diff in self.tensors.values()):
-            lines.append(f"{ONLY_STATISTICS} for {summarised} of them")
-        if (name := self.first_divergence) is not None:
-            lines += [f"first to diverge: {name}", *(f"  {line}" for line in self.tensors[name]._lines())]
-        if self.first_faulty_operator is not None:
-            lines.append(f"first operator whose inputs agree and whose output does not: {self.first_faulty_operator}")
-        if (name := self.first_nan) is not None:
-            lines.append("first NaN: {} ({} in A, {} in B)".format(name, *self.tensors[name].nan))
-        return lines
+_VARYING = re.compile(  # a process id or a time, in the name of a folder
+    r"(?:(?<![a-z])(?:proc|pid)[-_]?\d+|\d{4}-?\d\d-?\d\d(?:[-_T ]?\d\d[-_:.]?\d\d(?:[-_:.]?\d\d)?)?\d*|\d{10,}"
+    r"|(?<=\d_)\d{3,7}(?=/))(?=.*/)"
+)
+_WATCHED = re.compile(r"(?P<module>.+?)(?:#\d+)?(?P<part>(?:\.grad_(?:in|out)put)?(?:\[.*\])?(?::\d+)?)", re.DOTALL)
+_OUTPUT = ("output", 0, "")
 
 
 class Pairing(NamedTuple):
-    pairs: dict[str, tuple[Item, Item]]
+    pairs: dict[str, tuple[Item, Item]]  # by the labels of `a`, in execution order
     only_a: tuple[str, ...]
     only_b: tuple[str, ...]
     errors: tuple[str, ...]
+    notes: tuple[str, ...]
+    connected: bool  # later tensors are computed from earlier ones, unlike the weights of checkpoints
 
 
 def pair(a: Run, b: Run, renames: Mapping[str, str]) -> Pairing:
-    """By place and occurrence, or else by label. `renames` leads from names or labels in `a` to those in `b`."""
+    """By `renames`, which leads from names in `a` to those in `b`; else by place and occurrence, or by label."""
     errors = (*a.errors, *b.errors)
+    notes = tuple(f"{side}: {note}" for side, run in zip("AB", (a, b)) for note in run.notes)
     if (a.lone or b.lone) and len(a.items) == len(b.items) == 1:
-        return Pairing({a.items[0].place.name: _aligned(a.items[0], b.items[0])}, (), (), errors)
-    # One step of one run goes with one step of the other, whatever their numbers; and so for ranks.
-    same = {key: 0 for key in ("rank", "step") if all(_has_one(run, key) for run in (a, b))}
-    ours, theirs = _keys(a, same, renames), _keys(b, same, {})
+        return Pairing({a.items[0].place.name: _aligned(a.items[0], b.items[0])}, (), (), errors, notes, False)
     left, right = a.labelled(), b.labelled()
-    label_of = dict(zip(theirs, right))
-    by_place = {name: label_of.get(key) for name, key in zip(left, ours)}
-    asked = {name: renames.get(name) for name in left}
-    alike = {name: name for name, item in left.items() if name not in renames and item.place.name not in renames}
-    partners: dict[str, Item] = {}
-    for candidates in (asked, by_place, alike):
-        for name, other in candidates.items():
-            if name not in partners and other is not None and other in right:
-                partners[name] = right.pop(other)
-    pairs = {name: _aligned(item, partners[name]) for name, item in left.items() if name in partners}
-    return Pairing(pairs, tuple(name for name in left if name not in pairs), tuple(right), errors)
+    # One step of one run goes with one step of the other, whatever their numbers; and so for ranks.
+    ignored = {key: 0 for key in ("rank", "step") if all(_has_one(run, key) for run in (a, b))}
+    ours, theirs = ({label: item.place._replace(**ignored) for label, item in side.items()} for side in (left, right))  # type: ignore[arg-type]
+    partners = _mapped(ours, theirs, renames) if renames else {}
+    renamed = {label for label, place in ours.items() if not renames.keys().isdisjoint((label, place.name))}
+    for key in (_by_place, _by_label, _by_steady_place):
+        taken = set(partners.values())
+        free = (
+            (label, key(label, place))
+            for label, place in ours.items()
+            if label not in partners and label not in renamed
+        )
+        partners |= _matched(
+            free, ((label, key(label, place)) for label, place in theirs.items() if label not in taken)
+        )
+    order = [label for label in left if label in partners]
+    if b.ordered and not a.ordered:
+        position = {label: number for number, label in enumerate(right)}
+        order.sort(key=lambda label: position[partners[label]])
+    notes += (GUESSED_ORDER,) * (len(order) > 1 and not a.ordered and not b.ordered)
+    pairs = {label: _aligned(left[label], right.pop(partners[label])) for label in order}
+    connected = len(pairs) > 1 and not (a.is_checkpoint and b.is_checkpoint)
+    return Pairing(pairs, tuple(label for label in left if label not in pairs), tuple(right), errors, notes, connected)
+
+
+def unknown_names(run: Run, names: Iterable[str]) -> list[str]:
+    """Those in a column of a map that stand for no tensor of `run`."""
+    index = _index({label: item.place for label, item in run.labelled().items()})
+    return [name for name in names if not _look_up(index, name)]
 
 
 def _has_one(run: Run, key: str) -> bool:
     return len({getattr(item.place, key) for item in run.items}) <= 1
 
 
-def _keys(run: Run, same: Mapping[str, int], renames: Mapping[str, str]) -> list[tuple[Place, int]]:
-    seen: Counter[Place] = Counter()
-    keys = []
-    for item in run.items:
-        place = item.place._replace(name=renames.get(item.place.name, item.place.name), **same)  # type: ignore[arg-type]
-        seen[place] += 1
-        keys.append((place, seen[place]))
-    return keys
+def _by_place(label: str, place: Place) -> Hashable:
+    return place
+
+
+def _by_label(label: str, place: Place) -> Hashable:
+    return label
+
+
+def _by_steady_place(label: str, place: Place) -> Hashable:
+    return place._replace(name=_VARYING.sub("*", place.name))
+
+
+def _matched(ours: Iterable[tuple[str, Hashable]], theirs: Iterable[tuple[str, Hashable]]) -> dict[str, str]:
+    """From label to label: the nth with a key goes with the nth that has that key on the other side."""
+
+    def numbered(keyed: Iterable[tuple[str, Hashable]]) -> Iterator[tuple[Hashable, str]]:
+        seen: Counter[Hashable] = Counter()
+        for label, key in keyed:
+            seen[key] += 1
+            yield (key, seen[key]), label
+
+    labels = dict(numbered(theirs))
+    return {label: labels[key] for key, label in numbered(ours) if key in labels}
+
+
+def _mapped(ours: Mapping[str, Place], theirs: Mapping[str, Place], renames: Mapping[str, str]) -> dict[str, str]:
+    """A row pairs what its two names stand for, part by part and step by step. The most specific row wins."""
+    first, second = _index(ours), _index(theirs)
+    rows = [(_look_up(first, name), _look_up(second, other)) for name, other in renames.items()]
+    partners: dict[str, str] = {}
+    taken: set[str] = set()
+    for left, right in sorted(rows, key=lambda row: len(row[0]) + len(row[1])):
+        keyed = (
+            [(label, (part, places[label].step, places[label].rank)) for label, part in side.items()]
+            for side, places in ((left, ours), (right, theirs))
+        )
+        matches = dict(zip(left, right)) if len(left) == len(right) == 1 else _matched(*keyed)
+        for label, other in matches.items():
+            if label not in partners and other not in taken:
+                partners[label] = other
+                taken.add(other)
+    return partners
+
+
+def _index(places: Mapping[str, Place]) -> dict[str, dict[str, Hashable]]:
+    """For each name that a map may use: the labels that it stands for, and which part of it each is."""
+    index: dict[str, dict[str, Hashable]] = {}
+    for label, place in places.items():
+        operator = at_operator(place)
+        names: dict[str, Hashable] = {label: _OUTPUT, with_port(place): _OUTPUT}
+        if operator != place:  # the rest of its name tells a weight from a bias
+            rest = place.name.removeprefix(operator.name)
+            plain = rest.endswith((f"put.{operator.slot}", f"tensor{operator.slot}"))
+            names[operator.name] = operator.io, operator.slot, "" if plain else rest
+        else:
+            names[place.name] = place.io or "output", place.slot, ""
+            if not place.io and (watched := _WATCHED.fullmatch(place.name)):
+                names[watched["module"]] = "output", place.slot, watched["part"]
+        for name, part in names.items():
+            index.setdefault(name, {})[label] = part
+    return index
+
+
+def _look_up(index: Mapping[str, dict[str, Hashable]], name: str) -> dict[str, Hashable]:
+    """An operator of MindSpore may also be spelled as in its graph, with slashes."""
+    operator, colon, port = name.partition(":")
+    return index.get(name) or index.get(operator_name(operator) + colon + port) or {}
 
 
 def _aligned(a: Item, b: Item) -> tuple[Item, Item]:
@@ -118,29 +150,3 @@ def _aligned(a: Item, b: Item) -> tuple[Item, Item]:
         return item
 
     return shaped(a, b), shaped(b, a)
-
-
-def compare_items(a: Item, b: Item, rtol: float | None, atol: float | None, report: Report = None) -> Diff:
-    first, second = a.values(report), b.values()
-    if not first or not second:
-        return compare_stats(a.stats(), b.stats(), rtol, atol)
-    result = compare(first, second, rtol, atol)
-    notes = [f"{side} {item.note}" for side, item in zip("AB", (a, b)) if item.note and not result]
-    return replace(result, diagnosis=(*result.diagnosis, *notes)) if notes else result
-
-
-def compare_runs(pairing: Pairing, rtol: float | None, atol: float | None, report: Report = None) -> RunDiff:
-    tensors, errors, faulty = {}, list(pairing.errors), None
-    inputs_agree: dict[Place, bool] = {}
-    for name, (a, b) in pairing.pairs.items():
-        try:
-            tensors[name] = result = compare_items(a, b, rtol, atol, report)
-        except (Error, OSError) as error:
-            errors.append(f"{name}: {describe(error)}")
-            continue
-        operator = a.place._replace(io="", slot=0)
-        if a.place.io == "input":
-            inputs_agree[operator] = inputs_agree.get(operator, True) and result.passed
-        elif faulty is None and not result and inputs_agree.get(operator):
-            faulty = operator.name
-    return RunDiff(tensors, pairing.only_a, pairing.only_b, tuple(errors), faulty)

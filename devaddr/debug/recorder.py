@@ -16,14 +16,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from devaddr import dtypes
 from devaddr.address import DeviceAddress
 from devaddr.debug import journal
+from devaddr.debug.frameworks import named_parts, on_host
 from devaddr.debug.opening import open_run
 from devaddr.debug.runs import Item, Run, in_order
 from devaddr.debug.statistics import Stats, measure
 from devaddr.debug.values import IN_MEMORY, Values, as_source, new_memory
-from devaddr.dtypes import STRING, Array
-from devaddr.errors import ArgumentError, Error, StateError
+from devaddr.debug.watching import Watcher
+from devaddr.dtypes import STRING, Array, DType, DTypeLike
+from devaddr.errors import ArgumentError, DTypeError, Error, StateError, warn
 from devaddr.files.atomic import PathLike
 from devaddr.files.detect import place_metadata, read_file
 from devaddr.files.found import Hints, Place
@@ -78,24 +81,64 @@ class Recorder:
         self._kept: dict[tuple[str, int, int], dict[int, Future[Item]]] = {}  # by step, the latest last
         self._pending: deque[tuple[Future[Item], int]] = deque()
         self._backlog = 0
+        self._watcher: Watcher | None = None
+        self._warned = False
         self._lock = threading.RLock()
         self._writer = ThreadPoolExecutor(1, "devaddr-recorder")
         weakref.finalize(self, _log_failures, self._pending)
 
-    def record(self, x: Any, name: str | None = None, *, slot: int = 0, graph: int = 0, force: bool = False) -> bool:
-        """Capture an address, an array or a tensor of PyTorch, and return whether it was.
+    def record(
+        self,
+        x: Any,
+        name: str | None = None,
+        *,
+        slot: int = 0,
+        graph: int = 0,
+        force: bool = False,
+        dtype: DTypeLike = None,
+    ) -> bool:
+        """Capture an address, an array or a tensor of PyTorch or MindSpore, and return whether it was.
 
-        It is not if a filter leaves it out, or if this step has it already and `force` is not set.
+        It is not if a filter leaves it out, or if this step has it already and `force` is not set, which warns
+        once. The tensors of a tuple take the slots from `slot` on, and those of a dict are named `name[key]`.
+        `dtype` is the precision that the values had before they were widened; they are rounded to it.
         """
         name = x.name if name is None and isinstance(x, DeviceAddress) else name
         if not isinstance(name, str):
             raise ArgumentError(f"a tensor needs a name, its address's or one given here, not {name!r}")
-        key = name, integer("slot", slot), integer("graph", graph)
+        parts = list(named_parts(x, name, integer("slot", slot)))
+        graph, narrow = integer("graph", graph), None if dtype is None else dtypes.resolve(dtype)
         with self._lock:
             self._check_open()
+            kept = [self._capture(tensor, (part, at, graph), name, force, narrow) for part, at, tensor in parts]
+            return any(kept)
+
+    def watch(self, model: Any, *, backward: bool = False) -> None:
+        """Record the output of every submodule of a PyTorch or MindSpore model, at every call, until `close`.
+
+        With `backward`, the gradients of their outputs, inputs and parameters are recorded too.
+        """
+        with self._lock:
+            self._check_open()
+            self._watcher = self._watcher or Watcher(self._capture_watched)
+            self._watcher.watch(model, bool(backward))
+
+    def _capture_watched(self, x: Any, name: str, slot: int, module: str) -> None:
+        with self._lock:
+            if not self._closed:  # a graph that was built earlier keeps its hooks
+                self._capture(x, (name, slot, 0), module, False, None)
+
+    def _capture(self, x: Any, key: tuple[str, int, int], whole: str, force: bool, dtype: DType | None) -> bool:
+        """`whole` names the structure or the module that `x` is part of, which the filter may select too."""
+        name = key[0]
+        with self._lock:
             history = self._kept.get(key, {})
-            if not (self._wants_step(self._step) and self._wants_name(name)) or (self._step in history and not force):
+            if not (self._wants_step(self._step) and (self._wants_name(name) or self._wants_name(whole))):
                 return False
+            if self._step in history and not force:
+                self._warn_of_repeat(name)
+                return False
+            x = x if dtype is None else _narrowed(x, dtype)
             source, layout = as_source(x)
             place, nbytes = Place(name, key[1], "", key[2], self._step, self._rank), source.layout.nbytes
             self._settle(room=nbytes)
@@ -116,6 +159,8 @@ class Recorder:
         with self._lock:
             self._check_open()
             self._step += 1
+            if self._watcher:
+                self._watcher.next_step()
             return self._step
 
     def get(self, name: str, *, slot: int = 0, graph: int = 0, previous: bool = False) -> Array | Stats:
@@ -136,9 +181,11 @@ class Recorder:
         return values.array() if values else item.stats()
 
     def close(self) -> None:
-        """Wait until everything is written, and raise what failed. `get` still works afterwards."""
+        """Stop watching, wait until everything is written, and raise what failed. `get` still works afterwards."""
         with self._lock:
             self._closed = True
+            if self._watcher:
+                self._watcher.close()
             self._writer.shutdown()
             self._settle()
 
@@ -154,6 +201,12 @@ class Recorder:
             if self._folder:
                 return open_run(str(self._folder), Hints())
             return Run(in_order(future.result() for history in self._kept.values() for future in history.values()))
+
+    def _warn_of_repeat(self, name: str) -> None:
+        if not self._warned:
+            self._warned = True
+            message = f"step {self._step} has {name!r} already, so this value is dropped, as later repeats will be"
+            warn(RuntimeWarning(f"{message}; call step() in between, or pass another slot or force=True"))
 
     def _check_open(self) -> None:
         if self._closed:
@@ -184,6 +237,25 @@ class Recorder:
             dumping.write(path, source, layout, self._raw, place_metadata(place, order))
             item = Item(place, order, partial(_reopened, str(path)))
         return item
+
+
+def recorded_run(recorder: Recorder) -> Run:
+    """What it has captured so far."""
+    return recorder._run()
+
+
+def _narrowed(x: Any, dtype: DType) -> Any:
+    x = on_host(x)
+    own = as_source(x)[1].dtype
+    if own is dtype:
+        return x
+    if dtype.bits >= own.bits and (own.is_float or not dtype.is_float):
+        raise DTypeError(f"{own} values cannot have been widened from {dtype}; dtype= names a narrower type")
+    if own.kind != dtype.kind:  # such as the token ids beside the floats of a tuple
+        return x
+    if isinstance(x, DeviceAddress):
+        return x.to(dtype=dtype, overflow="raise")
+    return DeviceAddress.from_host(x, dtype, device="cpu", overflow="raise")
 
 
 def _snapshot(source: View, layout: Layout) -> Callable[[], Values]:

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 
 from devaddr.debug.statistics import Stats, measure
 from devaddr.debug.values import Report, Values
+from devaddr.files import atb, msprobe
 from devaddr.files.found import Found, Place
+
+GUESSED_ORDER = "the order is a guess: the files do not say which tensor was computed first"
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Item:
     """A tensor of a run: in a file, as statistics alone, or to be had from a function."""
 
     place: Place
-    order: int
+    order: int | None  # of execution, if it is known
     source: Found | Stats | Callable[[], Values]
 
     def values(self, report: Report = None) -> Values | None:
@@ -46,9 +49,30 @@ class Run:
     items: list[Item]
     lone: bool = False  # one tensor by itself, whose name says nothing
     errors: list[str] = field(default_factory=list)  # of the files that could not be read
+    notes: list[str] = field(default_factory=list)  # on those that were passed over
+
+    @property
+    def ordered(self) -> bool:
+        """Whether its order is that of execution, and not a guess."""
+        return len(self.items) < 2 or all(item.order is not None for item in self.items)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return all(isinstance(item.source, Found) and item.source.in_checkpoint for item in self.items)
 
     def labelled(self) -> dict[str, Item]:
         return dict(zip(_labels(item.place for item in self.items), self.items))
+
+
+def with_port(place: Place) -> str:
+    return place.name + (f":{place.io}.{place.slot}" if place.io else f":{place.slot}" if place.slot else "")
+
+
+def at_operator(place: Place) -> Place:
+    """With the operator as its name, where ATB and msprobe put the direction and the slot into the name."""
+    if match := not place.io and (atb.NAME.fullmatch(place.name) or msprobe.NAME.fullmatch(place.name)):
+        return place._replace(name=match["op"], io=f"{match['io'] or 'in'}put", slot=int(match["slot"] or 0))
+    return place
 
 
 def _labels(places: Iterable[Place]) -> list[str]:
@@ -58,9 +82,8 @@ def _labels(places: Iterable[Place]) -> list[str]:
     seen: Counter[str] = Counter()
     result = []
     for place in places:
-        port = f":{place.io}.{place.slot}" if place.io else f":{place.slot}" if place.slot else ""
         where = ", ".join(f"{key} {getattr(place, key)}" for key in varying)
-        label = base = place.name + port + (where and f" ({where})")
+        label = base = with_port(place) + (where and f" ({where})")
         while seen[label]:
             seen[base] += 1
             label = f"{base} #{seen[base]}"
@@ -71,5 +94,5 @@ def _labels(places: Iterable[Place]) -> list[str]:
 
 def in_order(items: Iterable[Item]) -> list[Item]:
     return sorted(
-        items, key=lambda item: (item.place.step, item.order, item.place.rank, item.place.io, item.place.slot)
+        items, key=lambda item: (item.place.step, item.order or 0, item.place.rank, item.place.io, item.place.slot)
     )

@@ -33,9 +33,9 @@ class Stats:
     zeros: int | None = None  #: how many are zero
     nonzero_padding: int | None = None  #: how many elements of padding have a bit set
 
-    @property
-    def _rms(self) -> float | None:
-        return self.norm / math.sqrt(self.count) if self.norm is not None and self.count else None
+
+def rms(stats: Stats) -> float | None:
+    return stats.norm / math.sqrt(stats.count) if stats.norm is not None and stats.count else None
 
 
 def measure(values: Values) -> Stats:

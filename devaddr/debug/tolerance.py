@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from devaddr import dtypes
+from devaddr.debug.statistics import Stats, rms
 from devaddr.dtypes import Array, DType
 
 MASKED = -9984.0  # attention masks use -10,000 or less, which is this in bfloat16
@@ -23,7 +24,7 @@ def default_rtol(a: DType, b: DType) -> float:
     if (narrow := narrower(a, b)) is None:
         return 0.0
     epsilon = 2.0**-narrow.mantissa
-    return float(f"{epsilon ** (2 / 3):.0e}") if narrow.bits > 8 and _hold_sums(a, b) else min(epsilon, 0.25)
+    return float(f"{epsilon ** (2 / 3):.0e}") if narrow.bits > 8 and hold_sums(a, b) else min(epsilon, 0.25)
 
 
 def systematic_rtol(a: DType, b: DType) -> float:
@@ -36,10 +37,10 @@ def default_atol(a: DType, b: DType, rtol: float | None, size: float) -> float:
     """`size` is the `scale` of the reference."""
     if rtol is not None:
         return rtol * size
-    return max(default_rtol(a, b) * size if _hold_sums(a, b) else 0.0, underflow(a, b))
+    return max(default_rtol(a, b) * size if hold_sums(a, b) else 0.0, underflow(a, b))
 
 
-def _hold_sums(*types: DType) -> bool:
+def hold_sums(*types: DType) -> bool:
     """Integers and bare exponents do not, so no error builds up in them."""
     return all(dtype.is_float and dtypes.part(dtype).mantissa for dtype in types)
 
@@ -60,3 +61,12 @@ def scale(sample: Array) -> float:
     quartile = sizes[(sizes.size - 1) // 4]
     kept = sizes[sizes / 1000 <= quartile] / quartile
     return float(quartile * min(kept[-1], 8 * math.sqrt(np.square(kept[: max(kept.size - 1, 1)]).mean())))
+
+
+def size_from(stats: Stats) -> float:
+    """The `scale`, as far as statistics tell. A mask swamps the sums."""
+    unmasked = (stats.min or 0) > MASKED
+    if (size := rms(stats)) and math.isfinite(size) and unmasked:
+        return size
+    figures = np.array([stats.min, stats.max, stats.mean if unmasked else None], np.float64)
+    return scale(figures[np.isfinite(figures)])

@@ -14,6 +14,7 @@ import numpy as np
 from devaddr import dtypes, engine
 from devaddr.address import DeviceAddress, layout_of, view_of
 from devaddr.caching import cached_property
+from devaddr.debug.frameworks import on_host
 from devaddr.dtypes import BYTE, STRING, Array, DType
 from devaddr.engine.casts import cast
 from devaddr.engine.memory import bytes_at
@@ -165,10 +166,10 @@ class Values:
 
 
 def as_source(x: Any) -> tuple[View, Layout]:
-    """An address, an array or a tensor of PyTorch as the source of a transfer, and what tensor that is."""
+    """An address, an array or a framework's tensor as the source of a transfer, and what tensor that is."""
     if isinstance(x, DeviceAddress):
         return view_of(x), layout_of(x)
-    array = host.as_array(x.detach().cpu() if hasattr(x, "detach") else x)
+    array = host.as_array(on_host(x))
     if strings.holds_strings(array):
         image = strings.encode(array)
         return host.view(image, image.shape, None, BYTE, "the array"), device_layout(array.shape, STRING, PLAIN)

@@ -1,4 +1,4 @@
-"""Ascend's binary dumps: CANN's file for each operator, and ATB's for each tensor."""
+"""CANN's binary dumps, a file for each operator."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from devaddr.layout.format import as_shape
 from devaddr.layout.pattern import Index
 
 NAME = re.compile(r"[^.]+\.(?P<op>.+?)(?:\.[0-9]+){1,3}\.(?P<time>[0-9]{10,20})")
-ATB_MAGIC = b"$Version="
 
 _LONGEST_HEADER = 1 << 20
 _FORMATS = {
@@ -50,7 +49,6 @@ _DTYPES = {
     34: "float8_e5m2",
     35: "float8_e4m3fn",
 }
-_ATB_DTYPES = {0: "float32", 1: "float16", 2: "int8", 3: "int32", 9: "int64", 12: "bool", 27: "bfloat16"}
 
 # Field numbers in the protobuf message `DumpData`. The logical shape and the groups follow a tensor's size.
 _OP_NAME, _DTYPE, _FORMAT, _SHAPE = 6, 1, 2, 3
@@ -73,9 +71,9 @@ def read_operator(descriptor: int, path: str) -> list[Found]:
             if offset + nbytes > size:
                 raise FileFormatError(f"truncated: {io} {slot} ends at byte {offset + nbytes}, the file at {size}")
             if nbytes:  # an optional input that was left out has none
-                dtype = _dtype(_DTYPES, _last(fields, _DTYPE, 0))
+                dtype = dtype_coded(_DTYPES, _last(fields, _DTYPE, 0))
                 found = dense(path, Place(op, slot, io), _shape(fields, _SHAPE), dtype, offset, nbytes, exact=False)
-                format, groups = _format(_last(fields, _FORMAT, 0)), _last(fields, size_field + 2, 0) or 1
+                format, groups = format_coded(_last(fields, _FORMAT, 0)), _last(fields, size_field + 2, 0) or 1
                 found = found.labelled(format, _shape(fields, size_field + 1) or None, groups)
                 tensors.append(replace(found, order=int(named["time"]) if named else 0))
             offset += nbytes
@@ -84,28 +82,13 @@ def read_operator(descriptor: int, path: str) -> list[Found]:
     return tensors
 
 
-def read_atb(descriptor: int, path: str, place: Place) -> Found:
-    """Lines of `key=value` up to the key `$End`, and then the bytes."""
-    start = os.pread(descriptor, 4096, 0)
-    if not (end := re.search(rb"^\$End=.*\n", start, re.MULTILINE)):
-        raise FileFormatError("truncated or corrupt: its header has no $End")
-    fields = dict(re.findall(rb"^(\w+)=(.*)$", start[: end.start()], re.MULTILINE))
-    try:
-        code, format = int(fields[b"dtype"]), int(fields[b"format"])
-        shape = [int(size) for size in fields[b"dims"].split(b",") if size]
-    except (KeyError, ValueError):
-        raise FileFormatError("its header lacks a valid dtype, format or dims") from None
-    room = os.fstat(descriptor).st_size - end.end()
-    return dense(path, place, as_shape(shape), _dtype(_ATB_DTYPES, code), end.end(), room).labelled(_format(format))
-
-
-def _dtype(names: dict[int, str], code: int) -> DType:
+def dtype_coded(names: dict[int, str], code: int) -> DType:
     if code not in names:
         raise FileFormatError(f"dtype code {code} is not one that devaddr knows")
     return dtypes.resolve(names[code])
 
 
-def _format(code: int) -> str:
+def format_coded(code: int) -> str:
     return _FORMATS.get(code, f"format {code}")
 
 

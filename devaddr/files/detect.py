@@ -9,7 +9,7 @@ from pathlib import Path
 
 from devaddr.dtypes import DType
 from devaddr.errors import Error, FileFormatError
-from devaddr.files import cann, mindspore, npy, safetensors, shards
+from devaddr.files import atb, cann, mindspore, npy, pytorch, safetensors, shards
 from devaddr.files.found import Found, Hints, Place, dense
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import device_layout
@@ -38,14 +38,18 @@ def _read(descriptor: int, path: str, name: str, hints: Hints) -> Found | list[F
     length = int.from_bytes(start[:8], "little")
     if start.startswith(npy.MAGIC) or suffix == ".npy":
         return _array(descriptor, path, place, named, hints)
-    if start.startswith(cann.ATB_MAGIC):
-        return cann.read_atb(descriptor, path, place).hinted(hints)
+    if start.startswith(atb.MAGIC):
+        return atb.read_tensor(descriptor, path, place).hinted(hints)
+    if start.startswith(pytorch.MAGIC) and suffix in pytorch.SUFFIXES:
+        _refuse(hints, "it describes its tensors")
+        return pytorch.read_tensors(descriptor, path, place)
     if suffix == ".safetensors" or (start[8:10] == b'{"' and length < size):
         return _checkpoint(descriptor, path, hints)
     if suffix == ".json":
         return _sharded(path, hints)
     if named and named.dims is not None and (dtype := hints.dtype or named.dtype):
-        found = dense(path, place, named.dims, dtype, 0, size).labelled(named.format)
+        dims = () if named.dims == (0,) and size else named.dims  # as early MindSpore spells a scalar
+        found = dense(path, place, dims, dtype, 0, size).labelled(named.format)
         return replace(found, order=named.time).hinted(hints)
     if cann.NAME.fullmatch(name):
         return _operator(descriptor, path, hints)
@@ -69,25 +73,27 @@ def _array(descriptor: int, path: str, place: Place, named: mindspore.Named | No
     if ours:
         _refuse(hints, "it has metadata after the array")
         return _recorded(Found(path, place, layout, entry, metadata=metadata))
-    if not named:
-        return Found(path, place, layout, entry).hinted(hints)
-    if named.dtype and not hints.dtype and _widens_to(named.dtype, layout.dtype):
-        layout = device_layout(layout.shape, named.dtype, PLAIN)
-    return Found(path, place, layout, entry, named.time).labelled(named.format).hinted(hints)
+    found, typed = Found(path, place, layout, entry), named or mindspore.parse_tensor_dump(os.path.basename(path))
+    if typed and not hints.dtype:
+        found = as_before_widening(found, typed.dtype)
+    return (replace(found, order=named.time).labelled(named.format) if named else found).hinted(hints)
 
 
-def _widens_to(narrow: DType, wide: DType) -> bool:
-    return npy.stored_as(device_layout((), narrow, PLAIN), raw=False).dtype is wide
+def as_before_widening(found: Found, dtype: DType | None) -> Found:
+    """As a tensor of `dtype`, if a .npy file would hold that type as the one that was found."""
+    if dtype is None or npy.stored_as(device_layout((), dtype, PLAIN), raw=False).dtype is not found.layout.dtype:
+        return found
+    return replace(found, layout=device_layout(found.layout.shape, dtype, PLAIN))
 
 
 def _recorded(found: Found) -> Found:
     """With the place and the order that its metadata gives."""
     texts = found.metadata
     numbers = {key: int(text) for key, text in texts.items() if text.isdecimal() and len(text) <= 20}
-    slot, graph, step, rank, order = (numbers.get(key, 0) for key in ("slot", "graph", "step", "rank", "order"))
+    slot, graph, step, rank = (numbers.get(key, 0) for key in ("slot", "graph", "step", "rank"))
     # A dump that was given a file name goes by it: many addresses can have one name.
     name = texts.get("name", found.place.name) if "order" in numbers or "~" in found.place.name else found.place.name
-    return replace(found, place=Place(name, slot, texts.get("io", ""), graph, step, rank), order=order)
+    return replace(found, place=Place(name, slot, texts.get("io", ""), graph, step, rank), order=numbers.get("order"))
 
 
 def place_metadata(place: Place, order: int) -> dict[str, str]:
@@ -98,7 +104,10 @@ def place_metadata(place: Place, order: int) -> dict[str, str]:
 def _checkpoint(descriptor: int, path: str, hints: Hints) -> list[Found]:
     entries, metadata = safetensors.read_header(descriptor, path)
     _refuse(hints, "it describes its tensors")
-    return [Found(path, Place(name), entry.layout, entry, metadata=metadata) for name, entry in entries.items()]
+    return [
+        Found(path, Place(name), entry.layout, entry, metadata=metadata, in_checkpoint=True)
+        for name, entry in entries.items()
+    ]
 
 
 def _sharded(path: str, hints: Hints) -> list[Found]:

@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from devaddr.dtypes import DType
 from devaddr.errors import Error, FileFormatError, FormatError
@@ -43,15 +43,26 @@ class Place(NamedTuple):
     rank: int = 0
 
 
+class Row(NamedTuple):
+    """A tensor of which another tool wrote statistics."""
+
+    place: Place
+    order: int
+    shape: Index
+    dtype: str
+    figures: dict[str, Any]  # by their names in `Stats`
+
+
 @dataclass(frozen=True)
 class Found:
     path: str
     place: Place
     layout: Layout  # what the tensor is
     entry: Entry  # how its values lie in the file
-    order: int = 0  # of execution: a count, or a time
+    order: int | None = None  # of execution, where the file says: a count, or a time
     metadata: dict[str, str] = field(default_factory=dict)
     blocked: str = ""  # the format that it is really in, while its logical shape is unknown
+    in_checkpoint: bool = False
 
     @property
     def note(self) -> str:

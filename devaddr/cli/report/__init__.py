@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from string import Template
@@ -10,38 +11,45 @@ import numpy as np
 
 from devaddr.cli.output import figure
 from devaddr.cli.report import plots
-from devaddr.cli.report.plots import Point, text
+from devaddr.cli.report.plots import Chart, Point, text
 from devaddr.debug import pictures
-from devaddr.debug.comparison import Diff
-from devaddr.debug.pairing import Pairing, RunDiff
+from devaddr.debug.comparison import Diff, diff_lines, meaningful_ulps
+from devaddr.debug.pairing import Pairing
 from devaddr.debug.runs import Item
-from devaddr.debug.statistics import Stats, measure
+from devaddr.debug.statistics import Stats, measure, rms
 from devaddr.debug.values import Values
+from devaddr.debug.verdict import RunDiff, error_of, run_lines
 from devaddr.dtypes import STRING
 
 _MOST_PICTURED = 24  # tensors: each is read again, and adds to the page
+_MOST_ROWS = 2000
 
 
 def of_diff(a: str, b: str, pairing: Pairing, result: RunDiff) -> str:
     tensors = result.tensors
     failed = [name for name, diff in tensors.items() if not diff]
-    chosen = failed or sorted(tensors, key=lambda name: -(tensors[name].relative_l2 or 0))
+    chosen = failed or sorted(tensors, key=lambda name: -(error_of(tensors[name]) or 0))
     cards = {name: _diff_card(*pairing.pairs[name], tensors[name]) for name in chosen[:_MOST_PICTURED]}
-    columns = ("mismatches", "max_abs", "max_rel", "relative_l2", "cosine", "max_ulps")
+    columns = ("mismatches", "max_abs", "max_rel", "relative_l2", "noise_band", "cosine")
     rows = {
         name: {
             "result": "same" if diff else "differs",
             "shape": diff.shapes[0],
             "dtypes": ", ".join(dict.fromkeys(diff.dtypes)),
             **{column: getattr(diff, column) for column in columns},
+            "max_ulps": meaningful_ulps(diff),
             "nan": sum(diff.nan),
         }
         for name, diff in tensors.items()
     }
-    points = [Point(name, diff.relative_l2, not diff) for name, diff in tensors.items()]
+    points = [
+        Point(name, error_of(diff) if math.isfinite(diff.passing_atol) else None, not diff, diff.noise_band)
+        for name, diff in tensors.items()
+    ]
     verdict = "The runs agree" if result else "The runs differ" if tensors else "Nothing was compared"
-    plot = "Relative L2 error"
-    return _page(verdict, bool(result), f"A: {a}   B: {b}", result._lines(), plot, points, rows, cards)
+    verdict += f", first at {failed[0]}" if failed else ""
+    chart = Chart("Relative L2 error", "agrees", "differs", points)
+    return _page(verdict, bool(result), f"A: {a}   B: {b}", run_lines(result), chart, rows, cards)
 
 
 def of_run(path: str, items: Mapping[str, Item], results: Mapping[str, Stats], notes: Sequence[str]) -> str:
@@ -51,9 +59,10 @@ def of_run(path: str, items: Mapping[str, Item], results: Mapping[str, Stats], n
     rows = {
         name: {key: value for key, value in vars(stats).items() if key != "count"} for name, stats in results.items()
     }
-    points = [Point(name, stats._rms, suspect[name]) for name, stats in results.items()]
+    points = [Point(name, rms(stats), suspect[name]) for name, stats in results.items()]
     verdict = f"{len(results)} tensor{'s' * (len(results) != 1)}"
-    return _page(verdict, not any(suspect.values()), path, notes, "Root mean square", points, rows, cards)
+    chart = Chart("Root mean square", "finite", "NaN, infinity or nonzero padding", points)
+    return _page(verdict, not any(suspect.values()), path, notes, chart, rows, cards)
 
 
 def _drawable(*sides: Values | None) -> bool:
@@ -71,7 +80,7 @@ def _diff_card(first: Item, second: Item, diff: Diff) -> str:
             figures.append(plots.histogram("Absolute error", errors))
             where = pictures.heat_map(pictures.error_blocks(a, b), a.shape)
             figures.append(plots.heat_map("Where the error lies", where, a.shape))
-    return _lines(diff._lines()) + f'<div class="figures">{"".join(figures)}</div>'
+    return _lines(diff_lines(diff, advice=False)) + f'<div class="figures">{"".join(figures)}</div>'
 
 
 def _stats_card(values: Values | None, stats: Stats) -> str:
@@ -93,31 +102,34 @@ def _page(
     good: bool,
     subject: str,
     summary: Sequence[str],
-    plotted: str,
-    points: Sequence[Point],
+    chart: Chart,
     rows: Mapping[str, Mapping[str, object]],
     cards: Mapping[str, str],
 ) -> str:
     anchors = {name: f"tensor-{number}" for number, name in enumerate(cards)}
     columns = ["#", "name", *next(iter(rows.values()), ())]
-    body = []
-    for number, (point, row) in enumerate(zip(points, rows.values()), 1):
+    first = next((number for number, point in enumerate(chart.points) if point.bad), None)
+    start = max(min((first or 0) - _MOST_ROWS // 2, len(rows) - _MOST_ROWS), 0)
+    points, body = chart.points[start : start + _MOST_ROWS], []
+    for number, point in enumerate(points, start):
         name = f'<a href="#{anchors[point.name]}">{text(point.name)}</a>' if point.name in cards else text(point.name)
-        cells = f"{_cell(number)}<td>{name}</td>{''.join(map(_cell, row.values()))}"
+        cells = f"{_cell(number + 1)}<td>{name}</td>{''.join(map(_cell, rows[point.name].values()))}"
         body.append(f'<tr class="{"bad" * point.bad}">{cells}</tr>')
+    sections = [f'<section id="{anchors[name]}"><h3>{text(name)}</h3>{card}</section>' for name, card in cards.items()]
+    leading = first is not None  # its card is the first, and stands above the table
     return Template(resources.files(__name__).joinpath("page.html").read_text("utf-8")).substitute(
         verdict=text(verdict),
         mood="good" if good else "bad",
         subject=text(subject),
         summary=_lines(summary),
-        plotted=plotted,
-        plot=plots.by_layer(points),
+        plotted=chart.title,
+        plot=plots.by_layer(chart._replace(points=points)),
+        first="".join(sections[:leading]),
+        listed=f" {start + 1} to {start + len(points)} of {len(rows)}" * (len(points) < len(rows)),
         head="".join(f"<th><button>{column.replace('_', ' ')}</button></th>" for column in columns),
         rows="\n".join(body),
         pictured=f"{len(cards)} of {len(rows)}",
-        cards="\n".join(
-            f'<section id="{anchors[name]}"><h3>{text(name)}</h3>{cards[name]}</section>' for name in cards
-        ),
+        cards="\n".join(sections[leading:]),
     )
 
 

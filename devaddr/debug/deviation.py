@@ -1,0 +1,84 @@
+"""`Deviation`: the error of a tensor as a whole, in its worst slice and in its worst value, leaving masks out."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from devaddr import dtypes
+from devaddr.debug import metrics, tolerance
+from devaddr.debug.values import Values
+from devaddr.dtypes import Array
+from devaddr.layout.layout import c_strides
+
+_LEAST_SLICE = 8  # values
+_MOST_SLICES = 1 << 20
+
+
+class Deviation(NamedTuple):
+    error: float  # the norm of the error over `norm`
+    norm: float  # of the reference
+    peak: float = 0.0  # the largest error over the reference's largest magnitude
+    slice_error: float = 0.0  # like `error`, of the worst slice: all the values that have one index on one axis
+    slice: tuple[int, int] = (0, 0)  # that axis and index
+
+
+@np.errstate(all="ignore")
+def deviation(a: Values, b: Values, rtol: float) -> Deviation:
+    """Values are a mask if they are far below zero on both sides, and agree within `rtol` or are each the lowest."""
+    axes = [
+        _Slices(axis, size, stride)
+        for axis, (size, stride) in enumerate(zip(a.shape, c_strides(a.shape, 1)))
+        if 1 < size <= min(a.size // _LEAST_SLICE, _MOST_SLICES)
+    ]
+    lowest = [min(dtypes.part(side.dtype).bounds[0] / 2, tolerance.MASKED) for side in (a, b)]
+    underflow = tolerance.underflow(a.dtype, b.dtype)
+    errors = squares = largest_error = largest = 0.0
+    for block in metrics.blocks(a, b, a.starts):
+        x, y, error, size = block.a.real, block.b.real, block.error, block.size
+        if y.min() <= tolerance.MASKED:
+            mask = (y <= tolerance.MASKED) & ((error <= rtol * size) | ((x <= lowest[0]) & (y <= lowest[1])))
+            error[mask] = size[mask] = 0
+        np.maximum(np.subtract(error, underflow, out=error), 0, out=error)
+        largest_error, largest = max(largest_error, error.max()), max(largest, size.max())
+        error *= error
+        size *= size
+        errors, squares = errors + error.sum(), squares + size.sum()
+        for slices in axes:
+            slices.add(block.start, error, size)
+    if not math.isfinite(errors + squares) or (largest_error and not errors):  # the squares left float64's range
+        return Deviation(math.inf, 0.0)
+    if not errors:
+        return Deviation(0.0, math.sqrt(squares))
+    worst = max((slices.worst() for slices in axes), default=(0.0, (0, 0)))
+    return Deviation(float(np.sqrt(errors / squares)), math.sqrt(squares), float(largest_error / largest), *worst)
+
+
+class _Slices:
+    """Sums of squares for each index of an axis."""
+
+    def __init__(self, axis: int, size: int, stride: int) -> None:
+        self._axis, self._size, self._stride = axis, size, stride
+        self._errors, self._largest, self._squares = np.zeros((3, size))
+
+    def add(self, start: int, errors: Array, squares: Array) -> None:
+        stride, largest = self._stride, errors
+        runs = np.arange(start // stride, (start + errors.size - 1) // stride + 1)
+        if stride > 1:
+            starts = np.maximum(runs * stride - start, 0)
+            largest = np.maximum.reduceat(errors, starts)
+            errors, squares = np.add.reduceat(errors, starts), np.add.reduceat(squares, starts)
+        indices = runs % self._size
+        np.add.at(self._errors, indices, errors)
+        np.add.at(self._squares, indices, squares)
+        np.maximum.at(self._largest, indices, largest)
+
+    def worst(self) -> tuple[float, tuple[int, int]]:
+        """No slice is judged by its one worst value, and a small one is measured against a typical one."""
+        nonzero = self._squares[self._squares > 0]
+        typical = np.quantile(nonzero, 0.75) if nonzero.size else 0.0
+        ratios = np.nan_to_num((self._errors - self._largest) / np.maximum(self._squares, typical), posinf=np.inf)
+        index = int(ratios.argmax())
+        return math.sqrt(max(ratios[index], 0)), (self._axis, index)

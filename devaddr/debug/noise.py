@@ -1,0 +1,123 @@
+"""`Noise`: how much error the precision of a run explains, tensor after tensor.
+
+The constants come from tests/calibration. docs/debugging.md gives the rules, and what they miss.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+from devaddr import dtypes
+from devaddr.debug import tolerance
+from devaddr.debug.comparison import Diff
+from devaddr.debug.deviation import Deviation, deviation
+from devaddr.debug.diagnosis import slice_name
+from devaddr.debug.statistics import Stats, rms
+from devaddr.debug.values import Values
+from devaddr.dtypes import DType
+from devaddr.files.found import Place
+from devaddr.files.mindspore import dtype_named
+
+_GROWTH = 2  # of the error, from the tensors before to this one
+_CEILING = 6  # times the default rtol, however slowly the error grew
+_SLICE_GROWTH = 3
+_PEAK = 5  # times the band, for a single value
+_KINKS = 2  # times the square root of the forward error, for gradients
+_FEW_KINKS = 4  # values
+
+_GRADIENT = re.compile(r"(?<![a-z])(grads?|gradients?|backward)(?![a-z])", re.IGNORECASE)
+_PARAMETER = re.compile(r"\.grad(#\d+)?$|parameters_grad|weight|bias")
+
+
+@dataclass
+class _Level:
+    """The largest errors of the tensors that passed."""
+
+    error: float = 0.0
+    slice_error: float = 0.0
+
+    def raised(self, other: _Level) -> _Level:
+        return _Level(max(self.error, other.error), max(self.slice_error, other.slice_error))
+
+
+class Noise:
+    """Is given the tensors of a run in execution order. Only those that pass widen the band."""
+
+    def __init__(self) -> None:
+        self._step = 0
+        self._forward = self._backward = self._last = _Level()
+        self._earlier: dict[Place, _Level] = {}  # of each tensor, in the step before
+        self._narrowest = dtypes.resolve("float64")
+        self._terms: dict[int, float] = {}  # the norm of the latest gradient that has an axis of this size
+
+    def judge(self, place: Place, a: Values | Stats, b: Values | Stats, diff: Diff, factor: float | None) -> Diff:
+        """`diff` is by the default tolerances, and `a` is `factor` times `b` if that explains the error."""
+        first, second = (dtype_named(name) for name in diff.dtypes)
+        own = first and second and tolerance.hold_sums(first, second) and tolerance.narrower(first, second)
+        if not own or not math.isfinite(diff.passing_atol):  # integers, other shapes and NaN are never noise
+            return diff
+        if place.step != self._step:  # it may be fed the result of the step before
+            self._step, self._forward, self._backward = place.step, self._last, _Level()
+        self._narrowest = min(self._narrowest, own, key=lambda dtype: dtype.mantissa)
+        key, gradient = place._replace(step=0), bool(_GRADIENT.search(place.name))
+        level = self._forward.raised(self._earlier.get(key, _Level()))
+        level = level.raised(self._backward) if gradient else level
+        # In 16 bits the tolerance for each value is so wide that a tensor of small wrong values meets it.
+        agrees = diff.passed and (own.bits != 16 or isinstance(a, Stats))
+        found = _measured(a, b, diff, agrees, tolerance.default_rtol(own, own))
+        floor, ceiling = self._floor(own, level), _CEILING * tolerance.default_rtol(self._narrowest, self._narrowest)
+        band, findings = min(floor + _GROWTH * level.error, ceiling), []
+        if gradient:
+            # Noise moves inputs across the kink of a ReLU, and each such value has a wholly different gradient.
+            band = min(floor + _GROWTH * level.error + _KINKS * math.sqrt(self._forward.error), 1.6 * ceiling**0.5)
+            found = self._against_terms(place.name, diff.shapes[1], found)
+            agrees |= 0 < (diff.mismatches or 0) <= min(_FEW_KINKS, diff.count // 256) and found.error < ceiling**0.5
+        elif found.slice_error > _SLICE_GROWTH * (floor + max(level.slice_error, level.error)):
+            findings.append(f"{slice_name(diff.shapes[1], *found.slice)} has a relative L2 of {found.slice_error:.3g}")
+        elif found.peak > _PEAK * band:
+            findings.append(f"one value is off by {found.peak:.3g} times the largest of B")
+        if factor and abs(factor - 1) > max(tolerance.systematic_rtol(own, own), _GROWTH * level.error):
+            findings.append(f"A is about {factor:.6g} times B")
+        judged = replace(diff, judged_l2=found.error, noise_band=band)
+        if not agrees and (findings or found.error > band):
+            local = findings if found.error <= band else []
+            return replace(judged, passed=False, diagnosis=diff.diagnosis or tuple(local))
+        self._accept(key, gradient, _Level(found.error, found.slice_error))
+        return replace(judged, passed=True, diagnosis=diff.diagnosis[:1] if isinstance(a, Stats) else ())
+
+    def _floor(self, own: DType, level: _Level) -> float:
+        """What one layer may add. A wide tensor can come from narrow ones, as far as those have shown any error."""
+        return min(_floor(self._narrowest), _floor(own) + 8 * level.error)
+
+    def _against_terms(self, name: str, shape: tuple[int, ...], found: Deviation) -> Deviation:
+        """The gradient of a bias sums that of the output. It may cancel to nothing but noise, as for a key."""
+        if len(shape) > 1 and not _PARAMETER.search(name):
+            self._terms.update(dict.fromkeys(shape, found.norm))
+        elif len(shape) == 1 and 0 < found.norm < (terms := self._terms.get(shape[0], 0)):
+            return found._replace(error=found.error * found.norm / terms)
+        return found
+
+    def _accept(self, key: Place, gradient: bool, level: _Level) -> None:
+        self._earlier[key] = level
+        if not gradient:
+            self._forward, self._last = self._forward.raised(level), level
+        elif not _PARAMETER.search(key.name):  # nothing is computed from those
+            self._backward = self._backward.raised(level)
+
+
+def _floor(dtype: DType) -> float:
+    return tolerance.default_rtol(dtype, dtype) * (1.5 if dtype.bits == 16 else 0.2)
+
+
+def _measured(a: Values | Stats, b: Values | Stats, diff: Diff, agrees: bool, rtol: float) -> Deviation:
+    if isinstance(a, Stats) and isinstance(b, Stats):
+        size = tolerance.size_from(b)
+        pairs = [(a.min, b.min), (a.max, b.max), (a.mean, b.mean), (rms(a), rms(b))]
+        gaps = [(abs(x - y), abs(y) + size) for x, y in pairs if x is not None and y is not None and abs(x - y) > 0]
+        return Deviation(max((gap / of if of else math.inf for gap, of in gaps), default=0.0), b.norm or 0.0)
+    assert isinstance(a, Values) and isinstance(b, Values)
+    if agrees and diff.rmse and diff.relative_l2 and diff.relative_l2 < rtol:  # no need to read it again
+        return Deviation(diff.relative_l2, diff.rmse * math.sqrt(diff.count) / diff.relative_l2)
+    return deviation(a, b, rtol) if diff.max_abs else Deviation(0.0, 0.0)
