@@ -5,8 +5,9 @@ from __future__ import annotations
 import decimal
 import math
 import numbers
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -103,13 +104,20 @@ def check_tolerances(**given: object) -> None:
             raise ArgumentError(f"{name}={value!r} is not a finite number from 0 up")
 
 
-def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> tuple[Diff, float | None]:
-    """Also the factor from `b` to `a`, if one explains the error."""
+class Comparison(NamedTuple):
+    """Looking for a cause can cost more than comparing, so it waits until a verdict needs one."""
+
+    diff: Diff
+    factor: float | None = None  # from `b` to `a`, if one explains the error
+    causes: Callable[[], Sequence[str]] = tuple
+
+
+def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Comparison:
     result = Diff(False, (a.shape, b.shape), (a.dtype.name, b.dtype.name))
     same_shape = a.shape == b.shape or both_scalars(a.shape, b.shape)
     if STRING in (a.dtype, b.dtype):
         comparable = same_shape and a.dtype is b.dtype
-        return _strings(a, b, result) if comparable else replace(result, diagnosis=(_unlike(result),)), None
+        return Comparison(_strings(a, b, result) if comparable else replace(result, diagnosis=(_unlike(result),)))
     relative = tolerance.default_rtol(a.dtype, b.dtype) if rtol is None else float(rtol)
     if not same_shape:
         first, second = measure(a), measure(b)
@@ -117,7 +125,8 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> tup
             tolerance.default_atol(a.dtype, b.dtype, rtol, tolerance.size_from(second)) if atol is None else float(atol)
         )
         moved = diagnosis.rearrangement(a, b, (first.norm or 0, second.norm or 0), (), relative, absolute)
-        return _with_specials(replace(result, diagnosis=(_unlike(result), *filter(None, [moved]))), first, second), None
+        result = replace(result, diagnosis=(_unlike(result), *filter(None, [moved])))
+        return Comparison(_with_specials(result, first, second))
     metrics = Metrics(a, b, relative)
     absolute = tolerance.default_atol(a.dtype, b.dtype, rtol, metrics.scale) if atol is None else float(atol)
     found = locate(a, b, metrics, relative, absolute)
@@ -126,14 +135,16 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> tup
         if abs(metrics.factor - 1) > tighter:
             return compare(a, b, tighter, tolerance.underflow(a.dtype, b.dtype))
     worst = found.worst if found.count else metrics.worst
-    findings: list[str] = []
-    if found.count:
+
+    def causes() -> list[str]:
         moved = diagnosis.rearrangement(a, b, metrics.norms, found.examples, relative, absolute)
         findings = [moved] if moved else list(diagnosis.explain(a, b, found))
         if not findings and metrics.factor and not any(metrics.nan + metrics.inf):
-            findings = [f"A is about {metrics.factor:.6g} times B"]
+            return [f"A is about {metrics.factor:.6g} times B"]
+        return findings
+
     figures = ("max_abs", "mean_abs", "max_rel", "mean_rel", "rmse", "relative_l2", "cosine", "max_ulps")
-    return replace(
+    result = replace(
         result,
         passed=not found.count,
         rtol=relative,
@@ -147,9 +158,9 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> tup
         inf=(metrics.inf[0], metrics.inf[1]),
         passing_atol=_rounded_up(max([0.0, *metrics.excess])),
         passing_rtol=_rounded_up(found.passing_rtol * (1 + 1e-9)) if found.count else relative,
-        diagnosis=tuple(findings),
         **{name: getattr(metrics, name) for name in figures},
-    ), metrics.factor
+    )
+    return Comparison(result, metrics.factor, causes if found.count else tuple)
 
 
 def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) -> Diff:

@@ -17,12 +17,20 @@ _LEAST_SLICE = 8  # values
 _MOST_SLICES = 1 << 20
 
 
+class Slice(NamedTuple):
+    """All the values that have one index on one axis."""
+
+    error: float = 0.0  # relative L2
+    axis: int = 0
+    at: int = 0
+
+
 class Deviation(NamedTuple):
     error: float  # the norm of the error over `norm`
     norm: float  # of the reference
     peak: float = 0.0  # the largest error over the reference's largest magnitude
-    slice_error: float = 0.0  # like `error`, of the worst slice: all the values that have one index on one axis
-    slice: tuple[int, int] = (0, 0)  # that axis and index
+    slice: Slice = Slice()  # the worst on any axis
+    channel: Slice = Slice()  # the worst channel, if it is much worse than the next
 
 
 @np.errstate(all="ignore")
@@ -52,15 +60,20 @@ def deviation(a: Values, b: Values, rtol: float) -> Deviation:
         return Deviation(math.inf, 0.0)
     if not errors:
         return Deviation(0.0, math.sqrt(squares))
-    worst = max((slices.worst() for slices in axes), default=(0.0, (0, 0)))
-    return Deviation(float(np.sqrt(errors / squares)), math.sqrt(squares), float(largest_error / largest), *worst)
+    ranked = {slices.axis: slices.worst_two() for slices in axes}
+    worst = max((first for first, _ in ranked.values()), default=Slice())
+    first, second = ranked.get(1 if len(a.shape) in (4, 5) else len(a.shape) - 1, (Slice(), Slice()))
+    channel = first if first.error > 2 * second.error else Slice()
+    return Deviation(
+        float(np.sqrt(errors / squares)), math.sqrt(squares), float(largest_error / largest), worst, channel
+    )
 
 
 class _Slices:
     """Sums of squares for each index of an axis."""
 
     def __init__(self, axis: int, size: int, stride: int) -> None:
-        self._axis, self._size, self._stride = axis, size, stride
+        self.axis, self._size, self._stride = axis, size, stride
         self._errors, self._largest, self._squares = np.zeros((3, size))
 
     def add(self, start: int, errors: Array, squares: Array) -> None:
@@ -75,10 +88,9 @@ class _Slices:
         np.add.at(self._squares, indices, squares)
         np.maximum.at(self._largest, indices, largest)
 
-    def worst(self) -> tuple[float, tuple[int, int]]:
+    def worst_two(self) -> list[Slice]:
         """No slice is judged by its one worst value, and a small one is measured against a typical one."""
         nonzero = self._squares[self._squares > 0]
         typical = np.quantile(nonzero, 0.75) if nonzero.size else 0.0
         ratios = np.nan_to_num((self._errors - self._largest) / np.maximum(self._squares, typical), posinf=np.inf)
-        index = int(ratios.argmax())
-        return math.sqrt(max(ratios[index], 0)), (self._axis, index)
+        return [Slice(math.sqrt(max(ratios[at], 0)), self.axis, int(at)) for at in np.argpartition(ratios, -2)[:-3:-1]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -103,7 +104,9 @@ def _images(values: Values) -> Iterator[tuple[Values, str]]:
 
 def _arrangements(shape: Index, image: Values, dtype: DType) -> Iterator[tuple[str, Layout]]:
     """The ways to lay `shape` out in as many elements as `image` has, the likeliest first."""
-    named = [layout for layout in _layouts(shape, dtype) if math.prod(layout.stored_shape) == image.size]
+    named = [
+        layout for layout in _layouts(shape, dtype, tuple(formats())) if math.prod(layout.stored_shape) == image.size
+    ]
     named.sort(key=lambda layout: (layout.stored_shape != image.shape, layout.logical_strides is None))
     plain = host_layout(shape, _UNIT, PLAIN)
     if math.prod(shape) == image.size:
@@ -119,8 +122,10 @@ def _arrangements(shape: Index, image: Values, dtype: DType) -> Iterator[tuple[s
     yield from ((f"in the layout {layout.format}", layout) for layout in named if len(shape) < 4)
 
 
-def _layouts(shape: Index, dtype: DType) -> Iterator[Layout]:
-    for c0 in (None, *_BLOCKS):
-        for name in formats():
-            with contextlib.suppress(Error):
-                yield host_layout(shape, _UNIT, Format(name, c0=c0), None, dtype)
+@functools.lru_cache(maxsize=64)  # the tensors of a run have few shapes
+def _layouts(shape: Index, dtype: DType, names: tuple[str, ...]) -> list[Layout]:
+    layouts = []
+    for c0, name in itertools.product((None, *_BLOCKS), names):
+        with contextlib.suppress(Error):
+            layouts.append(host_layout(shape, _UNIT, Format(name, c0=c0), None, dtype))
+    return layouts

@@ -20,9 +20,10 @@ from devaddr.dtypes import DType
 from devaddr.files.found import Place
 from devaddr.files.mindspore import dtype_named
 
-_GROWTH = 2  # of the error, from the tensors before to this one
+_GROWTH = 1.5  # of the error, from the tensors before to this one
 _CEILING = 6  # times the default rtol, however slowly the error grew
 _SLICE_GROWTH = 3
+_CHANNEL = 4  # times the error of its own tensor, with the floor added
 _PEAK = 5  # times the band, for a single value
 _KINKS = 2  # times the square root of the forward error, for gradients
 _FEW_KINKS = 4  # values
@@ -71,20 +72,17 @@ class Noise:
         band, findings = min(floor + _GROWTH * level.error, ceiling), []
         if gradient:
             # Noise moves inputs across the kink of a ReLU, and each such value has a wholly different gradient.
-            band = min(floor + _GROWTH * level.error + _KINKS * math.sqrt(self._forward.error), 1.6 * ceiling**0.5)
+            band = min(floor + _GROWTH * level.error + _KINKS * math.sqrt(self._forward.error), 1.8 * ceiling**0.5)
             found = self._against_terms(place.name, diff.shapes[1], found)
             agrees |= 0 < (diff.mismatches or 0) <= min(_FEW_KINKS, diff.count // 256) and found.error < ceiling**0.5
-        elif found.slice_error > _SLICE_GROWTH * (floor + max(level.slice_error, level.error)):
-            findings.append(f"{slice_name(diff.shapes[1], *found.slice)} has a relative L2 of {found.slice_error:.3g}")
-        elif found.peak > _PEAK * band:
-            findings.append(f"one value is off by {found.peak:.3g} times the largest of B")
-        if factor and abs(factor - 1) > max(tolerance.systematic_rtol(own, own), _GROWTH * level.error):
+        elif found.error <= band:
+            findings += _local_fault(found, diff.shapes[1], floor, band, level)
+        if factor and abs(factor - 1) > max(tolerance.systematic_rtol(own, own), 2 * level.error):
             findings.append(f"A is about {factor:.6g} times B")
         judged = replace(diff, judged_l2=found.error, noise_band=band)
         if not agrees and (findings or found.error > band):
-            local = findings if found.error <= band else []
-            return replace(judged, passed=False, diagnosis=diff.diagnosis or tuple(local))
-        self._accept(key, gradient, _Level(found.error, found.slice_error))
+            return replace(judged, passed=False, diagnosis=diff.diagnosis or tuple(findings))
+        self._accept(key, gradient, _Level(found.error, found.slice.error))
         return replace(judged, passed=True, diagnosis=diff.diagnosis[:1] if isinstance(a, Stats) else ())
 
     def _floor(self, own: DType, level: _Level) -> float:
@@ -109,6 +107,17 @@ class Noise:
 
 def _floor(dtype: DType) -> float:
     return tolerance.default_rtol(dtype, dtype) * (1.5 if dtype.bits == 16 else 0.2)
+
+
+def _local_fault(found: Deviation, shape: tuple[int, ...], floor: float, band: float, level: _Level) -> list[str]:
+    """An error in too small a part of the tensor to show in the whole."""
+    for part, limit in (
+        (found.channel, _CHANNEL * (floor + found.error)),
+        (found.slice, _SLICE_GROWTH * (floor + max(level.slice_error, level.error))),
+    ):
+        if part.error > limit:
+            return [f"{slice_name(shape, part.axis, part.at)} has a relative L2 error of {part.error:.3g}"]
+    return [f"one value is off by {found.peak:.3g} times the largest of B"] * (found.peak > _PEAK * band)
 
 
 def _measured(a: Values | Stats, b: Values | Stats, diff: Diff, agrees: bool, rtol: float) -> Deviation:

@@ -67,10 +67,12 @@ def compare_items(
         summaries = a.stats(), b.stats()
         result = compare_stats(*summaries, rtol, atol)
         return noise.judge(a.place, *summaries, result, None) if noise else result
-    result, factor = compare(first, second, rtol, atol)
+    result, factor, causes = compare(first, second, rtol, atol)
     result = noise.judge(a.place, first, second, result, factor) if noise else result
-    notes = [f"{side} {item.note}" for side, item in zip("AB", (a, b)) if item.note and not result]
-    return replace(result, diagnosis=(*result.diagnosis, *notes)) if notes else result
+    if result.passed:
+        return result
+    notes = [f"{side} {item.note}" for side, item in zip("AB", (a, b)) if item.note]
+    return replace(result, diagnosis=(*(causes() or result.diagnosis), *notes))
 
 
 def compare_runs(pairing: Pairing, rtol: float | None, atol: float | None, report: Report = None) -> RunDiff:

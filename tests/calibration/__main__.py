@@ -38,8 +38,9 @@ def calibrate(name, dtypes, quick):
     """For each run: its dtype, whether it has a bug, and whether the verdict was right."""
     spec = MODELS[name]
     first, second = (spec.inputs(spec.repository, seed) for seed in (0, 1))
-    model = spec.load(torch.float32)
-    forward, backward, other = record(spec, model, first), record(spec, model, first, True), record(spec, model, second)
+    wide = spec.load(torch.float32)
+    forward, backward = record(spec, wide, first), record(spec, wide, first, True)
+    other = None if quick else record(spec, wide, second)
 
     def verdict(dtype, what, layer, run, reference):
         result = debug.diff(run, reference)
@@ -52,17 +53,16 @@ def calibrate(name, dtypes, quick):
         return dtype, bool(layer), right
 
     for dtype in dtypes:
-        model = spec.load(getattr(torch, dtype))
         exact = dtype == "float32"  # against itself it would show nothing
+        model = wide if exact else spec.load(getattr(torch, dtype))
         reference = record(spec, spec.load(torch.float64), first, True) if exact else backward
         yield verdict(dtype, "correct, with gradients", "", record(spec, model, first, True), reference)
         if not quick:
-            fused = spec.load(getattr(torch, dtype), None)
+            fused = spec.load(getattr(torch, dtype), attention=None)
             if "pixel_values" in first:
                 fused.to(memory_format=torch.channels_last)
             yield verdict(dtype, "correct, other kernels", "", record(spec, fused, second), other)
         if not quick and not exact:
-            wide = spec.load(torch.float32)
             with torch.autocast("cpu", getattr(torch, dtype)):
                 run = record(spec, wide, second)
             yield verdict(dtype, "correct, autocast", "", run, other)

@@ -53,7 +53,7 @@ class Model(NamedTuple):
     def load(self, dtype, attention="eager"):
         model = transformers.AutoModel.from_pretrained(self.repository, dtype=dtype, attn_implementation=attention)
         for parameter in model.parameters():  # to save time: the gradients of the largest are left out
-            parameter.requires_grad_(parameter.numel() < 1_000_000)
+            parameter.requires_grad_(parameter.numel() < 200_000)
         return model.eval()
 
 
