@@ -102,6 +102,8 @@ def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -
             format = old.format if dtype is STRING else choose(args.format, name, old.shape, PLAIN)
             if found[name].blocked and format != PLAIN:
                 raise ArgumentError(f"it cannot become {format}: it {found[name].note}")
+            if not found[name].entry.layout.dense:
+                raise ArgumentError("it was saved as a view with gaps or repeats; save a contiguous copy")
             new = device_layout(old.shape, dtype, format)
         tensors[name] = new, found[name].entry.nbytes_as(new)
     return tensors

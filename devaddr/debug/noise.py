@@ -25,6 +25,7 @@ _CEILING = 6  # times the default rtol, however slowly the error grew
 _SLICE_GROWTH = 3
 _CHANNEL = 4  # times the error of its own tensor, with the floor added
 _PEAK = 5  # times the band, for a single value
+_SOFTMAX = 6  # times the band, for attention weights
 _KINKS = 2  # times the square root of the forward error, for gradients
 _FEW_KINKS = 4  # values
 
@@ -50,6 +51,7 @@ class Noise:
         self._step = 0
         self._forward = self._backward = self._last = _Level()
         self._earlier: dict[Place, _Level] = {}  # of each tensor, in the step before
+        self._passed: Place | None = None  # the last tensor that did
         self._narrowest = dtypes.resolve("float64")
         self._terms: dict[int, float] = {}  # the norm of the latest gradient that has an axis of this size
 
@@ -67,12 +69,17 @@ class Noise:
         level = level.raised(self._backward) if gradient else level
         # In 16 bits the tolerance for each value is so wide that a tensor of small wrong values meets it.
         agrees = diff.passed and (own.bits != 16 or isinstance(a, Stats))
-        found = _measured(a, b, diff, agrees, tolerance.default_rtol(own, own))
+        found = _measured(a, b, diff, tolerance.default_rtol(own, own))
         floor, ceiling = self._floor(own, level), _CEILING * tolerance.default_rtol(self._narrowest, self._narrowest)
+        most = 1.8 * math.sqrt(ceiling)  # below 1 in 16 bits, which is the error of a tensor of zeros
         band, findings = min(floor + _GROWTH * level.error, ceiling), []
-        if gradient:
+        # A softmax magnifies the rounding of large scores. If that mattered, the layer's own output would show it.
+        aside = place.slot > 0 and self._passed == place._replace(slot=0) and isinstance(b, Values) and _is_softmax(b)
+        if aside:
+            band = min(_SOFTMAX * band, most)
+        elif gradient:
             # Noise moves inputs across the kink of a ReLU, and each such value has a wholly different gradient.
-            band = min(floor + _GROWTH * level.error + _KINKS * math.sqrt(self._forward.error), 1.8 * ceiling**0.5)
+            band = min(floor + _GROWTH * level.error + _KINKS * math.sqrt(self._forward.error), most)
             found = self._against_terms(place.name, diff.shapes[1], found)
             agrees |= 0 < (diff.mismatches or 0) <= min(_FEW_KINKS, diff.count // 256) and found.error < ceiling**0.5
         elif found.error <= band:
@@ -82,7 +89,8 @@ class Noise:
         judged = replace(diff, judged_l2=found.error, noise_band=band)
         if not agrees and (findings or found.error > band):
             return replace(judged, passed=False, diagnosis=diff.diagnosis or tuple(findings))
-        self._accept(key, gradient, _Level(found.error, found.slice.error))
+        if not aside:
+            self._accept(place, gradient, _Level(found.error, found.slice.error))
         return replace(judged, passed=True, diagnosis=diff.diagnosis[:1] if isinstance(a, Stats) else ())
 
     def _floor(self, own: DType, level: _Level) -> float:
@@ -97,11 +105,11 @@ class Noise:
             return found._replace(error=found.error * found.norm / terms)
         return found
 
-    def _accept(self, key: Place, gradient: bool, level: _Level) -> None:
-        self._earlier[key] = level
+    def _accept(self, place: Place, gradient: bool, level: _Level) -> None:
+        self._passed, self._earlier[place._replace(step=0)] = place, level
         if not gradient:
             self._forward, self._last = self._forward.raised(level), level
-        elif not _PARAMETER.search(key.name):  # nothing is computed from those
+        elif not _PARAMETER.search(place.name):  # nothing is computed from those
             self._backward = self._backward.raised(level)
 
 
@@ -109,10 +117,18 @@ def _floor(dtype: DType) -> float:
     return tolerance.default_rtol(dtype, dtype) * (1.5 if dtype.bits == 16 else 0.2)
 
 
+def _is_softmax(values: Values) -> bool:
+    """As far as its first row tells."""
+    if len(values.shape) < 3 or not values.size or values.dtype.kind != "float":
+        return False
+    row = values.wide(0)[: values.shape[-1]]
+    return bool(row.min() >= 0 and abs(row.sum() - 1) < 0.02)
+
+
 def _local_fault(found: Deviation, shape: tuple[int, ...], floor: float, band: float, level: _Level) -> list[str]:
     """An error in too small a part of the tensor to show in the whole."""
     for part, limit in (
-        (found.channel, _CHANNEL * (floor + found.error)),
+        (found.channel, max(_CHANNEL * (floor + found.error), _GROWTH * level.slice_error)),
         (found.slice, _SLICE_GROWTH * (floor + max(level.slice_error, level.error))),
     ):
         if part.error > limit:
@@ -120,13 +136,11 @@ def _local_fault(found: Deviation, shape: tuple[int, ...], floor: float, band: f
     return [f"one value is off by {found.peak:.3g} times the largest of B"] * (found.peak > _PEAK * band)
 
 
-def _measured(a: Values | Stats, b: Values | Stats, diff: Diff, agrees: bool, rtol: float) -> Deviation:
+def _measured(a: Values | Stats, b: Values | Stats, diff: Diff, rtol: float) -> Deviation:
     if isinstance(a, Stats) and isinstance(b, Stats):
         size = tolerance.size_from(b)
         pairs = [(a.min, b.min), (a.max, b.max), (a.mean, b.mean), (rms(a), rms(b))]
         gaps = [(abs(x - y), abs(y) + size) for x, y in pairs if x is not None and y is not None and abs(x - y) > 0]
         return Deviation(max((gap / of if of else math.inf for gap, of in gaps), default=0.0), b.norm or 0.0)
     assert isinstance(a, Values) and isinstance(b, Values)
-    if agrees and diff.rmse and diff.relative_l2 and diff.relative_l2 < rtol:  # no need to read it again
-        return Deviation(diff.relative_l2, diff.rmse * math.sqrt(diff.count) / diff.relative_l2)
     return deviation(a, b, rtol) if diff.max_abs else Deviation(0.0, 0.0)

@@ -247,12 +247,10 @@ def recorded_run(recorder: Recorder) -> Run:
 def _narrowed(x: Any, dtype: DType) -> Any:
     x = on_host(x)
     own = as_source(x)[1].dtype
-    if own is dtype:
+    if own is dtype or (dtype.is_float and not own.is_float):  # such as the token ids beside the floats of a tuple
         return x
-    if dtype.bits >= own.bits and (own.is_float or not dtype.is_float):
-        raise DTypeError(f"{own} values cannot have been widened from {dtype}; dtype= names a narrower type")
-    if own.kind != dtype.kind:  # such as the token ids beside the floats of a tuple
-        return x
+    if dtype.bits >= own.bits or dtype.kind != own.kind:
+        raise DTypeError(f"{own} values cannot have been widened from {dtype}; dtype= names a narrower {own.kind} type")
     if isinstance(x, DeviceAddress):
         return x.to(dtype=dtype, overflow="raise")
     return DeviceAddress.from_host(x, dtype, device="cpu", overflow="raise")

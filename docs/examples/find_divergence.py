@@ -1,7 +1,7 @@
-"""Record ResNet-50 in float32, and again as a float16 port with one weight in the wrong layout; then find it.
+"""Record ResNet-50 in float32, and again as a bfloat16 port with one weight in the wrong layout; then find it.
 
-Needs `pip install torch huggingface_hub safetensors`, and downloads about 100 MB once. With a
-directory as its argument, it leaves the runs and an HTML report there.
+Needs `pip install torch transformers`, and downloads about 100 MB once. With a directory as its argument, it leaves
+the runs and an HTML report there.
 """
 
 import json
@@ -10,44 +10,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from safetensors.torch import save_file
+from transformers import AutoModel
 
-import devaddr
-from devaddr import DeviceAddress, debug
+from devaddr import debug
 
-FAULTY = "layer2.1.conv2"
+FAULTY = "encoder.stages.1.layers.1.layer.1.convolution"
 
 
-def forward(weights, image, dtype, recorder, format="DefaultFormat"):
-    """Like most accelerators, it stores each result as `dtype` and computes in float32."""
-
-    def stored(name, x):
-        address = DeviceAddress.from_host(x, dtype, format if x.ndim == 4 else "DefaultFormat", name=name)
-        recorder.record(address)
-        return torch.from_numpy(address.sync_device_to_host(dtype="float32"))
-
-    def parameter(name):
-        return torch.from_numpy(weights[name].sync_device_to_host(dtype="float32"))
-
-    def layer(conv, norm, x, stride=1):
-        kernel = parameter(f"{conv}.weight")
-        x = F.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
-        parts = (parameter(f"{norm}.{part}") for part in ("running_mean", "running_var", "weight", "bias"))
-        return stored(conv, F.batch_norm(x, *parts))
-
-    x = F.max_pool2d(layer("conv1", "bn1", stored("image", image), 2).relu(), 3, 2, 1)
-    for stage, blocks in enumerate((3, 4, 6, 3), 1):
-        for number in range(blocks):
-            block, stride = f"layer{stage}.{number}", 2 if number == 0 and stage > 1 else 1
-            y = layer(f"{block}.conv1", f"{block}.bn1", x).relu()
-            y = layer(f"{block}.conv2", f"{block}.bn2", y, stride).relu()
-            y = layer(f"{block}.conv3", f"{block}.bn3", y)
-            x = (y + (x if number else layer(f"{block}.downsample.0", f"{block}.downsample.1", x, stride))).relu()
-    stored("fc", F.linear(x.mean((2, 3)), parameter("fc.weight"), parameter("fc.bias")))
+def record(model, image, folder):
+    with debug.Recorder(folder) as recorder, torch.no_grad():
+        recorder.watch(model)
+        model(image.to(model.dtype))
+    save_file(model.state_dict(), folder.with_suffix(".safetensors"))
 
 
 def diff(*args):
@@ -59,30 +35,21 @@ def diff(*args):
 
 
 def main(folder):
-    checkpoint = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
-    image = np.random.default_rng(3).standard_normal((1, 3, 96, 96), np.float32)
-    with debug.Recorder(folder / "float32") as recorder:
-        forward(devaddr.load_weights(checkpoint), image, "float32", recorder)
-
-    def half(name, shape, dtype):
-        return "float16" if len(shape) > 1 else None  # the statistics of batch norm stay float32
-
-    weights = devaddr.load_weights(checkpoint, dtype=half, format=lambda _, shape, __: {4: "FRACTAL_Z"}.get(len(shape)))
-    with debug.Recorder(folder / "float16") as recorder:
-        forward(weights, image, "float16", recorder, "NC1HWC0")
+    model = AutoModel.from_pretrained("microsoft/resnet-50").eval()
+    image = torch.randn((1, 3, 64, 64), generator=torch.Generator().manual_seed(3))
+    record(model, image, folder / "float32")
+    record(model.bfloat16(), image, folder / "bfloat16")
 
     # The fault: an exporter hands over one kernel in TensorFlow's order, and the port takes it for PyTorch's.
-    kernel = load_file(checkpoint)[f"{FAULTY}.weight"]
-    weights[f"{FAULTY}.weight"].sync_host_to_device(kernel.transpose(2, 3, 1, 0).reshape(kernel.shape))
-    devaddr.save_weights(folder / "faulty.safetensors", weights)
-    with debug.Recorder(folder / "faulty") as recorder:
-        forward(weights, image, "float16", recorder, "NC1HWC0")
+    kernel = model.get_submodule(FAULTY).weight
+    kernel.data = kernel.permute(2, 3, 1, 0).reshape(kernel.shape)
+    record(model, image, folder / "faulty")
 
-    status, found = diff(folder / "float16", folder / "float32")
-    assert (status, len(found["tensors"])) == (0, 55)
+    status, found = diff(folder / "bfloat16", folder / "float32")
+    assert status == 0 and FAULTY in (tensor["name"] for tensor in found["tensors"])
     status, found = diff(folder / "faulty", folder / "float32", "--html", folder / "report.html")
-    assert (status, found["first_divergence"]) == (1, FAULTY)
-    status, found = diff(folder / "faulty.safetensors", checkpoint)
+    assert (status, found["first_divergence"], found["largest_jump"]) == (1, FAULTY, FAULTY)
+    status, found = diff(folder / "faulty.safetensors", folder / "float32.safetensors")
     (weight,) = (tensor for tensor in found["tensors"] if not tensor["passed"])
     assert (status, weight["name"]) == (1, f"{FAULTY}.weight")
     assert weight["diagnosis"] == ["A holds the values of B in the layout HWCN"]

@@ -5,6 +5,7 @@ if a bug is not named at its layer in float32, or if fewer than nine in ten are 
 """
 
 import argparse
+import re
 import sys
 from collections import Counter
 
@@ -16,11 +17,12 @@ from devaddr import debug
 
 MODELS = TUNED | HELD_OUT
 DTYPES = ("float32", "bfloat16", "float16")
+BLOCKS = re.compile(r"\.\d+$|\(model\)")
 
 
-def record(spec, model, inputs, backward=False):
+def record(spec, model, inputs, backward=False, names=None):
     inputs = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
-    with debug.Recorder() as recorder, torch.set_grad_enabled(backward):
+    with debug.Recorder(names=names) as recorder, torch.set_grad_enabled(backward):
         recorder.watch(model, backward=backward)
         output = model(**inputs, **dict(spec.options)).last_hidden_state.float()
         if backward:
@@ -58,6 +60,7 @@ def calibrate(name, dtypes, quick):
         reference = record(spec, spec.load(torch.float64), first, True) if exact else backward
         yield verdict(dtype, "correct, with gradients", "", record(spec, model, first, True), reference)
         if not quick:
+            yield verdict(dtype, "correct, blocks only", "", record(spec, model, first, names=BLOCKS), reference)
             fused = spec.load(getattr(torch, dtype), attention=None)
             if "pixel_values" in first:
                 fused.to(memory_format=torch.channels_last)

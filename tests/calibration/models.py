@@ -52,6 +52,8 @@ class Model(NamedTuple):
 
     def load(self, dtype, attention="eager"):
         model = transformers.AutoModel.from_pretrained(self.repository, dtype=dtype, attn_implementation=attention)
+        if hasattr(getattr(model, "pooler", None), "dense"):  # many checkpoints lack its weights
+            model.pooler = None
         for parameter in model.parameters():  # to save time: the gradients of the largest are left out
             parameter.requires_grad_(parameter.numel() < 200_000)
         return model.eval()
@@ -65,6 +67,7 @@ TUNED = {
     "distilgpt2": Model("distilbert/distilgpt2", text, r"\.attn$", r"\.act$", NO_CACHE),
     "dinov2": Model("facebook/dinov2-small", partial(photo, 70), "", r"activation(_fn)?$"),
     "t5": Model("google-t5/t5-small", translation, r"encoder.*SelfAttention$", r"\.act$", NO_CACHE),
+    "wav2vec2": Model("facebook/wav2vec2-base-960h", sound, "", r"act_fn$"),
 }
 HELD_OUT = {
     "distilbert": Model("distilbert/distilbert-base-uncased", text, r"\.attention$", r"activation$"),
@@ -73,7 +76,7 @@ HELD_OUT = {
         "google/vit-base-patch16-224", partial(photo, 80), "", r"act_fn$|activation_fn$",
         (("interpolate_pos_encoding", True),),
     ),
-    "wav2vec2": Model("facebook/wav2vec2-base-960h", sound, "", r"act_fn$"),
+    "flan-t5": Model("google/flan-t5-small", translation, r"encoder.*SelfAttention$", r"\.act$", NO_CACHE),
 }  # fmt: skip
 
 

@@ -42,7 +42,7 @@ def text(value: object) -> str:
 
 def by_layer(chart: Chart) -> str:
     """On a logarithmic axis, with zero below it, and what has no finite value above it."""
-    left, right, top, bottom, points = 110, 990, 64, 220, chart.points
+    left, right, top, bottom, points = 120, 990, 64, 220, chart.points
     powers = [
         math.log10(value)
         for point in points
@@ -84,7 +84,8 @@ def by_layer(chart: Chart) -> str:
         side, shift = ("end", -6) if x > (left + right) / 2 else ("", 6)
         parts.append(f'<path class="mark" d="M{x} 22V{bottom + 22}"/>')
         parts.append(f'<text x="{x + shift}" y="32" class="bad {side}">{text(point.name[-70:])}</text>')
-    for point, (x, _) in list(zip(points, places))[:: len(points) // (_MOST_NAMES + 1) + 1]:
+    every = len(points) // (_MOST_NAMES + 1) + 1
+    for point, (x, _) in list(zip(points, places))[every // 2 :: every]:
         name = point.name if len(point.name) <= _LONGEST_NAME else "…" + point.name[1 - _LONGEST_NAME :]
         parts.append(f'<text class="end" transform="translate({x + 3} {bottom + 36}) rotate(-40)">{text(name)}</text>')
     parts += _legend(chart, bool(bands), left, right)
