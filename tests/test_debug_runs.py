@@ -120,6 +120,17 @@ def test_a_wide_tensor_inherits_only_noise_that_was_seen():
     assert debug.diff(port() | noisy, port() | logits).first_divergence == "logits"
 
 
+def test_attention_weights_may_be_noisy_if_the_output_is_not():
+    def attention(output, noise):
+        weights = np.exp(GOOD["layer1"] + noise * NOISE)
+        return {"attention": (output, (weights / weights.sum(-1, keepdims=True)).astype(output.dtype))}
+
+    output = GOOD["layer0"]
+    assert debug.diff(attention(output.astype(BF16), 0.2), attention(output, 0))
+    assert debug.diff(attention(output.astype(BF16), 1), attention(output, 0)).first_divergence == "attention:1"
+    assert not debug.diff(attention(-output.astype(BF16), 0.2), attention(output, 0)).tensors["attention:1"]
+
+
 def test_integers_stay_exact():
     assert debug.diff(port() | {"ids": np.arange(999)}, GOOD | {"ids": np.r_[0:998, 999]}).first_divergence == "ids"
 

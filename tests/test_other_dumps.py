@@ -1,5 +1,6 @@
 """The trees of msprobe, ATB and MindSpore, maps between frameworks, and what `diff` prints of a run."""
 
+# ruff: noqa: F811 (the fixture `run` is imported)
 import json
 import re
 import sys
@@ -101,6 +102,13 @@ def test_tensordump_gives_the_order_and_the_dtype(run):
             save(f"{folder}/{name}_float32_{count}.npy", x)
     result = debug.diff("bad", "good")
     assert (list(result.tensors), result.first_divergence, result.notes) == (["stem_1", "mid", "head"], "mid", ())
+    with debug.Recorder("steps") as recorder:
+        for step in range(2):
+            save(f"repeats/y_float32_{step}.npy", X + step)
+            recorder.record(X + step, "fc")
+            recorder.step()
+    Path("map.csv").write_text("y,fc")
+    assert "all 2 tensors agree" in run("diff repeats steps --map map.csv")
     save("y_bfloat16_3.npy", X.astype(ml_dtypes.bfloat16).astype(np.float32))
     assert debug.diff("y_bfloat16_3.npy", X).dtypes == ("bfloat16", "float32")
 
@@ -111,6 +119,7 @@ def test_a_guessed_order_and_files_passed_over_are_said(run, folders):
         for name in "xy":
             save(f"{side}/{folder}/{name}.npy", X)
     write("a/more.npz", b"")
+    write("a/dump.json", b"[]")
     text = run("diff a b")
     assert "order is a guess" in text and "more.npz" in text and "all 2 tensors agree" in text
     assert len(run("inspect a --json")["notes"]) == 2

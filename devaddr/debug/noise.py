@@ -84,7 +84,8 @@ class Noise:
             agrees |= 0 < (diff.mismatches or 0) <= min(_FEW_KINKS, diff.count // 256) and found.error < ceiling**0.5
         elif found.error <= band:
             findings += _local_fault(found, diff.shapes[1], floor, band, level)
-        if factor and abs(factor - 1) > max(tolerance.systematic_rtol(own, own), 2 * level.error):
+        gain = min(abs(factor - 1), 2 * found.error) if factor else 0.0  # the factor may be that between two masks
+        if gain > max(tolerance.systematic_rtol(own, own), 2 * level.error):
             findings.append(f"A is about {factor:.6g} times B")
         judged = replace(diff, judged_l2=found.error, noise_band=band)
         if not agrees and (findings or found.error > band):

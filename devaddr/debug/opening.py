@@ -22,6 +22,12 @@ from devaddr.files.detect import as_before_widening, read_file
 from devaddr.files.found import Found, Hints, Place, Row
 
 _SUFFIXES = (".npy", ".safetensors", ".bin")
+_OTHER_KINDS = "passed over files of other kinds"
+_PASSED_OVER = {
+    atb.NoValuesError: "passed over tensors that were dumped without their values",
+    pytorch.NoPyTorchError: "passed over files that need PyTorch",
+    msprobe.ForeignError: _OTHER_KINDS,
+}
 _WITHOUT_TENSORS = re.compile(  # what the tools write beside their dumps
     r"(mapping|statistic|ms_\w*execution_order\w*)\.csv|(dump|construct|stack|op_param)\.json|ms_output\w*\.(ir|pb)"
     r"|devaddr-run\.jsonl|.*\.index\.json"
@@ -79,7 +85,7 @@ class _Tree:
             if path in self._indexed or _WITHOUT_TENSORS.fullmatch(name):
                 continue
             if not (full.lower().endswith(suffixes) or cann.NAME.fullmatch(full) or mindspore.parse_name(full)):
-                self._leave_out("passed over files of other kinds", path)
+                self._leave_out(_OTHER_KINDS, path)
                 continue
             for found in self._tried(partial(self._tensors, name=full), folder, name):
                 found = found.labelled(found.blocked, shapes.get(found.place)) if found.blocked else found
@@ -91,14 +97,7 @@ class _Tree:
         ]
 
     def _tensors(self, path: str, name: str) -> list[Found]:
-        try:
-            tensors, lone = read_file(path, self._hints, name)
-        except atb.NoValuesError:
-            self._leave_out("passed over tensors that were dumped without their values", path)
-            return []
-        except pytorch.NoPyTorchError:
-            self._leave_out("passed over files that need PyTorch", path)
-            return []
+        tensors, lone = read_file(path, self._hints, name)
         if not lone or tensors[0].place.io or "order" in tensors[0].metadata:
             return tensors
         (found,) = tensors
@@ -150,6 +149,8 @@ class _Tree:
         try:
             for result in read(os.path.join(folder, name)):
                 results.append(result)
+        except (atb.NoValuesError, pytorch.NoPyTorchError, msprobe.ForeignError) as error:
+            self._leave_out(_PASSED_OVER[type(error)], os.path.join(folder, name))
         except (Error, OSError) as error:
             self._errors.append(describe(error))
         return results

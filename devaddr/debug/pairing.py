@@ -13,8 +13,8 @@ from devaddr.files.found import Found, Place
 from devaddr.files.mindspore import operator_name
 
 _VARYING = re.compile(  # a process id or a time, in the name of a folder
-    r"(?:(?<![a-z])(?:proc|pid)[-_]?\d+|\d{4}-?\d\d-?\d\d(?:[-_T ]?\d\d[-_:.]?\d\d(?:[-_:.]?\d\d)?)?\d*|\d{10,}"
-    r"|(?<=\d_)\d{3,7}(?=/))(?=.*/)"
+    r"(?:(?<![a-z])(?:proc|pid)[-_]?\d+|(?<![^/])\d+_\d{3,7}(?=/)|(?<!\d)1\d{9,}"
+    r"|(?<!\d)20\d\d-?\d\d-?\d\d(?:[-_T ]?\d\d[-_:.]?\d\d(?:[-_:.]?\d\d)?)?\d*)(?=.*/)"
 )
 _WATCHED = re.compile(r"(?P<module>.+?)(?:#\d+)?(?P<part>(?:\.grad_(?:in|out)put)?(?:\[.*\])?(?::\d+)?)", re.DOTALL)
 _OUTPUT = ("output", 0, "")
@@ -103,9 +103,12 @@ def _mapped(ours: Mapping[str, Place], theirs: Mapping[str, Place], renames: Map
     partners: dict[str, str] = {}
     taken: set[str] = set()
     for left, right in sorted(rows, key=lambda row: len(row[0]) + len(row[1])):
+        sides = (left, ours), (right, theirs)
+        # A tool that knows no steps, such as TensorDump, repeats a name instead.
+        repeats = len(left) == len(right) and any(len({at[label].step for label in side}) == 1 for side, at in sides)
         keyed = (
-            [(label, (part, places[label].step, places[label].rank)) for label, part in side.items()]
-            for side, places in ((left, ours), (right, theirs))
+            [(label, (part, 0 if repeats else at[label].step, at[label].rank)) for label, part in side.items()]
+            for side, at in sides
         )
         matches = dict(zip(left, right)) if len(left) == len(right) == 1 else _matched(*keyed)
         for label, other in matches.items():

@@ -23,15 +23,21 @@ _IN_FILE_NAMES = {"input_args": "input", "input_kwargs": "kwargs"}
 _FIGURES = {"min": "Min", "max": "Max", "mean": "Mean", "norm": "Norm"}
 
 
+class ForeignError(FileFormatError):
+    """Another program wrote a file of this name."""
+
+
 def read_index(path: str) -> Iterator[tuple[Row, str | None]]:
     """Each tensor, named as msprobe names its file, and the path of that file if the dump was to have one."""
     try:
         with open(path, "rb") as file:
             index = json.load(file)
         if not isinstance(index, dict) or not isinstance(index.get("data"), dict):
-            raise ValueError("it has no object 'data', as msprobe's has")
+            raise ForeignError(f"{path}: it has no object 'data', as msprobe's has")
         for order, (name, tensor) in enumerate(_calls(index["data"])):
             yield _row(name, order, tensor), _file(path, tensor.get("data_name"))
+    except ForeignError:
+        raise
     except (ValueError, TypeError, OverflowError, RecursionError, Error) as error:
         raise FileFormatError(f"{path}: {error}") from None
 
