@@ -7,6 +7,9 @@ import warnings
 class Error(Exception):
     """The base of every devaddr error."""
 
+    def __str__(self) -> str:
+        return printable(Exception.__str__(self), keep="\n\t")
+
 
 class ShapeError(Error, ValueError):
     """A shape, size or offset does not fit."""
@@ -68,6 +71,14 @@ class naming:
     def __exit__(self, _type: object, error: object, _traceback: object) -> None:
         if isinstance(error, Error):
             error.args = (f"{self.kind} {self.which!r}: {error}",)
+
+
+def printable(value: object, keep: str = "") -> str:
+    """On one line, and with no escape sequence that a name in a file could send to the terminal."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 
 def describe(error: Exception) -> str:

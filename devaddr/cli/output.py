@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from devaddr.debug.text import printable as printable
 from devaddr.errors import ArgumentError
+from devaddr.errors import printable as printable
 from devaddr.files.atomic import replacing
 
 

@@ -14,7 +14,6 @@ from devaddr.debug.pairing import pair
 from devaddr.debug.recorder import Recorder, recorded_run
 from devaddr.debug.runs import Item, Run
 from devaddr.debug.statistics import Stats
-from devaddr.debug.text import printable
 from devaddr.debug.values import Values
 from devaddr.debug.verdict import RunDiff, compare_items, compare_runs
 from devaddr.errors import FileFormatError, warn
@@ -31,7 +30,7 @@ def stats(x: Any) -> Any:
     """
     run = _as_run(x)
     if run.errors:
-        raise FileFormatError(printable(run.errors[0]))
+        raise FileFormatError(run.errors[0])
     return run.items[0].stats() if run.lone else {name: item.stats() for name, item in run.labelled().items()}
 
 

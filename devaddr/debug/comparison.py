@@ -15,10 +15,9 @@ from devaddr import dtypes
 from devaddr.debug import diagnosis, tolerance
 from devaddr.debug.metrics import Metrics, locate
 from devaddr.debug.statistics import Stats, measure, rms
-from devaddr.debug.text import printable
 from devaddr.debug.values import Values, index_of
 from devaddr.dtypes import STRING
-from devaddr.errors import ArgumentError
+from devaddr.errors import ArgumentError, printable
 from devaddr.files.mindspore import dtype_named
 from devaddr.transfer.host import both_scalars
 

@@ -1,16 +1,10 @@
-"""Names and lists as they are shown to people."""
+"""Long lists as they are shown to people."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 MOST_LISTED = 5
-
-
-def printable(value: object) -> str:
-    """On one line, and with no escape sequence that a name in a file could send to the terminal."""
-    text = str(value)
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def some(names: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from devaddr.dtypes import DType
-from devaddr.errors import Error, FileFormatError
+from devaddr.errors import Error, FileFormatError, printable
 from devaddr.files import atb, cann, mindspore, npy, pytorch, safetensors, shards
 from devaddr.files.found import Found, Hints, Place, dense
 from devaddr.layout.format import PLAIN
@@ -25,7 +25,7 @@ def read_file(path: str, hints: Hints = _NO_HINTS, name: str | None = None) -> t
         try:
             found = _read(stream.fileno(), path, name or os.path.basename(path), hints)
         except Error as error:
-            if not str(error).startswith(path):
+            if not str(error).startswith(printable(path)):
                 error.args = (f"{path}: {error}",)
             raise error if isinstance(error, FileFormatError) else FileFormatError(*error.args) from None
     return ([found], True) if isinstance(found, Found) else (found, False)
