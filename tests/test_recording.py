@@ -2,11 +2,13 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-from support import run_script
+from support import run_python, run_script
+from test_process import FORK
 
 import devaddr
 from devaddr import DeviceAddress, debug
@@ -207,3 +209,130 @@ def test_mindspore_is_watched_and_its_bfloat16_recorded():
     for name, values in expected.items():
         np.testing.assert_allclose(recorder.get(name), values, atol=1e-5, err_msg=name)
     assert "1#2" not in debug.stats(recorder)
+
+
+def output(script):
+    result = run_script(FORK + script, "cpu")
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.splitlines()
+
+
+def maxima(run):
+    return {name: stats.max for name, stats in debug.stats(run).items()}
+
+
+@pytest.mark.parametrize("stats_only", [False, True])
+def test_a_forked_child_leaves_its_parents_run_alone(stats_only):
+    script = f"""
+        import pathlib, threading
+        recorder = devaddr.debug.Recorder("run", stats_only={stats_only})
+        recorder.record(0, "written")
+        recorder.get("written")
+        reached, gate = threading.Event(), threading.Event()
+
+        def stall(event, args):  # in the middle of a write; the child has the hook, but not the thread
+            if event in ("open", "os.rename") and threading.current_thread() is not threading.main_thread():
+                if event == "os.rename" or str(args[0]).endswith(".jsonl"):
+                    reached.set()
+                    gate.wait()
+
+        sys.addaudithook(stall)
+        for number in (1, 2, 3):
+            recorder.record(number, f"queued{{number}}")
+        reached.wait()
+        threading.Thread(target=devaddr.debug.stats, args=(recorder,)).start()  # waits with the recorder's lock
+
+        def files():
+            return [(path, path.stat().st_size) for path in sorted(pathlib.Path("run").rglob("*"))]
+
+        def child():
+            gate.set()
+            for call in (lambda: recorder.record(9, "child"), recorder.step, lambda: recorder.get("queued2")):
+                try:
+                    call()
+                except devaddr.StateError as error:
+                    print("forked" in str(error))
+            print(devaddr.debug.stats(recorder)["written"].max)
+            recorder.close()
+            devaddr.debug.Recorder("own").record(7, "child")
+
+        before = files()
+        in_child(child)
+        print(files() == before)
+        gate.set()
+        recorder.record(4, "later")
+    """
+    assert output(script) == ["True", "True", "True", "0", "True"]
+    assert maxima("run") == {"written": 0, "queued1": 1, "queued2": 2, "queued3": 3, "later": 4}
+    assert maxima("own") == {"child": 7}
+
+
+def test_a_recorder_in_memory_goes_on_in_a_forked_child():
+    script = """
+        recorder = devaddr.debug.Recorder()
+        recorder.record(1, "parent")
+
+        def child():
+            recorder.record(2, "child")
+            print(recorder.get("parent"), recorder.get("child"))
+
+        in_child(child)
+        print(*devaddr.debug.stats(recorder))
+    """
+    assert output(script) == ["1 2", "parent"]
+
+
+def test_a_watched_model_runs_unrecorded_in_a_forked_child(torch):
+    script = """
+        import torch
+        model, recorder = torch.nn.Identity(), devaddr.debug.Recorder("run")
+        recorder.watch(model)
+        in_child(lambda: print(model(torch.tensor(1)).item()))
+        model(torch.tensor(2))
+    """
+    assert output(script) == ["1"] and maxima("run") == {"(model)": 2}
+
+
+def test_an_exit_without_close_loses_nothing():
+    source = """
+import atexit, sys, time
+atexit.register(lambda: late.record(3, "after devaddr's own handler"))
+import devaddr.debug, devaddr.runtime.process
+devaddr.runtime.process._EXIT_PATIENCE = 0  # as if each write took longer than that
+sys.addaudithook(lambda event, args: event == "os.rename" and time.sleep(0.03))
+late, dropped = devaddr.debug.Recorder("late"), devaddr.debug.Recorder("dropped")
+for number in range(3):
+    late.record(number, f"x{number}")
+    dropped.record(number, f"x{number}")
+del dropped
+raise SystemExit(5)
+"""
+    result = run_python("-c", source, device="cpu")
+    assert (result.returncode, result.stderr) == (5, "")
+    assert maxima("dropped") == {"x0": 0, "x1": 1, "x2": 2}
+    assert maxima("late") == maxima("dropped") | {"after devaddr's own handler": 3}
+
+
+def test_a_write_that_fails_unseen_is_logged_at_exit():
+    script = """
+        recorder = devaddr.debug.Recorder("run")
+        open("run/rank_0/step_0", "w").close()
+        recorder.record(1, "x")
+    """
+    assert "step_0" in run_script(script, "cpu").stderr
+
+
+def test_errors_print_no_escape_sequence_from_a_name(device):
+    name = "w\x1b[2J\x9b"
+    held = DeviceAddress.from_host(np.ones(1000), name=name, device=device)
+    try:
+        with pytest.raises(devaddr.OutOfMemoryError) as full:
+            device.set_memory_limit(device=0, spill=False)
+    finally:
+        device.set_memory_limit()
+        held.free()
+    Path(f"{name}.npy").write_bytes(b"junk")
+    with pytest.raises(devaddr.FileFormatError) as damaged:
+        debug.stats(f"{name}.npy")
+    for error in (full.value, damaged.value):
+        assert str(error).isprintable() and str(error).count(r"w\x1b[2J\x9b") == 1

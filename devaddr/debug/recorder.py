@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import fnmatch
-import logging
 import os
 import re
 import sys
-import threading
-import weakref
-from collections import deque
 from collections.abc import Callable, Container, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +20,7 @@ from devaddr.debug.runs import Item, Run, in_order
 from devaddr.debug.statistics import Stats, measure
 from devaddr.debug.values import IN_MEMORY, Values, as_source, new_memory
 from devaddr.debug.watching import Watcher
+from devaddr.debug.writer import Write, Writer
 from devaddr.dtypes import STRING, Array, DType, DTypeLike
 from devaddr.errors import ArgumentError, DTypeError, Error, StateError, warn
 from devaddr.files.atomic import PathLike
@@ -33,11 +29,11 @@ from devaddr.files.found import Hints, Place
 from devaddr.files.names import file_stem
 from devaddr.layout.layout import Layout, byte_layout
 from devaddr.runtime.storage import View
+from devaddr.runtime.threads import Lock
 from devaddr.transfer import dumping
 from devaddr.transfer.copying import copy_later, copy_now
 from devaddr.transfer.exchange import integer
 
-_MOST_PENDING = 256  # tensors; their bytes are bounded by IN_MEMORY
 _RANK_VARIABLES = (
     "RANK",
     "OMPI_COMM_WORLD_RANK",
@@ -50,7 +46,7 @@ _RANK_VARIABLES = (
 
 
 class NotRecordedError(Error, KeyError):
-    __str__ = Exception.__str__  # KeyError would quote the message
+    """`get` was asked for a tensor that the recorder does not have."""
 
 
 class Recorder:
@@ -78,14 +74,10 @@ class Recorder:
         self._folder = None if directory is None else Path(directory).absolute() / f"rank_{self._rank}"
         if self._folder:
             journal.start(self._folder)
-        self._kept: dict[tuple[str, int, int], dict[int, Future[Item]]] = {}  # by step, the latest last
-        self._pending: deque[tuple[Future[Item], int]] = deque()
-        self._backlog = 0
+        self._kept: dict[tuple[str, int, int], dict[int, Write]] = {}  # by step, the latest last
         self._watcher: Watcher | None = None
         self._warned = False
-        self._lock = threading.RLock()
-        self._writer = ThreadPoolExecutor(1, "devaddr-recorder")
-        weakref.finalize(self, _log_failures, self._pending)
+        self._lock, self._writer = Lock(), Writer(IN_MEMORY)
 
     def record(
         self,
@@ -125,34 +117,31 @@ class Recorder:
 
     def _capture_watched(self, x: Any, name: str, slot: int, module: str) -> None:
         with self._lock:
-            if not self._closed:  # a graph that was built earlier keeps its hooks
+            if not (self._closed or self._is_parents):  # an earlier graph and a forked child keep the hooks
                 self._capture(x, (name, slot, 0), module, False, None)
 
     def _capture(self, x: Any, key: tuple[str, int, int], whole: str, force: bool, dtype: DType | None) -> bool:
         """`whole` names the structure or the module that `x` is part of, which the filter may select too."""
         name = key[0]
-        with self._lock:
-            history = self._kept.get(key, {})
-            if not (self._wants_step(self._step) and (self._wants_name(name) or self._wants_name(whole))):
-                return False
-            if self._step in history and not force:
-                self._warn_of_repeat(name)
-                return False
-            x = x if dtype is None else _narrowed(x, dtype)
-            source, layout = as_source(x)
-            place, nbytes = Place(name, key[1], "", key[2], self._step, self._rank), source.layout.nbytes
-            self._settle(room=nbytes)
-            if nbytes > IN_MEMORY and (self._folder or self._stats_only):  # too large to copy: done while we wait
-                future: Future[Item] = Future()
-                future.set_result(self._keep(place, self._order, source, layout, partial(Values.of, x)))
-            else:
-                future = self._writer.submit(self._keep_snapshot, place, self._order, _snapshot(source, layout))
-                self._pending.append((future, nbytes))
-                self._backlog += nbytes
-            earlier = [(step, kept) for step, kept in history.items() if step < self._step and self._keep_previous]
-            self._kept[key] = dict([*earlier[-1:], (self._step, future)])
-            self._order += 1
-            return True
+        history = self._kept.get(key, {})
+        if not (self._wants_step(self._step) and (self._wants_name(name) or self._wants_name(whole))):
+            return False
+        if self._step in history and not force:
+            self._warn_of_repeat(name)
+            return False
+        x = x if dtype is None else _narrowed(x, dtype)
+        source, layout = as_source(x)
+        place, nbytes = Place(name, key[1], "", key[2], self._step, self._rank), source.layout.nbytes
+        self._writer.make_room(nbytes)
+        if nbytes > IN_MEMORY and (self._folder or self._stats_only):  # too large to copy: done while we wait
+            write = Write().finish(self._keep(place, self._order, source, layout, partial(Values.of, x)))
+        else:
+            keep = partial(self._keep_snapshot, place, self._order, _snapshot(source, layout))
+            write = self._writer.submit(keep, nbytes)
+        earlier = [(step, kept) for step, kept in history.items() if step < self._step and self._keep_previous]
+        self._kept[key] = dict([*earlier[-1:], (self._step, write)])
+        self._order += 1
+        return True
 
     def step(self) -> int:
         """Go on to the next step, and return its number. The first is 0."""
@@ -172,7 +161,7 @@ class Recorder:
             raise StateError("previous=True needs Recorder(keep_previous=True)")
         with self._lock:
             history = self._kept.get((name, slot, graph), {})
-            kept = [future for step, future in history.items() if not previous or step < self._step]
+            kept = [write for step, write in history.items() if not previous or step < self._step]
         if not kept:
             when = " before this step" if previous else ""
             raise NotRecordedError(f"{name!r} (slot {slot}, graph {graph}) was not recorded{when}")
@@ -186,8 +175,7 @@ class Recorder:
             self._closed = True
             if self._watcher:
                 self._watcher.close()
-            self._writer.shutdown()
-            self._settle()
+            self._writer.flush()
 
     def __enter__(self) -> Self:
         return self
@@ -197,10 +185,10 @@ class Recorder:
 
     def _run(self) -> Run:
         with self._lock:
-            self._settle()
+            self._writer.flush()
             if self._folder:
                 return open_run(str(self._folder), Hints())
-            return Run(in_order(future.result() for history in self._kept.values() for future in history.values()))
+            return Run(in_order(write.result() for history in self._kept.values() for write in history.values()))
 
     def _warn_of_repeat(self, name: str) -> None:
         if not self._warned:
@@ -208,18 +196,19 @@ class Recorder:
             message = f"step {self._step} has {name!r} already, so this value is dropped, as later repeats will be"
             warn(RuntimeWarning(f"{message}; call step() in between, or pass another slot or force=True"))
 
+    @property
+    def _is_parents(self) -> bool:
+        """Whether its directory belongs to the process that this one was forked from."""
+        return self._writer.inherited and self._folder is not None
+
     def _check_open(self) -> None:
         if self._closed:
             raise StateError("the recorder was closed")
-
-    def _settle(self, room: int = IN_MEMORY + 1) -> None:
-        """Wait until `room` more bytes fit, by default for everything, and raise what failed."""
-        pending = self._pending
-        while pending and (pending[0][0].done() or self._backlog + room > IN_MEMORY or len(pending) >= _MOST_PENDING):
-            pending[0][0].exception()
-            future, nbytes = pending.popleft()
-            self._backlog -= nbytes
-            future.result()
+        if self._is_parents:
+            raise StateError(
+                f"this process was forked from the one that records to {self._folder}; "
+                "make a new Recorder here, with another directory or RANK"
+            )
 
     def _keep_snapshot(self, place: Place, order: int, snapshot: Callable[[], Values]) -> Item:
         values = snapshot()
@@ -305,9 +294,3 @@ def _step_filter(steps: Any) -> Callable[[int], bool]:
     listed = steps if isinstance(steps, Iterable) else [steps]
     chosen: Container[int] = steps if isinstance(steps, range) else {integer("a step", step) for step in listed}
     return chosen.__contains__
-
-
-def _log_failures(pending: Iterable[tuple[Future[Item], int]]) -> None:
-    for future, _ in pending:
-        if future.done() and (error := future.exception()):
-            logging.getLogger("devaddr").error("a tensor was not recorded: %s", error)

@@ -11,6 +11,7 @@ from typing import Any
 
 from devaddr.debug.frameworks import is_instance, is_tensor, named_parts
 from devaddr.errors import ArgumentError
+from devaddr.runtime.threads import Lock
 
 _ROOT = "(model)"
 
@@ -23,7 +24,7 @@ class Watcher:
         self._models: list[Any] = []
         self._handles: list[Any] = []
         self._calls: Counter[str] = Counter()
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def watch(self, model: Any, backward: bool) -> None:
         if any(model is other for other in self._models):
