@@ -1,4 +1,17 @@
-# The steps that run the engine's fuzzer, tests/native. They need no Python. Sourced by `run`.
+# The steps that check the C++: the engine with its fuzzer, tests/native, and the runtime's core. Sourced by `run`.
+
+# The core runs only inside Python, so the runtime's tests and a soak run on an instrumented build of the package.
+core_sanitizers() {
+  local site=$work/sanitized
+  rm -rf "$site"
+  "$python" -m pip install -q --no-deps --target "$site" -Ccmake.define.SANITIZE=address,undefined "$work"/dist/*.tar.gz
+  local sanitized=(env PYTHONPATH="$site" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+    LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" "$python" -P)
+  [[ $("${sanitized[@]}" -c 'import devaddr; print(devaddr.__file__)') == "$site"/* ]]
+  "${sanitized[@]}" -m pytest --device cpu tests/test_{operators,ordering,ownership,stateful,spill}.py
+  "$cudasim" "${sanitized[@]}" -m pytest --device cuda:0 tests/test_operators.py
+  "${sanitized[@]}" tests/soak --device cpu --seconds 2.5
+}
 
 # fuzzer NAME CMAKE_OPTION...: build it as $work/fuzz-NAME/fuzz.
 fuzzer() {

@@ -83,7 +83,8 @@ class DeviceAddress:
 
         Nothing is filled, unless the format has padding, which is zero here too.
         """
-        address = cls(shape, dtype, format, device=device, name=name)
+        address = object.__new__(cls)
+        cls.__init__(address, shape, dtype, format, device=device, name=name)  # `cls()` would pack the keywords
         if address._layout.dtype is not STRING and not address._layout.has_padding:
             address._live().storage.needs_zeros = False
         return address
@@ -505,17 +506,17 @@ def use(
     The kernels replace all of each address in `writes`; one that they update is in `reads` too. The addresses are
     on one device, and all stay there for the block.
     """
+    views, device = [], None
     try:
-        read, written = [each._view or each._live() for each in reads], [each._view or each._live() for each in writes]
+        read = tuple(reads)
+        for address in (*read, *writes):
+            views.append(address._view or address._live())
+            if address._device is not device and device is not None:
+                raise DeviceError(f"the addresses are on {device.name} and {address._device.name}; to() moves one")
+            device = address._device
     except (AttributeError, TypeError):
         raise ArgumentError("reads and writes are sequences of addresses, as in reads=(x,)") from None
-    views = read + written
-    device = views[0].storage.device if views else device_of_stream(stream)
-    for view in views:
-        if view.storage.device is not device:
-            raise DeviceError(f"the addresses are on {device.name} and {view.storage.device.name}; to() moves one")
-    timeline = timeline_for(stream, device)
-    return use_all(timeline, read, written)
+    return use_all(timeline_for(stream, device or device_of_stream(stream)), views, len(read))
 
 
 def address_of(view: View, layout: Layout | None = None, name: str | None = None) -> DeviceAddress:

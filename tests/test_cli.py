@@ -333,6 +333,12 @@ def test_the_overhead_suite_shows_the_difference_at_start(run):
     assert ("torch" in cases["64 elements"]["ratios"]) == bool(importlib.util.find_spec("torch"))
 
 
+def test_the_overhead_suite_times_the_calls_of_an_operator(run):
+    cases = run("bench overhead --quick --case e --case y --json")["suites"]["overhead"]["cases"]
+    assert {"operator", "use", "view", "copy", "new shape"} <= set(cases)
+    assert all(case["seconds"]["devaddr"] > 0 for case in cases.values())
+
+
 def test_the_weights_suite_takes_the_users_files_or_makes_one(run, device):
     os.mkdir("gpt")
     save_file({"mask": X[:1, :1], "fc": X[0, 0], "ids": np.ones((2, 3), np.int64)}, "gpt/model.safetensors")

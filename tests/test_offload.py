@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import pickle
 import signal
@@ -522,6 +523,22 @@ def test_a_failed_write_changes_nothing(device, spill, monkeypatch, pwrite, caus
             write()
     assert (resident.location, filed.location) == ("device", "file")
     assert resident.read_bytes() == filed.read_bytes() == values.tobytes()
+
+
+@needs_proc
+def test_a_failed_offload_gives_its_disk_space_back_without_the_collector(device, spill, monkeypatch):
+    address, pwrite = placed(device, noise(7 * MIB), "device"), os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *args: (failing(errno.ENOSPC) if args[2] > 3 * MIB else pwrite)(*args))
+    gc.disable()
+    try:
+        task = address.offload("file")
+        with pytest.raises(OSError, match="No space left"):
+            task.wait()
+        device.empty_cache()
+        links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+        assert [os.stat(link).st_size for link in links if str(spill) in os.path.realpath(link)] == [0]
+    finally:
+        gc.enable()
 
 
 def test_memory_that_direct_io_cannot_reach_is_copied_first(device, spill, monkeypatch):

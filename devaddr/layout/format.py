@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import Any, SupportsIndex, TypeAlias
 
 from devaddr import dtypes
+from devaddr._core import is_shape
 from devaddr.dtypes import DType, DTypeLike
 from devaddr.errors import FormatError, ShapeError, check_version
 from devaddr.layout import catalogue
@@ -135,6 +136,8 @@ def from_record(record: Mapping[str, Any]) -> Format:
 
 def as_shape(shape: ShapeLike) -> Index:
     sizes: Any = shape
+    if is_shape(sizes) and len(sizes) <= MAX_RANK:
+        return sizes  # type: ignore[no-any-return]
     try:
         result = tuple(map(operator.index, sizes if type(sizes) is tuple or isinstance(sizes, Iterable) else [sizes]))
     except TypeError:

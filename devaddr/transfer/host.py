@@ -142,7 +142,7 @@ def as_out(out: Any, dtype: DTypeLike) -> Array:
         array = _from_tensor(out)
     if not (flags := array.flags).writeable:
         raise ArgumentError("out is read-only")
-    if dtype is not None and dtypes.resolve(dtype) is not dtypes.resolve(array.dtype):
+    if dtype is not None and dtype is not array.dtype and dtypes.resolve(dtype) is not dtypes.resolve(array.dtype):
         raise DTypeError(f"out has dtype {array.dtype}, but dtype={dtypes.resolve(dtype)} was asked for")
     if not flags.c_contiguous and _overlaps_itself(array):
         raise ArgumentError(f"the elements of out overlap: its strides are {array.strides} for shape {array.shape}")
@@ -173,16 +173,16 @@ def view(given: Any, shape: Index, format: FormatLike | None, blocked_for: DType
     if not isinstance(given, np.ndarray):
         pointer = type(given) in _plain_tensors and _plain_memory(given)
         if pointer and given.is_contiguous() and (own := _plain_dtype(given.dtype)):
-            layout = _layout(given.shape, None, own.numpy, shape, known, blocked_for, role)
-            return View.of_host_data(pointer, given, layout)
+            contiguous = layout(given.shape, None, own.numpy, shape, known, blocked_for, role)
+            return View.of_host_data(pointer, given, contiguous)
         given = as_array(given)
     strides = None if given.flags.c_contiguous else given.strides
-    return View.of_host_data(given, given, _layout(given.shape, strides, given.dtype, shape, known, blocked_for, role))
+    return View.of_host_data(given, given, layout(given.shape, strides, given.dtype, shape, known, blocked_for, role))
 
 
-def target(layout: Layout, out: Any, dtype: DTypeLike, format: FormatLike | None) -> tuple[Array, View]:
-    """What a read of a tensor of `layout` returns, `out` or a new array, and its view."""
-    shape, own = layout.shape, layout.dtype
+def target(source: Layout, out: Any, dtype: DTypeLike, format: FormatLike | None) -> tuple[Array, View]:
+    """What a read of a tensor of the layout `source` returns, `out` or a new array, and its view."""
+    shape, own = source.shape, source.dtype
     if out is None:
         wanted = own if dtype is None else dtypes.resolve(dtype)
         dtypes.check_cast(own, wanted)
@@ -193,7 +193,7 @@ def target(layout: Layout, out: Any, dtype: DTypeLike, format: FormatLike | None
 
 
 @lru_cache(maxsize=4096)
-def _layout(
+def layout(
     stored: Index,
     strides: Index | None,
     dtype: np.dtype[Any],

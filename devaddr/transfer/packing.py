@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 from devaddr import dtypes
 from devaddr.dtypes import Array, DType, DTypeLike, Overflow
 from devaddr.errors import DTypeError
-from devaddr.layout.format import FormatLike, ShapeLike, as_format, as_shape, stored_shape
+from devaddr.layout.format import Format, FormatLike, ShapeLike, as_format, as_shape, stored_shape
+from devaddr.layout.layout import Layout, c_strides
+from devaddr.layout.pattern import Index
+from devaddr.runtime.storage import View
 from devaddr.transfer import host
 from devaddr.transfer.copying import copy_now
 
@@ -19,13 +23,8 @@ def pack(
 
     C0 follows the dtype of the result. 4-bit values take a byte each, as in every host array.
     """
-    source, format = host.as_array(array), as_format(format)
-    shape, (target, result) = as_shape(source.shape), _target(source, dtype, out)
-    if result is None:
-        result = host.empty(stored_shape(format, shape, target), target)
-    dst, src = host.view(result, shape, format, target, "out"), host.view(source, shape, None, target, "the array")
-    copy_now(dst, src, overflow, fresh=out is None)
-    return result if out is None else out
+    source = host.as_array(array)
+    return _convert(source, source.shape, None, as_format(format), dtype, out, overflow)
 
 
 def unpack(
@@ -38,18 +37,31 @@ def unpack(
     overflow: Overflow = "warn",
 ) -> Array:
     """The inverse of `pack`: the values of logical `shape` that `array` holds in `format`."""
-    source, format = host.as_array(array), as_format(format)
-    shape, (target, result) = as_shape(shape), _target(source, dtype, out)
-    src = host.view(source, shape, format, dtypes.resolve(source.dtype), "the array")
-    if result is None:
-        result = host.empty(shape, target)
-    copy_now(host.view(result, shape, None, target, "out"), src, overflow, fresh=out is None)
+    return _convert(host.as_array(array), as_shape(shape), as_format(format), None, dtype, out, overflow)
+
+
+def _convert(
+    source: Array, shape: Index, of: Format | None, to: Format | None, dtype: DTypeLike, out: Any, overflow: Overflow
+) -> Array:
+    if out is None:
+        target = _numeric(source.dtype if dtype is None else dtype)
+        _layout("the array", shape, of, source.shape, source.strides, source.dtype)  # before memory is taken
+        result = host.empty(shape if to is None else stored_shape(to, shape, target), target)
+    else:
+        result = host.as_out(out, dtype)
+    dst = View.of_host_data(result, result, _layout("out", shape, to, result.shape, result.strides, result.dtype))
+    src = View.of_host_data(source, source, _layout("the array", shape, of, source.shape, source.strides, source.dtype))
+    copy_now(dst, src, overflow, out is None)
     return result if out is None else out
 
 
-def _target(source: Array, dtype: DTypeLike, out: Any) -> tuple[DType, Array | None]:
-    result = None if out is None else host.as_out(out, dtype)
-    target = dtypes.resolve(result.dtype if result is not None else source.dtype if dtype is None else dtype)
-    if target is dtypes.STRING:
+@lru_cache(maxsize=1024)
+def _layout(role: str, shape: Index, format: Format | None, stored: Index, strides: Index, dtype: Any) -> Layout:
+    given = None if strides == c_strides(stored, dtype.itemsize) else strides
+    return host.layout(stored, given, dtype, as_shape(shape), format, _numeric(dtype), role)
+
+
+def _numeric(spec: DTypeLike) -> DType:
+    if (dtype := dtypes.resolve(spec)) is dtypes.STRING:
         raise DTypeError("strings have no layout to pack or unpack")
-    return target, result
+    return dtype

@@ -134,6 +134,9 @@ def check_round(world, calm):
         gc.collect()
         return not world.callbacks and all(calm.attempt(device.synchronize).succeeded for device in world.devices)
 
+    def evict():
+        return calm.attempt(calm.limit, 0)
+
     def left():
         quiet()
         for device in world.devices:
@@ -141,7 +144,7 @@ def check_round(world, calm):
         return [device.memory_stats() for device in world.devices if any(support.held(device.memory_stats()))]
 
     expect(quiet, "a callback was never called")
-    expect(lambda: quiet() and calm.attempt(calm.limit, 0).succeeded, lambda: f"cannot evict: {calm.limit(0)}")
+    expect(lambda: quiet() and evict().succeeded, lambda: f"cannot evict: {evict().message}")
     for tensor in world.tensors:
         calm.verify(tensor)
     tensor = world.tensors = world.contested = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import threading
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -74,7 +73,6 @@ class Kernels:
         self._context = context
         self._processors = context.attribute("MULTIPROCESSOR_COUNT")
         self._functions: dict[Variant, Any] = {}
-        self._loading = threading.Lock()
 
     def launch(self, stream: int, plan: Plan, dst: int, src: int, saturate: bool, flag: int) -> None:
         """Queue a plan on `stream`. If `dst` is 0, nothing is written but the flag.
@@ -105,11 +103,9 @@ class Kernels:
 
     def _function(self, variant: Variant) -> Any:
         if variant not in self._functions:
-            image = build(variant, self._context.capability)  # slow, so other threads do not wait for it
-            with self._loading:
-                if variant not in self._functions:
-                    module = self._context(cu.cuModuleLoadData, image)
-                    self._functions[variant] = self._context(cu.cuModuleGetFunction, module, b"transform")
+            # No lock, which a fork or a signal handler could find taken: two threads may both load it.
+            module = self._context(cu.cuModuleLoadData, build(variant, self._context.capability))
+            self._functions[variant] = self._context(cu.cuModuleGetFunction, module, b"transform")
         return self._functions[variant]
 
 

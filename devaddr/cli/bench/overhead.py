@@ -1,4 +1,4 @@
-"""Fixed costs: a tiny transfer, and the start of a process."""
+"""Fixed costs: the calls of calls.py, and the start of a process."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ import subprocess
 import sys
 from functools import partial
 
-import numpy as np
-
-from devaddr import DeviceAddress
-from devaddr.cli.bench import peers
-from devaddr.cli.bench.measure import Case, Options, Result, best_times, check
+from devaddr.cli.bench import calls
+from devaddr.cli.bench.measure import Case, Options, Result, best_times
 from devaddr.errors import Error
 
 _FIRST_TRANSFER = """
@@ -19,34 +16,6 @@ values = numpy.arange(64, dtype="float32")
 if devaddr.DeviceAddress.from_host(values, device={!r}).read_bytes() != values.tobytes():
     raise SystemExit("devaddr gave a wrong result")
 """
-
-
-def tiny_upload(options: Options) -> Result:
-    """Each way has its own loop, so that neither the clock nor a wrapper counts."""
-    values, repeats = np.arange(64, dtype=np.float32), range(1 if options.quick else 1000)
-    address = DeviceAddress(values.shape, values.dtype, device="cpu")
-
-    def ours() -> None:
-        for _ in repeats:
-            address.sync_host_to_device(values)
-
-    ours()
-    check("devaddr", address.sync_device_to_host(), values)
-    ways = {"devaddr": ours}
-    if "torch" in peers.libraries(options.threads):
-        import torch
-
-        tensor = torch.zeros(values.shape)
-
-        def theirs() -> None:
-            for _ in repeats:
-                tensor.copy_(torch.from_numpy(values))
-
-        theirs()
-        check("torch", tensor.numpy(), values)
-        ways["torch"] = theirs
-    times = {name: seconds / len(repeats) for name, seconds in best_times(ways, options).items()}
-    return Result(times.pop("devaddr"), times, {})
 
 
 def start(options: Options, device: str | None) -> Result:
@@ -63,7 +32,7 @@ def _python(script: str) -> None:
 
 
 CASES: dict[str, Case] = {
-    "64 elements": tiny_upload,
+    **calls.CASES,
     "start on cpu": partial(start, device="cpu"),
     "start on device": partial(start, device=None),
 }
