@@ -13,6 +13,7 @@ set(sources
     engine/native/module.cpp
     layout/native/bindings.cpp
     layout/native/boxes.cpp
+    layout/native/indexing.cpp
     runtime/native/bindings.cpp
     runtime/native/deferred.cpp
     runtime/native/operation.cpp

@@ -37,7 +37,7 @@ from devaddr.runtime.trace import trace
 from devaddr.transfer.packing import pack, unpack
 
 if TYPE_CHECKING:
-    from devaddr.batch import batch_to_device, batch_to_host
+    from devaddr.batch import batch_copy, batch_to_device, batch_to_host
     from devaddr.dumps import load_dump
     from devaddr.weights import load_weights, save_weights
 
@@ -62,6 +62,7 @@ __all__ = [
     "Stream",
     "Task",
     "backends",
+    "batch_copy",
     "batch_to_device",
     "batch_to_host",
     "debug",
@@ -83,6 +84,7 @@ __all__ = [
 
 # What a first transfer does not need is imported on first use.
 _LAZY = {
+    "batch_copy": "batch",
     "batch_to_device": "batch",
     "batch_to_host": "batch",
     "load_dump": "dumps",

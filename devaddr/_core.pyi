@@ -11,8 +11,9 @@ import numpy as np
 _Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 _Tier: TypeAlias = Literal["device", "host", "file"]
 _List: TypeAlias = Literal["device", "host", "file", "immovable", "spare"]
-_Mode: TypeAlias = Literal["r", "w", "rw", "offload", "prefetch"]
+_Mode: TypeAlias = Literal["r", "w", "patch", "rw", "offload", "prefetch"]
 _Index: TypeAlias = tuple[int, ...]
+_Side: TypeAlias = tuple[tuple[Any, ...] | None, _Index, int]  # its rounds, their result's strides, and an offset
 _Imported: TypeAlias = tuple[object, int, tuple[int, int, int, _Index, _Index | None, int]]
 
 _Box = TypeVar("_Box")
@@ -23,15 +24,12 @@ def canonical(
     types: tuple[type[_Box], type], src: int, dst: int, dims: tuple[tuple[int, int, int], ...], /
 ) -> _Box: ...
 def plan_boxes(
-    types: tuple[type[_Box], type],
-    shape: _Index,
-    src_rounds: tuple[Any, ...] | None,
-    src_strides: _Index,
-    dst_rounds: tuple[Any, ...] | None,
-    dst_strides: _Index,
-    /,
+    types: tuple[type[_Box], type], shape: _Index, src: _Side, dst: _Side, pads: bool, /
 ) -> tuple[tuple[_Box, ...], tuple[_Box, ...] | None]:
-    """The boxes to copy; and those of the padding, or None if it lies between the data. No rounds means plain."""
+    """The boxes to copy; and if it `pads`, those of the padding, or None if that lies between the data."""
+
+def select(shape: _Index, strides: _Index, key: object, /) -> tuple[_Index, _Index, int]:
+    """The shape, the strides and the offset of `array[key]`. Raises `IndexError`."""
 
 # The engine.
 
@@ -44,8 +42,14 @@ class Program:
         copies: Sequence[tuple[Any, ...]],
         zeros: Sequence[tuple[Any, ...]],
         layered: bool,
+        pages: int,  # about how many share the caches with it
         /,
     ) -> None: ...
+    def run(self, dst: _Array | int | None, src: _Array | int | None, saturate: bool, /) -> bool: ...
+
+class PagedProgram:
+    def add(self, page: Program, src: _Array, dst: _Array, count: int, /) -> None:
+        """The arrays are contiguous, and hold `count` offsets in bytes as int64."""
     def run(self, dst: _Array | int | None, src: _Array | int | None, saturate: bool, /) -> bool: ...
 
 def levels() -> list[str]: ...
@@ -193,7 +197,10 @@ class View:
     start: int
     stop: int
     on_host: bool
+    read_only: bool
     def __init__(self, storage: Storage, start: int, layout: object, /) -> None: ...
+    def part(self, layout: object, offset: int, /) -> Self:
+        """Another view of its storage, from `offset` bytes after its own start. It is read-only if this one is."""
     @classmethod
     def of_new_storage(cls, device: DeviceState, layout: object, name: str | None, /) -> Self: ...
     @classmethod
@@ -225,7 +232,14 @@ def use_one(timeline: Timeline | None, view: View, mode: str, /) -> UseBlock: ..
 def use_all(timeline: Timeline, views: list[Any], reads: int, /) -> UseBlock: ...
 def on_obstacle(remove: Callable[[UseBlock], object], /) -> None: ...
 def convert(
-    program: Program, dst: View, src: View, low: int, high: int, saturate: bool, timeline: Timeline | None, /
+    program: Program | PagedProgram,
+    dst: View,
+    src: View,
+    low: int,
+    high: int,
+    saturate: bool,
+    timeline: Timeline | None,
+    /,
 ) -> bool | None:
     """Run an operation from one view to another, and return whether a value overflowed.
 

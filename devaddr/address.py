@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from devaddr import dtypes
 from devaddr._core import is_shape, use_all, use_one
 from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError, StateError
+from devaddr.layout import views
 from devaddr.layout.catalogue import MAX_RANK
-from devaddr.layout.format import PLAIN, Format, FormatLike, ShapeLike, as_format, as_shape
-from devaddr.layout.layout import Layout, device_element, device_layout
+from devaddr.layout.format import Format, FormatLike, ShapeLike, as_format, as_shape
+from devaddr.layout.layout import Layout, device_element, device_layout, is_c_order
 from devaddr.runtime import registry
 from devaddr.runtime.device import Device, state_of, timeline_for
 from devaddr.runtime.operation import run_now
@@ -27,7 +29,7 @@ from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Task
 from devaddr.runtime.timeline import Timeline
 from devaddr.runtime.use import pointer_now
-from devaddr.transfer import exchange, host, pickling, raw, strings
+from devaddr.transfer import exchange, host, indexing, pickling, raw, strings
 from devaddr.transfer.copying import copy_later, copy_now, upload_later
 
 if TYPE_CHECKING:
@@ -44,11 +46,16 @@ class DeviceAddress:
     Memory is taken on first use, and goes back on `free()`, at the end of a `with` block, or with the last
     reference. An address that was never written reads as zeros, and padding is always zero. Every operation,
     from any thread or stream, sees the result of those called before. A call that is refused changes nothing.
-    Copies and pickles have memory of their own.
+    Copies and pickles have memory of their own. With `location` "host" or "file" it starts offloaded, and may be
+    larger than the device.
+
+    `addr[index]`, with NumPy's basic indices, is a view: an address on the same memory, in any format and tier.
+    `addr[index] = x` writes an address, a host array or a scalar there, broadcast as in NumPy, and waits.
     """
 
     __slots__ = ("__weakref__", "_device", "_layout", "_name", "_nbytes", "_view")
 
+    _layout: Layout  # what the tensor is. That of its view differs for a view with gaps, and for strings
     _view: View | None  # None once it is freed. That of a string tensor is its bytes, and changes with each write
 
     def __init__(
@@ -59,6 +66,7 @@ class DeviceAddress:
         *,
         device: DeviceLike = None,
         name: str | None = None,
+        location: Literal["device", "host", "file"] = "device",
     ) -> None:
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name={name!r} is not a string")
@@ -68,6 +76,9 @@ class DeviceAddress:
         self._view = View.of_new_storage(state, stored, name)
         self._name = name
         self._nbytes = stored.nbytes
+        if location != "device":
+            _numeric(layout, "start offloaded")
+            state.start_in(location, self._view.storage)
 
     @classmethod
     def empty(
@@ -78,13 +89,14 @@ class DeviceAddress:
         *,
         device: DeviceLike = None,
         name: str | None = None,
+        location: Literal["device", "host", "file"] = "device",
     ) -> Self:
         """A new address whose values are unspecified until they are written, as an operator's output is.
 
         Nothing is filled, unless the format has padding, which is zero here too.
         """
         address = object.__new__(cls)
-        cls.__init__(address, shape, dtype, format, device=device, name=name)  # `cls()` would pack the keywords
+        cls.__init__(address, shape, dtype, format, device=device, name=name, location=location)  # quicker than cls()
         if address._layout.dtype is not STRING and not address._layout.has_padding:
             address._live().storage.needs_zeros = False
         return address
@@ -144,21 +156,44 @@ class DeviceAddress:
 
     @classmethod
     def from_dlpack(cls, x: Any) -> Self:
-        """Share a dense tensor of another library. Channels-last strides become the format NHWC.
+        """Share a tensor of another library, with any strides. Channels-last strides become the format NHWC.
 
-        The tensor lives until the address is freed and its last copy has ended. Gaps, negative strides and
-        broadcast axes are a `ShapeError`; `from_host` copies such a tensor.
+        The tensor lives until the address is freed and its last copy has ended. One with broadcast axes is read-only.
         """
-        if isinstance(x, DeviceAddress):
-            view = x._shared(0, _numeric(x._layout, "be viewed"))
-        else:
-            view = exchange.from_dlpack(x)
-        return _wrap(cls, view, view.layout, None)
+        view = _counted(x._viewable()) if isinstance(x, DeviceAddress) else exchange.from_dlpack(x)
+        return _wrap(cls, view, raw.image_layout(view), None)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The logical shape, in NCHW or NCDHW order whatever the format."""
         return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of logical axes."""
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of values, without padding."""
+        return math.prod(self._layout.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        """The bytes from one element to the next along each logical axis, from the one at `ptr`.
+
+        None where strides cannot say where the elements lie: in a blocked format, in most views of one, and for
+        strings and packed 4-bit values.
+        """
+        layout = self._live().layout
+        return None if layout.element.packed or self._layout.dtype is STRING else layout.logical_strides
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the values lie in logical order with no gaps, as in a C-contiguous array."""
+        layout = self._layout if self._layout.dtype is STRING else self._live().layout
+        strides = layout.logical_strides
+        return 0 in layout.shape or (strides is not None and is_c_order(layout.shape, strides, layout.element.step))
 
     @property
     def device_shape(self) -> tuple[int, ...]:
@@ -172,7 +207,10 @@ class DeviceAddress:
 
     @property
     def format(self) -> Format:
-        """How the values lie in memory. Without options, it compares equal to its name."""
+        """How the values lie in memory. Without options, it compares equal to its name.
+
+        That of a slice, a permutation, a reshape or a broadcast is DefaultFormat, the format of its `copy()`.
+        """
         return self._layout.format
 
     @property
@@ -183,7 +221,7 @@ class DeviceAddress:
 
     @property
     def nbytes(self) -> int:
-        """The size on the device. For strings it follows the last write."""
+        """The size on the device; for a view, that of its values. For strings it follows the last write."""
         return self._nbytes
 
     @property
@@ -312,12 +350,7 @@ class DeviceAddress:
             return view
         if not host.both_scalars(theirs.shape, shape):
             raise ShapeError(f"src has shape {theirs.shape}, expected {shape}; nothing is broadcast or reshaped")
-        # In every format, the only element comes first.
-        return (
-            view
-            if theirs.dtype is STRING
-            else View(view.storage, view.start, device_layout(shape, theirs.dtype, PLAIN))
-        )
+        return view if theirs.dtype is STRING else view.part(*views.reshape(view.layout, shape))
 
     @uninterrupted
     def _write_strings(self, image: View, overflow: Overflow, timeline: Timeline | None) -> Task[None]:
@@ -334,7 +367,7 @@ class DeviceAddress:
     def read_bytes(self, offset: int = 0, nbytes: int | None = None) -> bytes:
         """Read device bytes as they are: `nbytes` of them, or all from `offset` on."""
         count = None if nbytes is None else exchange.integer("nbytes", nbytes)
-        return raw.read(self._live(), exchange.integer("offset", offset), count)
+        return raw.read(raw.part(self._live(), exchange.integer("offset", offset), count, "read_bytes"))
 
     def to(
         self,
@@ -345,14 +378,18 @@ class DeviceAddress:
         overflow: Overflow = "warn",
     ) -> DeviceAddress:
         """The values in a new address; or this one, if nothing would change. None keeps what it has."""
-        self._live()
+        is_laid_out = self._live().layout.in_c_order or format is None
         dtypes.check_overflow(overflow)
         now = self._layout
         target = self._device if device is None else _destination(device)
         layout = _layout(now.shape, now.dtype if dtype is None else dtype, now.format if format is None else format)
-        if target is self._device and layout.dtype is now.dtype and layout.format == now.format:
+        if target is self._device and layout.dtype is now.dtype and layout.format == now.format and is_laid_out:
             return self
         return self._copy(target, layout, overflow)
+
+    def copy(self) -> DeviceAddress:
+        """The values in new, dense memory on the device, in `format`: so a view's are in logical order."""
+        return self._copy(self._device, self._layout)
 
     def _copy(self, device: ManagedDevice, layout: Layout, overflow: Overflow = "warn") -> DeviceAddress:
         stored = strings.unwritten(layout) if layout.dtype is STRING else layout
@@ -368,27 +405,101 @@ class DeviceAddress:
         `offset` counts bytes, and must be aligned for the dtype. A view that does not lie within this address
         is a `ShapeError`. Operations on views are ordered wherever their bytes overlap.
         """
-        own = _numeric(self._layout, "be viewed")
-        layout = _numeric(_layout(shape, own.dtype if dtype is None else dtype, format), "be a view")
-        return _wrap(DeviceAddress, self._shared(exchange.integer("offset", offset), layout), layout, None)
-
-    def _shared(self, offset: int, layout: Layout) -> View:
-        """A view within this address, for another address to own."""
-        own = self._live()
-        storage, start = own.storage, own.start + offset
-        raw.check_within(own, offset, layout.nbytes)
-        exchange.check_aligned(start + (storage.pointer if storage.is_foreign else 0), layout, "offset={}", offset)
+        own = self._viewable()
+        layout = _numeric(_layout(shape, own.layout.dtype if dtype is None else dtype, format), "be a view")
+        start, storage = exchange.integer("offset", offset), own.storage
+        raw.check_within(own, start, layout.nbytes, "view()")
+        exchange.check_aligned(own.start + start + storage.is_foreign * storage.pointer, layout, "offset={}", start)
         storage.exposed = True
-        if not storage.share():
-            raise StateError("the address was freed")
-        return View(storage, start, layout)
+        return _wrap(DeviceAddress, _counted(own.part(layout, start)), layout, None)
+
+    def _viewable(self) -> View:
+        if self._layout.dtype is STRING:
+            _numeric(self._layout, "be viewed")
+        return self._view or self._live()
+
+    def _derive(self, operation: Callable[[Layout, Any], views.Placed], argument: object) -> DeviceAddress:
+        own = self._viewable()
+        layout, offset = operation(own.layout, argument)
+        return _wrap(DeviceAddress, _counted(own.part(layout, offset)), layout.plain, None)
+
+    def __getitem__(self, index: Any) -> DeviceAddress:
+        return self._derive(views.select, index)
+
+    def permute(self, *axes: SupportsIndex | Iterable[SupportsIndex]) -> DeviceAddress:
+        """A view whose axis `i` is `axes[i]` of this address."""
+        return self._derive(views.permute, _spread(axes))
+
+    def reshape(self, *shape: SupportsIndex | Iterable[SupportsIndex]) -> DeviceAddress:
+        """A view of the values, in logical order, in another shape. One size may be -1.
+
+        Axes can be merged only where they are evenly spaced in memory. Otherwise this is a `ShapeError`, never a copy.
+        """
+        return self._derive(views.reshape, _spread(shape))
+
+    def broadcast_to(self, shape: ShapeLike) -> DeviceAddress:
+        """A read-only view that repeats the values, by NumPy's rules."""
+        repeated = self._derive(views.broadcast, as_shape(shape))
+        repeated._live().read_only = True
+        return repeated
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        own = self._viewable()
+        layout, offset = views.select(own.layout, index)
+        source = value._viewable() if isinstance(value, DeviceAddress) else host.of_any_shape(value, layout.dtype)
+        if source.layout.shape != layout.shape:
+            source = source.part(*views.stretch(source.layout, layout.shape))
+        copy_now(own.part(layout, offset), source, "warn")
+
+    def fill(self, value: Any, *, stream: object = None) -> Task[None]:
+        """Set every value to a scalar, in the background."""
+        view, timeline = self._viewable(), timeline_for(stream, self._device)
+        source = host.of_any_shape(value, self._layout.dtype)
+        if source.layout.shape:
+            raise ShapeError(f"fill takes a scalar, not shape {source.layout.shape}; addr[...] = x broadcasts an array")
+        _, scalar = host.target(source.layout, None, self._layout.dtype, None)
+        copy_now(scalar, source, "warn")
+        return copy_later(view, scalar.part(*views.broadcast(scalar.layout, self._layout.shape)), "ignore", timeline)
+
+    def index_copy(
+        self,
+        src: DeviceAddress,
+        *,
+        dst_index: Any = None,
+        src_index: Any = None,
+        axis: int = 0,
+        overflow: Overflow = "warn",
+        stream: object = None,
+    ) -> Task[None]:
+        """`self[dst_index] = src[src_index]` along one axis, as one operation in the background.
+
+        The indices are sequences of integers on the host, and None is the whole axis. One that is out of range, or
+        repeated in `dst_index`, is an `IndexError`. `src` has any device, tier, dtype and format.
+        """
+        if not isinstance(src, DeviceAddress):
+            raise DTypeError(f"src must be a DeviceAddress, not {type(src).__name__}; see from_host and batch_copy")
+        timeline = timeline_for(stream, self._device, src._device)
+        dst, source = indexing.ends(self._viewable(), src._viewable(), dst_index, src_index, axis)
+        return copy_later(dst, source, overflow, timeline)
+
+    def __len__(self) -> int:
+        if not self._layout.shape:
+            raise DTypeError("an address of shape () has no length")
+        return self._layout.shape[0]
+
+    def __iter__(self) -> Iterator[DeviceAddress]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
 
     def use(self, stream: object = None, mode: Literal["r", "w", "rw"] = "rw") -> AbstractContextManager[Any]:
         """Yield the pointer for the caller's own kernels, launched on `stream` within the block.
 
         They run after earlier operations and before later ones, and the data stays in place. `mode` says
         whether they read ("r"), write ("w") or do both; readers do not wait for each other. On a device without
-        pointers this yields a `backends.Position`.
+        pointers this yields a `backends.Position`. A view gives its first element; one without `strides` is a
+        `ShapeError`, unless it is contiguous.
         """
         if mode not in ("r", "w", "rw"):
             raise ArgumentError(f"mode={mode!r} is not 'r', 'w' or 'rw'")
@@ -482,10 +593,10 @@ class DeviceAddress:
         self._adopt(*pickling.restore(state))
 
     def __copy__(self) -> DeviceAddress:
-        return self._copy(self._device, self._layout)
+        return self.copy()
 
     def __deepcopy__(self, memo: object) -> DeviceAddress:
-        return self.__copy__()
+        return self.copy()
 
     def __repr__(self) -> str:
         layout = self._layout
@@ -506,17 +617,19 @@ def use(
     The kernels replace all of each address in `writes`; one that they update is in `reads` too. The addresses are
     on one device, and all stay there for the block.
     """
-    views, device = [], None
+    used, device = [], None
     try:
+        if isinstance(reads, DeviceAddress) or isinstance(writes, DeviceAddress):
+            raise TypeError
         read = tuple(reads)
         for address in (*read, *writes):
-            views.append(address._view or address._live())
+            used.append(address._view or address._live())
             if address._device is not device and device is not None:
                 raise DeviceError(f"the addresses are on {device.name} and {address._device.name}; to() moves one")
             device = address._device
     except (AttributeError, TypeError):
         raise ArgumentError("reads and writes are sequences of addresses, as in reads=(x,)") from None
-    return use_all(timeline_for(stream, device or device_of_stream(stream)), views, len(read))
+    return use_all(timeline_for(stream, device or device_of_stream(stream)), used, len(read))
 
 
 def address_of(view: View, layout: Layout | None = None, name: str | None = None) -> DeviceAddress:
@@ -536,6 +649,19 @@ def _wrap(cls: type[A], view: View, layout: Layout, name: str | None) -> A:
     address = cls.__new__(cls)
     address._adopt(view, layout, name)
     return address
+
+
+def _counted(view: View) -> View:
+    """For another address to own."""
+    if not view.storage.share():
+        raise StateError("the address was freed")
+    return view
+
+
+def _spread(arguments: Sequence[Any]) -> Sequence[Any]:
+    """Integers that are given one by one, or as one sequence."""
+    is_sequence = len(arguments) == 1 and isinstance(arguments[0], Iterable) and getattr(arguments[0], "ndim", 1) != 0
+    return tuple(arguments[0]) if is_sequence else arguments
 
 
 def _layout(shape: Any, dtype: DTypeLike, format: FormatLike) -> Layout:

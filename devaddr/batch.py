@@ -1,13 +1,16 @@
-"""`batch_to_device` and `batch_to_host`: many tensors in few copies."""
+"""`batch_to_device`, `batch_to_host` and `batch_copy`: many tensors in few copies."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from devaddr.address import DeviceAddress, address_of, layout_of, view_of
-from devaddr.dtypes import STRING, Array
-from devaddr.errors import ArgumentError, naming
+from devaddr.dtypes import BYTE, STRING, Array, Overflow, check_cast
+from devaddr.errors import ArgumentError, DTypeError, ShapeError, naming
+from devaddr.layout.views import reshape
 from devaddr.runtime import registry
 from devaddr.runtime.device import timeline_for
 from devaddr.runtime.registry import DeviceLike
@@ -15,6 +18,7 @@ from devaddr.runtime.state import DeviceState
 from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Task
 from devaddr.transfer import host, strings
+from devaddr.transfer.pairs import BatchCopy, Pair
 from devaddr.transfer.slabs import Gather, Join, Scatter, is_small
 
 
@@ -53,6 +57,7 @@ def batch_to_device(
 def batch_to_host(addresses: Iterable[Any], *, stream: object = None) -> Task[list[Array]]:
     """Read addresses, of any devices, into new arrays. A host array among them is passed through."""
     results, small, alone, devices = _listed(addresses), {}, {}, dict[DeviceState, None]()
+    strided: list[Pair] = []
     with naming("item") as subject:
         for place, item in enumerate(results):
             subject.which = place
@@ -61,16 +66,56 @@ def batch_to_host(addresses: Iterable[Any], *, stream: object = None) -> Task[li
                 continue
             view = view_of(item)
             devices[view.storage.device] = None
-            if is_small(layout_of(item)):
+            if not view.layout.in_c_order:
+                results[place], target = host.target(view.layout, None, None, None)
+                strided.append((target, view))
+            elif is_small(layout_of(item)):
                 small[place] = view
             else:
                 alone[place] = item
     timeline = timeline_for(stream, *devices or [registry.device_of_stream(stream)])
     tasks = [submit(Gather(timeline, small, results))] if small else []
+    tasks += [submit(BatchCopy(strided, "ignore", timeline))] if strided else []
     for place, address in alone.items():
         results[place] = address.async_device_to_host(overflow="ignore", stream=timeline)
         tasks.append(results[place])
     return submit(Join(timeline, tasks, results), throttled=False)
+
+
+def batch_copy(
+    destinations: Iterable[Any], sources: Iterable[Any], *, overflow: Overflow = "warn", stream: object = None
+) -> Task[None]:
+    """Copy each source to its destination, as one operation in the background, in few copies.
+
+    Both are addresses or host arrays, and a pair has the same shape. All sources are read before any destination is
+    written, and destinations must not overlap. Source arrays are snapshotted; leave the others alone until it ends.
+    """
+    targets, given = _listed(destinations), _listed(sources)
+    if len(targets) != len(given):
+        raise ShapeError(f"{len(given)} sources cannot fill {len(targets)} destinations")
+    pairs = []
+    with naming("pair") as subject:
+        for subject.which, (target, source) in enumerate(zip(targets, given)):
+            pairs.append(_pair(target, source))
+    devices = dict.fromkeys(view.storage.device for pair in pairs for view in pair if view.storage.device)
+    timeline = timeline_for(stream, *devices or [registry.device_of_stream(stream)])
+    return submit(BatchCopy(pairs, overflow, timeline))
+
+
+def _pair(target: Any, source: Any) -> Pair:
+    if any(isinstance(end, DeviceAddress) and layout_of(end).dtype is STRING for end in (target, source)):
+        raise DTypeError("a string tensor cannot be in a batch_copy: its size changes with each write")
+    dst = view_of(target) if isinstance(target, DeviceAddress) else host.of_any_shape(host.as_out(target, None), BYTE)
+    dst.check_writable()
+    shape, dtype = dst.layout.shape, dst.layout.dtype
+    if not isinstance(source, DeviceAddress):
+        src = host.view(np.array(host.as_array(source), order="C"), shape, None, dtype, "the source")
+    elif (src := view_of(source)).layout.shape != shape:
+        if not host.both_scalars(src.layout.shape, shape):
+            raise ShapeError(f"the source has shape {src.layout.shape}, expected {shape}; nothing is broadcast")
+        src = src.part(*reshape(src.layout, shape))
+    check_cast(src.layout.dtype, dtype)
+    return dst, src
 
 
 def _listed(items: Iterable[Any]) -> list[Any]:

@@ -27,6 +27,10 @@ class ArgumentError(Error, ValueError):
     """An argument is wrong in a way that no other error names, such as a read-only `out`."""
 
 
+class IndexingError(ArgumentError, IndexError):
+    """An index or an axis is out of range, or of a kind that is not supported."""
+
+
 class CastOverflowError(Error, OverflowError):
     """A value does not fit the target dtype, under `overflow="raise"`."""
 

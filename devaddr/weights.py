@@ -145,6 +145,5 @@ def save_weights(path: PathLike, addresses: Mapping[str, DeviceAddress]) -> None
         file.write(0, np.frombuffer(header, np.uint8))
         for name, view in views.items():
             allow_interrupt()
-            data = view.as_bytes()
             with naming("tensor", name):
-                copy_now(View.of(FileMemory(file, offsets[name]), data.layout), data, "ignore")
+                copy_now(*raw.image_ends(FileMemory(file, offsets[name]), view), "ignore")

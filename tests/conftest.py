@@ -2,6 +2,7 @@ import functools
 import os
 import signal
 
+import plugins
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -56,6 +57,17 @@ def own_backends(monkeypatch):
     """The backends and formats that the test registers are forgotten after it."""
     for module, name in ((discovery, "_registered"), (catalogue, "_registered"), (registry, "_devices")):
         monkeypatch.setattr(module, name, dict(getattr(module, name)))
+
+
+@pytest.fixture(params=["itself", "plug-in", "plug-in with a kernel"])
+def any_device(request, device, own_backends):
+    """The device; and with `cpu`, also plug-ins of protocol 1."""
+    if request.param == "itself":
+        return device
+    if device != "cpu":
+        pytest.skip("plug-ins run once")
+    devaddr.backends.register("plugin", plugins.Toy if request.param == "plug-in" else plugins.ByBoxes)
+    return devaddr.device("plugin:0")
 
 
 @pytest.fixture

@@ -2,21 +2,17 @@
 
 import json
 import mmap
-import runpy
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
+from plugins import Toy, toy
 
 from devaddr import backends, cli, engine, testing
 from devaddr.backends import Position
 
 pytestmark = pytest.mark.usefixtures("own_backends")
-
-toy = runpy.run_path(str(Path(__file__).resolve().parents[1] / "docs/examples/toy-backend/devaddr_toy.py"))
-Toy = toy["ToyBackend"]
 
 
 class Slow(Toy):

@@ -122,14 +122,11 @@ def test_a_lazily_conjugated_tensor_is_read_right_and_never_shared_as_a_copy(tor
         DeviceAddress.from_dlpack(tensor)
 
 
-def test_any_dense_order_is_shared_and_gaps_are_refused():
+def test_any_dense_order_is_shared():
     array = ramp((2, 3, 4))
     address = DeviceAddress.from_dlpack(array.transpose(2, 0, 1))
     assert address.ptr == array.ctypes.data
     assert_holds(pickle.loads(pickle.dumps(address)), array.transpose(2, 0, 1))
-    for gappy in (array[..., ::2], array[::-1], np.broadcast_to(array[0], (2, 3, 4))):
-        with pytest.raises(devaddr.ShapeError, match="not dense"):
-            DeviceAddress.from_dlpack(gappy)
     with pytest.raises(devaddr.DTypeError, match="from_host"):
         DeviceAddress.from_dlpack([1, 2])
 

@@ -1,13 +1,13 @@
 """Layouts, byte for byte: every format, in both directions, from any other, at every scale."""
 
 import hashlib
-import math
 import pickle
 import random
 
 import numpy as np
 import oracle
 import pytest
+from choices import random_format, random_shape
 from oracle import AXES, PATTERNS, Spec, assert_same
 
 import devaddr
@@ -26,7 +26,6 @@ CASTS = [
     ("int16", "bool"),
     ("float16", "complex128"),
 ]
-SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 15, 16, 17, 31, 32, 33, 64, 65, 100, 257]
 
 
 def dirty(shape, dtype, format, device):
@@ -63,32 +62,6 @@ def check_conversion(device, shape, first, second, src, dst=None, *, like=None):
     source.write_bytes(oracle.to_bytes(stored))
     target.sync_device_to_device(source, overflow="ignore")
     assert_same(target.read_bytes(), oracle.image(after, like or second), note=note)
-
-
-def random_shape(rng, rank, most):
-    shape = [rng.choice(SIZES) for _ in range(rank)]
-    while math.prod(shape) > most:
-        shape[rng.randrange(rank)] = rng.choice(SIZES[:7])
-    return tuple(shape)
-
-
-def random_format(rng, shape, most):
-    """One that takes `shape`, with options, and pads it to no more than `most` elements."""
-    while True:
-        name, options = rng.choice(list(PATTERNS)), {}
-        letters = AXES.get(name, "")
-        if len(shape) not in oracle.ranks(name) and len(shape) >= (2 if name == "FRACTAL_NZ" else len(letters)):
-            continue
-        if len(shape) < len(letters) and rng.random() < 0.5:
-            options["axes"] = "".join(sorted(rng.sample(letters, len(shape)), key=letters.index))
-        if ("c0" in PATTERNS[name] or name == "FRACTAL_Z_C04") and rng.random() < 0.3:
-            options["c0"] = rng.choice([1, 3, 4, 8, 24, 32])
-        if name in ("FRACTAL_Z", "FRACTAL_Z_3D") and len(shape) == len(letters):
-            options["groups"] = rng.choice([g for g in range(1, shape[0] + 1) if shape[0] % g == 0])
-        if name == "FRACTAL_Z_C04" and (len(shape) < 4 or shape[1] > 4):
-            continue
-        if math.prod((format := Format(name, **options)).device_shape(shape, "int4")) <= most:
-            return format
 
 
 def test_the_catalogue_has_every_format():

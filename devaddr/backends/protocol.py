@@ -34,6 +34,9 @@ class Position(NamedTuple):
 
 
 Convert: TypeAlias = Callable[[Queue, "Plan", Position | None, Position, bool, Position | None], None]
+ConvertPages: TypeAlias = Callable[
+    [Queue, "Plan", Position | None, Position, bool, Position | None, Position, int], None
+]
 
 
 class Backend(ABC):
@@ -56,6 +59,9 @@ class Backend(ABC):
     capacity: int | None = None
     #: A method `(queue, plan, dst, src, saturate, flag)` that runs any plan. With None, the host converts.
     convert: Convert | None = None
+    #: `convert` with two more arguments, `table` and `count`: it runs the plan once for each of `count` pairs of
+    #: int64 at `table`, which are bytes to add to `src` and to `dst`. With None, `convert` gets every page's boxes.
+    convert_pages: ConvertPages | None = None
 
     @classmethod
     @abstractmethod

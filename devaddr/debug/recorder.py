@@ -27,10 +27,10 @@ from devaddr.files.atomic import PathLike
 from devaddr.files.detect import place_metadata, read_file
 from devaddr.files.found import Hints, Place
 from devaddr.files.names import file_stem
-from devaddr.layout.layout import Layout, byte_layout
+from devaddr.layout.layout import Layout
 from devaddr.runtime.storage import View
 from devaddr.runtime.threads import Lock
-from devaddr.transfer import dumping
+from devaddr.transfer import dumping, raw
 from devaddr.transfer.copying import copy_later, copy_now
 from devaddr.transfer.exchange import integer
 
@@ -252,10 +252,7 @@ def _snapshot(source: View, layout: Layout) -> Callable[[], Values]:
     if not source.storage.device:
         copy_now(View.of(memory, stored), source, "ignore", fresh=True)
         return partial(Values, layout, stored, memory)
-    raw = byte_layout(stored.nbytes)
-    task = copy_later(
-        View.of(memory, raw), source.as_bytes(), "ignore", source.storage.device.default_timeline, fresh=True
-    )
+    task = copy_later(*raw.image_ends(memory, source), "ignore", source.storage.device.default_timeline, fresh=True)
 
     def finished() -> Values:
         task.wait()

@@ -25,7 +25,7 @@ from devaddr.layout.layout import Element, Layout, byte_layout, device_layout, h
 from devaddr.layout.plan import plan, window
 from devaddr.runtime.memory import FileMemory, HostMemory, PlainFile
 from devaddr.runtime.storage import View
-from devaddr.transfer import host, strings
+from devaddr.transfer import host, raw, strings
 from devaddr.transfer.copying import copy_now
 from devaddr.transfer.route import windows
 
@@ -54,15 +54,14 @@ class Values:
         source, layout = as_source(x)
         if not source.storage.device and isinstance(memory := source.memory, HostMemory):
             return Values(layout, source.layout, memory)
-        raw = byte_layout(source.layout.nbytes)
-        if raw.nbytes <= IN_MEMORY:
-            memory = new_memory(raw.nbytes)
-            copy_now(View.of(memory, raw), source.as_bytes(), "ignore", fresh=True)
-            return Values(layout, source.layout, memory)
+        stored = raw.image_layout(source)
+        if stored.nbytes <= IN_MEMORY:
+            memory = new_memory(stored.nbytes)
+            copy_now(*raw.image_ends(memory, source), "ignore", fresh=True)
+            return Values(layout, stored, memory)
         with tempfile.TemporaryFile() as file:
-            target = View.of(FileMemory(PlainFile(file.fileno(), "a temporary file"), 0), raw)
-            copy_now(target, source.as_bytes(), "ignore")
-            return Values._mapped(layout, source.layout, file.fileno(), 0)
+            copy_now(*raw.image_ends(FileMemory(PlainFile(file.fileno(), "a temporary file"), 0), source), "ignore")
+            return Values._mapped(layout, stored, file.fileno(), 0)
 
     @staticmethod
     def in_file(found: Found) -> Values:
@@ -188,15 +187,8 @@ def index_of(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def offsets(layout: Layout, positions: Array) -> Array:
     """Where these positions of the logical order lie, in the unit of the layout's strides."""
-    index: list[Any] = list(np.unravel_index(positions, layout.shape)) if layout.shape else []
-    for step in layout.rounds:
-        result = [np.zeros_like(positions)] * len(step.result)
-        for rest, digits in zip(index, step.digits):
-            for size, weights in digits:
-                rest, digit = divmod(rest, size)
-                result = [at + digit * weight if weight else at for at, weight in zip(result, weights)]
-        index = result
-    return sum((at * stride for at, stride in zip(index, layout.strides)), np.zeros_like(positions))
+    located: Array = layout.locate(np.unravel_index(positions, layout.shape) if layout.shape else ())
+    return located + np.zeros_like(positions)
 
 
 def dot(a: Array, b: Array) -> Any:

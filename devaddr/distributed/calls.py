@@ -46,7 +46,9 @@ def view(address: object, role: str = "the address") -> View:
         raise DTypeError(f"{role} must be a DeviceAddress, not {type(address).__name__}; see DeviceAddress.from_host")
     if layout_of(address).dtype is STRING:
         raise DTypeError(f"{role} holds strings, whose size the other ranks cannot know; send their bytes as uint8")
-    return view_of(address)
+    whole = view_of(address)
+    whole.check_contiguous(f"{role} of a collective")
+    return whole
 
 
 def rank(role: str, value: object, size: int) -> int:
@@ -151,7 +153,7 @@ def _piece(whole: View, start: int, layout: Layout) -> View:
     element, stop = layout.element, start + math.prod(layout.stored_shape)
     if start % element.per_byte or (stop % element.per_byte and stop < math.prod(whole.layout.stored_shape)):
         raise ShapeError(f"{layout.dtype} lies two to a byte, so a part cannot run from element {start} to {stop}")
-    return View(whole.storage, whole.start + start * element.step // element.per_byte, layout)
+    return whole.part(layout, start * element.step // element.per_byte)
 
 
 def _listed(given: Sequence[object], role: str, size: int) -> list[View]:

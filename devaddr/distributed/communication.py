@@ -17,7 +17,7 @@ from devaddr.errors import ArgumentError
 from devaddr.layout.layout import Layout
 from devaddr.runtime.device import Stream
 from devaddr.runtime.offload import bring_back
-from devaddr.runtime.operation import Mode, Operation, check_writable, reserve
+from devaddr.runtime.operation import Mode, Operation, reserve
 from devaddr.runtime.pipeline import Pipeline
 from devaddr.runtime.state import Memory
 from devaddr.runtime.storage import View
@@ -202,7 +202,8 @@ def _exchange(wire: Wire, call: Call, inputs: list[Memory], outputs: list[Memory
 
 
 def _access(piece: View, mode: Mode) -> Access:
-    check_writable(piece.storage, mode)
+    if mode != "r":
+        piece.check_writable()
     return Access(piece.storage, piece.start, piece.stop, mode)
 
 

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import operator
 import os
+from collections.abc import Callable
 from functools import cache
+from typing import TypeAlias
 
 from devaddr import _core
 from devaddr._core import pointer
 from devaddr.dtypes import Array
 from devaddr.errors import ArgumentError
 from devaddr.layout.layout import Element
-from devaddr.layout.plan import Plan
+from devaddr.layout.plan import PagedPlan, Plan
 
-__all__ = ["compiled", "num_threads", "pointer", "program", "run", "set_num_threads", "simd_level", "simd_levels"]
+__all__ = ["Program", "compiled", "num_threads", "pointer", "run", "set_num_threads", "simd_level", "simd_levels"]
 
 _KINDS = ("bool", "int", "float", "complex")  # as in kernels.h
 _MOST_THREADS = 1024
 _DEFAULT_THREADS = 16  # at most: a few cores fill the memory bus
+
+Program: TypeAlias = _core.Program | _core.PagedProgram
 
 simd_levels = _core.levels
 
@@ -56,12 +60,25 @@ def run(plan: Plan, dst: Array | int | None, src: Array | int | None, saturate: 
     return compiled(plan).run(dst, src, saturate)
 
 
-def compiled(plan: Plan) -> _core.Program:
-    return plan.compiled(program)
+def compiled(plan: Plan) -> Program:
+    return plan.compiled(_paged_program if isinstance(plan, PagedPlan) else _compiler(1))
 
 
-def program(plan: Plan) -> _core.Program:
-    return _core.Program(_level(), _describe(plan.src), _describe(plan.dst), plan.copies, plan.zeros, plan.layered)
+@cache
+def _compiler(pages: int) -> Callable[[Plan], _core.Program]:
+    def program(plan: Plan) -> _core.Program:
+        ends = _describe(plan.src), _describe(plan.dst)
+        return _core.Program(_level(), *ends, plan.copies, plan.zeros, plan.layered, pages)
+
+    return program
+
+
+def _paged_program(plan: Plan) -> Program:
+    program = _core.PagedProgram()
+    for page, src, dst in plan.repeats:
+        # The count decides whether the writes bypass the caches. Rounded, it takes few programs.
+        program.add(page.compiled(_compiler(1 << len(src).bit_length() - 1)), src, dst, len(src))
+    return program
 
 
 @cache

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from devaddr import _core, engine
+from devaddr import engine
 from devaddr.dtypes import Array, DType
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, host_layout
@@ -21,5 +21,5 @@ def cast(run: Array, src: DType, dst: DType, saturate: bool = False, out: Array 
 
 
 @lru_cache(maxsize=256)
-def _program(count: int, src: DType, dst: DType) -> _core.Program:
+def _program(count: int, src: DType, dst: DType) -> engine.Program:
     return engine.compiled(plan(host_layout((count,), Element(src), PLAIN), host_layout((count,), Element(dst), PLAIN)))

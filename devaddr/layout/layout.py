@@ -1,16 +1,17 @@
-"""`Layout`: where each element of a tensor lies, counted from its first one."""
+"""`Layout`: where each element of a tensor lies. views.py and pages.py add those of parts of tensors."""
 
 from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from devaddr.caching import cached_property
 from devaddr.dtypes import BYTE, DType
 from devaddr.layout.format import PLAIN, Format, rounds, stored_shape
-from devaddr.layout.pattern import Index, Round
+from devaddr.layout.pattern import Digit, Index, Round
 
 _SURELY_FITS = 1 << 58  # elements of any dtype, in 63 bits
 
@@ -42,6 +43,10 @@ class Layout:
         "__dict__", "_blocked_for", "dtype", "element", "format", "in_c_order", "nbytes", "shape", "stored_shape",
         "stored_size",
     )  # fmt: skip
+
+    offset = 0  # of the first element, from where the layout starts
+    lead = 0  # the same in bytes, for a kernel that is given a pointer and strides; -1 if those cannot describe it
+    is_paged = False
 
     def __init__(
         self, shape: Index, format: Format, element: Element, strides: Index | None, blocked_for: DType
@@ -76,11 +81,16 @@ class Layout:
 
     def same(self, other: Layout) -> bool:
         """Whether the two put every element in the same place, whatever their formats are called."""
-        return self is other or (self.element, self.strides, self.rounds) == (
-            other.element,
-            other.strides,
-            other.rounds,
-        )
+        return self is other or (self._places == other._places and not other.is_paged)
+
+    @property
+    def _places(self) -> tuple[object, ...]:
+        return self.element, self.strides, self.offset, self.dense, self.rounds
+
+    @cached_property
+    def plain(self) -> Layout:
+        """That of a new address with the same values, in the default format."""
+        return device_layout(self.shape, self.dtype, PLAIN)
 
     @cached_property
     def reach(self) -> tuple[int, int]:
@@ -98,18 +108,50 @@ class Layout:
         return other_start - stop, other_stop - start
 
     @cached_property
+    def axis_strides(self) -> tuple[int | None, ...]:
+        """The stride of each axis of `shape`, or None for an axis that the format cuts into blocks."""
+        strides: tuple[Any, ...] = self.strides
+        for step in () if self.format is PLAIN else reversed(self.rounds):
+            strides = tuple(_stride(digits, strides) for digits in step.digits)
+        return strides
+
+    @cached_property
     def logical_strides(self) -> Index | None:
         """The strides of `shape`, if the format only reorders axes."""
-        if any(len(digits) > 1 for step in self.rounds for digits in step.digits):
-            return None
-        strides = self.strides
-        for step in reversed(self.rounds):
-            strides = tuple(sum(map(operator.mul, weights, strides)) for ((_, weights),) in step.digits)
-        return strides
+        strides: tuple[Any, ...] = self.axis_strides
+        return None if None in strides else strides
+
+    @cached_property
+    def steps(self) -> Index:
+        """What views.py works on: `logical_strides`, or else the strides of logical positions.
+
+        Positions leave a gap between two axes unless the memory has none, so that only such axes can be merged.
+        """
+        if self.logical_strides is not None:
+            return self.logical_strides
+        steps, strides = [1], self.axis_strides
+        for axis in range(len(self.shape) - 1, 0, -1):
+            size, stride = max(self.shape[axis], 1), strides[axis]
+            merges = stride is not None and strides[axis - 1] == size * stride
+            steps.append(steps[-1] * size * (1 if merges else 2))
+        return tuple(reversed(steps))
+
+    def locate(self, index: Sequence[Any]) -> Any:
+        """The offset of the element at a logical index, whose items may be arrays."""
+        for step in self.rounds:
+            result = list(step.origin or [0] * len(step.result))
+            for rest, digits in zip(index, step.digits):
+                for size, weights in digits:
+                    rest, digit = divmod(rest, size)
+                    result = [at + digit * weight if weight else at for at, weight in zip(result, weights)]
+            index = result
+        return sum(map(operator.mul, index, self.strides), self.offset)
 
     @cached_property
     def dense(self) -> bool:
         """Whether the elements, in whatever order, fill the `nbytes` that start at the first one."""
+        if self.in_c_order:
+            return True
         expected = self.element.step
         for stride, size in sorted(zip(self.strides, self.stored_shape)):
             if size > 1 and stride != expected:
@@ -124,6 +166,28 @@ def c_strides(shape: Index, step: int) -> Index:
         strides.append(step)
         step *= size
     return tuple(reversed(strides))
+
+
+def is_c_order(shape: Index, strides: Index, step: int) -> bool:
+    return all(size == 1 or given == own for size, given, own in zip(shape, strides, c_strides(shape, step)))
+
+
+def may_overlap_itself(shape: Index, strides: Index, step: int) -> bool:
+    """False if each axis steps past all that the axes with shorter strides reach."""
+    reach = step
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape) if size > 1):
+        if stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _stride(digits: Sequence[Digit], strides: Sequence[Any]) -> int | None:
+    """Of an axis, from those of the axes that a round makes of it."""
+    terms = [(weight, stride) for weight, stride in zip(digits[0][1], strides) if weight]
+    if len(digits) > 1 or any(stride is None for _, stride in terms):
+        return None
+    return int(sum(weight * stride for weight, stride in terms))
 
 
 @cache

@@ -34,6 +34,7 @@ class Round(NamedTuple):
     shape: Index
     digits: tuple[tuple[Digit, ...], ...]  # for each axis, the least significant first
     result: Index  # the shape that comes out
+    origin: Index = ()  # where the first element lies in that, if not at its start
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from devaddr import _core
 from devaddr.caching import cached_property
-from devaddr.dtypes import can_overflow, check_cast
+from devaddr.dtypes import Array, can_overflow, check_cast
 from devaddr.layout.box import Box, Dim, Side, canonical
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout
+from devaddr.layout.pages import Pages
+from devaddr.layout.views import Selection
 
 T = TypeVar("T")
+
+_AT_THE_START = np.zeros(1, np.int64)
 
 
 class Plan:
@@ -40,6 +46,19 @@ class Plan:
         box, step = self.copies[0], self.src.step
         return box.src == box.dst == 0 and all(dim.src == dim.dst == step for dim in box.dims)
 
+    @property
+    def size(self) -> int:
+        """The number of elements that it copies."""
+        return sum(box.size for box in self.copies)
+
+    @property
+    def has_zeros(self) -> bool:
+        return bool(self.zeros)
+
+    @property
+    def repeats(self) -> Sequence[Repeat]:
+        return (Repeat(self, _AT_THE_START, _AT_THE_START),)
+
     def compiled(self, compiler: Callable[[Plan], T]) -> T:
         """`compiler(self)`, kept for as long as the plan is."""
         if compiler not in self._compiled:
@@ -52,8 +71,66 @@ class Plan:
         return Plan(self.src, self.dst, (), self.zeros, self.layered)
 
 
+class Repeat(NamedTuple):
+    """The plan of a page, and the byte at which each page starts on either side, as int64."""
+
+    page: Plan
+    src: Array
+    dst: Array
+
+    def placed(self, side: Side, offsets: Array) -> Repeat:
+        return Repeat(self.page, offsets, self.dst) if side == "src" else Repeat(self.page, self.src, offsets)
+
+
+class PagedPlan(Plan):
+    """Plans that are cached, each run at many offsets. An engine that knows only boxes gets those of every page."""
+
+    __slots__ = ("_repeats",)
+
+    verbatim = False
+
+    def __init__(self, src: Element, dst: Element, repeats: Sequence[Repeat]) -> None:
+        self.src, self.dst, self._repeats, self._compiled = src, dst, repeats, {}
+        self.layered = any(page.layered for page, _, _ in repeats)
+
+    @property
+    def repeats(self) -> Sequence[Repeat]:
+        return self._repeats
+
+    @property
+    def size(self) -> int:
+        return sum(page.size * len(src) for page, src, _ in self._repeats)
+
+    @property
+    def has_zeros(self) -> bool:
+        return any(page.zeros for page, _, _ in self._repeats)
+
+    @cached_property
+    def only_zeros(self) -> Plan:
+        repeats = [each._replace(page=each.page.only_zeros) for each in self._repeats if each.page.zeros]
+        return PagedPlan(self.src, self.dst, repeats)
+
+    @cached_property
+    def copies(self) -> tuple[Box, ...]:  # type: ignore[override]
+        return self._boxes("copies", self.src.per_byte)
+
+    @cached_property
+    def zeros(self) -> tuple[Box, ...]:  # type: ignore[override]
+        return self._boxes("zeros", 0)
+
+    def _boxes(self, kind: str, src_scale: int) -> tuple[Box, ...]:
+        return tuple(
+            Box(box.src + src * src_scale, box.dst + dst * self.dst.per_byte, box.dims)
+            for page, *offsets in self._repeats
+            for src, dst in zip(*(each.tolist() for each in offsets))
+            for box in getattr(page, kind)
+        )
+
+
 def plan(src: Layout, dst: Layout) -> Plan:
     """Cached, so that what an engine compiles from a plan is made once."""
+    if isinstance(src, Pages) or isinstance(dst, Pages):
+        return _of_pages(src, dst)
     if (src.format is dst.format is PLAIN and src.in_c_order and dst.in_c_order) or not src.stored_size:
         return _one_run(src.stored_size, src.element, dst.element)
     return _plan(src, dst)
@@ -69,26 +146,64 @@ def _one_run(count: int, src: Element, dst: Element) -> Plan:
 @lru_cache(maxsize=2048)
 def _plan(src: Layout, dst: Layout) -> Plan:
     check_cast(src.dtype, dst.dtype)
-    reading, writing = src.format is not PLAIN and src.rounds, dst.format is not PLAIN and dst.rounds
-    copies, padding = _core.plan_boxes(
-        (Box, Dim), src.shape, reading or None, src.strides, writing or None, dst.strides
-    )
+    copies, padding = _core.plan_boxes((Box, Dim), src.shape, _side(src), _side(dst), not isinstance(dst, Selection))
     zeros = padding
     if zeros is None:  # some lie between the data, so all is cleared first
         zeros = (canonical(0, 0, zip(dst.stored_shape, itertools.repeat(0), dst.strides)),)
-    return Plan(src.element, dst.element, copies, zeros + _last_nibble(dst.stored_size, dst.element), padding is None)
+    if dst.element.packed and dst.dense:
+        zeros += _last_nibble(dst.stored_size, dst.element)
+    return Plan(src.element, dst.element, copies, zeros, padding is None)
+
+
+def footprint(layout: Layout) -> Hashable:
+    """Equal for layouts of one element type that put their values in the same places, as slices of a tensor often do."""
+    return (layout.shape, plan(layout, layout.plain).copies) if isinstance(layout, Selection) else layout
+
+
+def _side(layout: Layout) -> tuple[Any, Any, int]:
+    is_strided = layout.format is PLAIN and not isinstance(layout, Selection)
+    return None if is_strided else layout.rounds, layout.strides, layout.offset
+
+
+def _of_pages(src: Layout, dst: Layout) -> Plan:
+    """An end that is not `Pages` has one axis."""
+    like = src if isinstance(src, Pages) else dst
+    assert isinstance(like, Pages)
+    reading, writing = (end.groups if isinstance(end, Pages) else like.groups_of(end) for end in (src, dst))
+    repeats = [Repeat(plan(a.page, b.page), a.offsets, b.offsets) for a, b in zip(reading, writing)]
+    return PagedPlan(src.element, dst.element, repeats)
 
 
 def _last_nibble(count: int, element: Element) -> tuple[Box, ...]:
     return (Box(0, count, ()),) if element.packed and count % 2 else ()
 
 
-@lru_cache(maxsize=1024)
 def window(whole: Plan, side: Side, start: int, stop: int) -> Plan:
     """The part of a plan that touches bytes [start, stop) of one dense side, counted from `start`.
 
     A window on the source has no zeros: see `Plan.only_zeros`.
     """
+    if not isinstance(whole, PagedPlan):
+        return _window(whole, side, start, stop)
+    repeats = []
+    for each in whole.repeats:
+        page, offsets = each.page, getattr(each, side) - start
+        boxes = page.copies + page.zeros * (side == "dst")
+        nbytes = max(box.reach(side)[1] for box in boxes) // getattr(page, side).per_byte + getattr(page, side).step
+        touched = (offsets < stop - start) & (offsets + nbytes > 0)
+        within = (offsets >= 0) & (offsets + nbytes <= stop - start)
+        if within.any():
+            part = Repeat(_window(page, side, 0, nbytes), each.src[within], each.dst[within])
+            repeats.append(part.placed(side, offsets[within]))
+        for at in np.flatnonzero(touched & ~within).tolist():
+            cut = _window(page, side, -int(offsets[at]), stop - start - int(offsets[at]))
+            if cut.copies or cut.zeros:
+                repeats.append(Repeat(cut, each.src[at : at + 1], each.dst[at : at + 1]).placed(side, _AT_THE_START))
+    return PagedPlan(whole.src, whole.dst, repeats)
+
+
+@lru_cache(maxsize=1024)
+def _window(whole: Plan, side: Side, start: int, stop: int) -> Plan:
     scale = getattr(whole, side).per_byte
     start, stop = start * scale, stop * scale
 

@@ -1,11 +1,13 @@
-"""The file tier: a tensor's bytes as checksummed chunks, in a spill file or in a checkpoint."""
+"""The file tier: a tensor's bytes as checksummed sectors, in a spill file or in a checkpoint."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import mmap
 import os
 import stat
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +15,15 @@ import numpy as np
 from devaddr._core import Block
 from devaddr.dtypes import Array
 from devaddr.errors import FileFormatError
+from devaddr.runtime.allocator import aligned
 from devaddr.runtime.memory import FileMemory, OwnedFile
 from devaddr.runtime.signals import uninterrupted
 from devaddr.runtime.spill import CHUNK, Disk
 from devaddr.runtime.waiting import in_parallel
+
+SECTOR = 32 << 10  # the least that is read or written: each has a checksum
+_SECTORS = CHUNK // SECTOR
+_MOST_SPACE = 3  # times its size, that a chunk takes in the spill file
 
 
 class Checkpoint(OwnedFile):
@@ -52,86 +59,131 @@ class Checkpoint(OwnedFile):
         return None
 
 
-class _Chunk(NamedTuple):
-    place: FileMemory
-    checksum: int | None  # None until a checkpoint is first read
+@dataclass(frozen=True, eq=False)
+class _Run:
+    """Sectors of one chunk that were written together."""
+
+    place: FileMemory  # where the chunk would start, were the run all of it
+    nbytes: int
     block: Block | None = None  # of the spill file
 
 
-def _checksum(data: Array) -> int:
-    import xxhash
+class _Chunk(NamedTuple):
+    """For each sector: its run, or None for zeros; and its checksum, or None until a checkpoint is first read."""
 
-    return xxhash.xxh3_128_intdigest(data.data)
+    runs: tuple[_Run | None, ...]
+    checksums: list[int | None]
+
+
+_ZEROS = _Chunk((None,) * _SECTORS, [None] * _SECTORS)
+
+
+def _checksums(data: Array) -> list[int | None]:
+    from xxhash import xxh3_128_intdigest
+
+    view = data.data
+    return [xxh3_128_intdigest(view[at : at + SECTOR]) for at in range(0, data.size, SECTOR)]
 
 
 class Extent:
-    """A `File` that holds one storage. Chunks are never overwritten, so a `copy` is a transaction."""
+    """A `File` that holds one storage. Sectors are never overwritten, so a `copy` is a transaction."""
 
     name = "offloaded data"
 
     def __init__(self, nbytes: int, disk: Disk) -> None:
         self.nbytes, self.disk = nbytes, disk
-        self._chunks: list[_Chunk | None] = [None] * -(-nbytes // CHUNK)
+        self._chunks = [_ZEROS] * -(-nbytes // CHUNK)
 
     @classmethod
     def within(cls, checkpoint: Checkpoint, offset: int, nbytes: int, disk: Disk) -> Extent:
         extent = cls(nbytes, disk)
-        extent._chunks = [_Chunk(FileMemory(checkpoint, offset + at), None) for at in range(0, nbytes, CHUNK)]
+        runs = (_Run(FileMemory(checkpoint, offset + at), 0) for at in range(0, nbytes, CHUNK))
+        extent._chunks = [_Chunk((run,) * _SECTORS, [None] * _SECTORS) for run in runs]
         return extent
 
     @property
     def checkpoint(self) -> Checkpoint | None:
         """The checkpoint that any of it lies in."""
-        files = (chunk.place.file for chunk in self._chunks if chunk)
+        files = (run.place.file for chunk in self._chunks for run in set(chunk.runs) if run)
         return next((file for file in files if isinstance(file, Checkpoint)), None)
 
     def copy(self, disk: Disk) -> Extent:
-        twin = Extent(self.nbytes, disk)
-        twin._chunks = self._chunks.copy()
+        twin = Extent(0, disk)
+        twin.nbytes, twin._chunks = self.nbytes, self._chunks.copy()
         return twin
 
     def read(self, offset: int, into: Array) -> None:
         def one(index: int) -> None:
-            part, start, size = self._part(index, offset, into)
-            whole = self._load(index, part if part.size == size else np.empty(size, np.uint8))
-            if whole is not part:
-                part[:] = whole[start : start + part.size]
+            part, first, skipped, size = self._part(index, offset, into)
+            sectors = self._load(index, first, part if part.size == size else np.empty(size, np.uint8))
+            if sectors is not part:
+                part[:] = sectors[skipped : skipped + part.size]
 
         in_parallel(one, self._touched(offset, into))
 
     def write(self, offset: int, data: Array) -> None:
         def one(index: int) -> None:
-            part, start, size = self._part(index, offset, data)
-            whole = part if part.size == size else self._load(index, np.empty(size, np.uint8))
-            if whole is not part:
-                whole[start : start + part.size] = part
-            checksum, old = _checksum(whole), self._chunks[index]
-            if old is None or old.checksum != checksum:
-                file = self.disk.file
-                block = file.allocate(size)
-                file.write(block.offset, whole)
-                self._chunks[index] = _Chunk(FileMemory(file, block.offset), checksum, block)
+            part, first, skipped, size = self._part(index, offset, data)
+            sectors = part if part.size == size else np.empty(size, np.uint8)
+            if sectors is not part:
+                ragged = [0] * bool(skipped) + [(size - 1) // SECTOR] * (skipped + part.size < size)
+                for at in set(ragged):
+                    self._load(index, first + at, sectors[at * SECTOR : (at + 1) * SECTOR])
+                sectors[skipped : skipped + part.size] = part
+            checksums = _checksums(sectors)
+            if checksums != self._chunks[index].checksums[first : first + len(checksums)]:
+                self._store(index, first, sectors, checksums)
+                self._compact(index)
 
         in_parallel(one, self._touched(offset, data))
 
     def _touched(self, offset: int, data: Array) -> range:
         return range(offset // CHUNK, -(-(offset + data.size) // CHUNK))
 
-    def _part(self, index: int, offset: int, data: Array) -> tuple[Array, int, int]:
-        """What of `data` lies in a chunk, where in the chunk that starts, and the chunk's size."""
-        first = index * CHUNK - offset
-        return data[max(first, 0) : first + CHUNK], max(-first, 0), min(CHUNK, self.nbytes - index * CHUNK)
+    def _part(self, index: int, offset: int, data: Array) -> tuple[Array, int, int, int]:
+        """What of `data` lies in a chunk; the first sector of that, its start there, and the bytes of its sectors."""
+        start = index * CHUNK - offset
+        part, (first, skipped) = data[max(start, 0) : start + CHUNK], divmod(max(-start, 0), SECTOR)
+        left = self.nbytes - index * CHUNK - first * SECTOR
+        return part, first, skipped, min(aligned(skipped + part.size, SECTOR), left)
 
-    def _load(self, index: int, into: Array) -> Array:
-        if not (chunk := self._chunks[index]):
-            into.fill(0)
-            return into
-        file, offset = chunk.place
-        for _ in range(2):  # direct I/O into private memory can be lost when another thread forks
-            file.read(offset, into)
-            checksum = _checksum(into)
-            if chunk.checksum in (None, checksum):
-                self._chunks[index] = chunk._replace(checksum=checksum)
-                return into
-        problem = "has changed since it was loaded" if isinstance(file, Checkpoint) else "is corrupt"
-        raise FileFormatError(f"{file.name} {problem}: the checksum fails at byte {offset}")
+    def _store(self, index: int, first: int, data: Array, checksums: list[int | None]) -> None:
+        file, (runs, old), last = self.disk.file, self._chunks[index], first + len(checksums)
+        block = file.allocate(data.size)
+        file.write(block.offset, data)
+        run = _Run(FileMemory(file, block.offset - first * SECTOR), data.size, block)
+        self._chunks[index] = _Chunk(
+            (*runs[:first], *(run,) * len(checksums), *runs[last:]), old[:first] + checksums + old[last:]
+        )
+
+    def _compact(self, index: int) -> None:
+        """A run keeps its space while any of its sectors is current. If that adds up, the chunk becomes one run."""
+        size = min(CHUNK, self.nbytes - index * CHUNK)
+        if sum(run.nbytes for run in set(self._chunks[index].runs) if run) > _MOST_SPACE * size:
+            data = self._load(index, 0, np.empty(size, np.uint8))
+            self._store(index, 0, data, _checksums(data))
+
+    def _load(self, index: int, first: int, into: Array) -> Array:
+        """Read whole sectors of a chunk."""
+        (runs, checksums), at = self._chunks[index], first
+        for run, sectors in itertools.groupby(runs[first : first + aligned(into.size, SECTOR) // SECTOR]):
+            count = len(list(sectors))
+            data = into[(at - first) * SECTOR : (at - first + count) * SECTOR]
+            if run:
+                checksums[at : at + count] = _read(run.place.at(at * SECTOR), data, checksums[at : at + count])
+            else:
+                data.fill(0)
+            at += count
+        return into
+
+
+def _read(place: FileMemory, into: Array, expected: list[int | None]) -> list[int | None]:
+    """Read sectors, and return their checksums."""
+    file, offset = place
+    for _ in range(2):  # direct I/O into private memory can be lost when another thread forks
+        file.read(offset, into)
+        found = _checksums(into)
+        if found == expected or not (wrong := [at for at, own in enumerate(expected) if own not in (None, found[at])]):
+            return found
+    problem = "has changed since it was loaded" if isinstance(file, Checkpoint) else "is corrupt"
+    raise FileFormatError(f"{file.name} {problem}: the checksum fails at byte {offset + wrong[0] * SECTOR}")

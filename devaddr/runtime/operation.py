@@ -18,7 +18,7 @@ from devaddr.runtime.task import Outcome
 from devaddr.runtime.timeline import Timeline
 from devaddr.runtime.waiting import wait
 
-Mode: TypeAlias = Literal["r", "w", "rw"]  # "w" replaces every byte of its range
+Mode: TypeAlias = Literal["r", "w", "rw"]  # "w" replaces every value
 
 
 class Operation(_core.Operation):
@@ -38,8 +38,9 @@ class Operation(_core.Operation):
         self.completion: Callable[[], None] | None = None  # the part that it has left to the stream's worker
 
     def access(self, view: View, mode: Mode) -> None:
-        check_writable(view.storage, mode)
-        self.add(view.storage, view.start, view.stop, mode)
+        if mode != "r":
+            view.check_writable()
+        self.add(view.storage, view.start, view.stop, "patch" if mode == "w" and not view.layout.dense else mode)
 
     def prepare(self) -> None:
         """Take the device memory that `run` will need. Here, before the operation enters, that may wait."""
@@ -120,17 +121,12 @@ def check_alive(storage: Storage) -> None:
         raise StateError("the address was freed")
 
 
-def check_writable(storage: Storage, mode: str) -> None:
-    if mode != "r" and storage.read_only:
-        raise StateError("the address wraps memory that its owner marked read-only")
-
-
 def check_faults(operation: _core.Operation, reads_only: bool = False) -> None:
     """Raise if an earlier write to its bytes failed: the failure itself, once, and then that they are damaged."""
     for storage, start, stop, mode in operation.accesses(faulty_only=True):
         reads = mode in ("r", "rw")
         for first, last, failure, damaged in storage.faults():
-            if start < last and first < stop and (reads or (mode == "w" and not reads_only)):
+            if start < last and first < stop and (reads or (mode in ("w", "patch") and not reads_only)):
                 if failure and not failure.reported:
                     raise failure.report()
                 # Before its turn, an operation that is still pending may yet repair them.

@@ -6,12 +6,14 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import TypeAlias
 
+import numpy as np
+
 from devaddr import engine
 from devaddr._core import Block, Storage
 from devaddr.backends.protocol import Event, Queue
 from devaddr.backends.scope import scope
 from devaddr.layout.layout import byte_layout
-from devaddr.layout.plan import Plan, plan
+from devaddr.layout.plan import PagedPlan, Plan, plan
 from devaddr.runtime import trace
 from devaddr.runtime.memory import FileMemory, HostMemory
 from devaddr.runtime.signals import allow_interrupt
@@ -21,6 +23,8 @@ from devaddr.runtime.timeline import Timeline
 
 # A routine yields a device to mean "go on once the work queued there so far is done".
 Routine: TypeAlias = Iterator[DeviceState]
+
+_TABLE_ROW = 16  # bytes: the two offsets of a page
 
 
 class Pipeline:
@@ -96,10 +100,11 @@ class Pipeline:
             self.start(self._fetch_flag(self._flags.popitem()[1]))
 
     def drain(self) -> None:
-        self.flush()
-        while self._parked or self._busy:
+        while self._parked or self._flags or self._busy:
             if self._parked:
                 self._resume()
+            elif self._flags:  # only now, since a routine may have had kernels left to queue
+                self.flush()
             else:
                 self.start(iter(list(self._busy)))
 
@@ -129,7 +134,7 @@ class Pipeline:
 
     def convert(self, plan: Plan, dst: Memory | None, src: Memory, saturate: bool = False) -> None:
         """Run a plan within the host, or within one device. With no `dst`, only look for overflow."""
-        span = trace.recording and self._span("kernel", sum(box.size for box in plan.copies) * plan.dst.step)
+        span = trace.recording and self._span("kernel", plan.size * plan.dst.step)
         if isinstance(src, HostMemory):
             assert dst is None or isinstance(dst, HostMemory)
             self.overflowed |= engine.run(plan, dst.pointer if dst else None, src.pointer, saturate)
@@ -138,7 +143,14 @@ class Pipeline:
             device, to = src.device, dst.position if dst else None
             flag = self._flag(device).position if plan.can_overflow and self.reports_overflow else None
             assert device.backend.convert
-            device.backend.convert(self.queue(device), plan, to, src.position, saturate, flag)
+            if isinstance(plan, PagedPlan) and (convert_pages := device.backend.convert_pages):
+                table = self._upload_table(plan, device)
+                for page, offsets, _ in plan.repeats:
+                    arguments = page, to, src.position, saturate, flag, table.position, len(offsets)
+                    convert_pages(self.queue(device), *arguments)
+                    table = table.at(_TABLE_ROW * len(offsets))
+            else:
+                device.backend.convert(self.queue(device), plan, to, src.position, saturate, flag)
         if span:
             self._end(span, src)
 
@@ -189,6 +201,14 @@ class Pipeline:
         else:
             assert isinstance(dst, DeviceMemory)
             dst.device.backend.zero(self.queue(dst.device), dst.position, nbytes)
+
+    def _upload_table(self, plan: PagedPlan, device: DeviceState) -> DeviceMemory:
+        rows = np.concatenate([np.stack((src, dst), axis=1) for _, src, dst in plan.repeats])
+        staging, table = (block_memory(self.scratch(rows.nbytes, device, on_host=side)) for side in (True, False))
+        assert isinstance(staging, HostMemory) and isinstance(table, DeviceMemory)
+        staging.bytes(rows.nbytes)[:] = rows.view(np.uint8).ravel()
+        device.backend.upload(self.queue(device), table.position, staging.bytes(rows.nbytes))
+        return table
 
     def _flag(self, device: DeviceState) -> DeviceMemory:
         if device not in self._flags:

@@ -12,7 +12,7 @@ from typing import Any
 from devaddr import _core
 from devaddr._core import Block, Fence, Storage
 from devaddr.backends.protocol import Backend
-from devaddr.errors import Error, OutOfMemoryError, StateError
+from devaddr.errors import ArgumentError, Error, OutOfMemoryError, StateError
 from devaddr.runtime.allocator import Allocator, LimitReached, aligned
 from devaddr.runtime.extent import Extent
 from devaddr.runtime.memory import HostMemory
@@ -68,8 +68,11 @@ class ManagedDevice(DeviceState):
             streams.append(timeline := Timeline(self.name, self.backend, None))
         return submit(Operation(timeline) if in_place else Move(storage, to, timeline))
 
+    @uninterrupted
     def start_in(self, tier: Tier, storage: Storage) -> None:
         """Give a new storage its zeros in `tier`, so that its first write takes no device memory."""
+        if tier not in ("device", "host", "file"):
+            raise ArgumentError(f"location={tier!r} is not 'device', 'host' or 'file'")
         if tier == "device" or not storage.nbytes:
             return
         if host := self.offload_block(storage.nbytes) if tier == "host" else None:

@@ -24,7 +24,7 @@ from devaddr.runtime.memory import OwnedFile
 from devaddr.runtime.threads import ForkAware, WeakSet
 
 CHUNK = 2 << 20  # the most that is read or written at once
-_SECTOR = 4096  # what direct I/O must be aligned to, at most
+_PAGE = 4096  # what direct I/O must be aligned to, at most
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _ENDLESS = 1 << 61
 
@@ -67,7 +67,7 @@ class SpillFile(OwnedFile, ForkAware):
         with tempfile.TemporaryFile(dir=directory, prefix="devaddr-") as opened:
             OwnedFile.__init__(self, opened, f"the spill file in {directory}")
         self._space = _core.Pool("spill file")
-        self._space.grow(_SECTOR, None, 0, None, _ENDLESS, True)
+        self._space.grow(_PAGE, None, 0, None, _ENDLESS, True)
         self._blocks: WeakSet[Block] = WeakSet()
         self._children: dict[int, _Child] = {}  # by id
         self._forks: dict[int, tuple[_Child, Descriptor | None]] = {}  # under way, by thread, with the child's end
@@ -78,7 +78,7 @@ class SpillFile(OwnedFile, ForkAware):
 
     def allocate(self, nbytes: int) -> Block:
         self._forget_ended_children()
-        block = self._space.reuse(aligned(nbytes, _SECTOR), None)
+        block = self._space.reuse(aligned(nbytes, _PAGE), None)
         assert block
         self._blocks.add(block)
         for child, _ in list(self._forks.values()):  # `before_fork` may have looked already
@@ -122,19 +122,19 @@ class SpillFile(OwnedFile, ForkAware):
 
     def read(self, offset: int, into: Array) -> None:
         if not self._in_place(super().read, offset, into):
-            with self._sectors(into.size) as sectors:
-                self._retrying(super().read, offset, sectors)
-                into[:] = sectors[: into.size]
+            with self._aligned(into.size) as whole:
+                self._retrying(super().read, offset, whole)
+                into[:] = whole[: into.size]
 
     def write(self, offset: int, data: Array) -> None:
         if not self._in_place(super().write, offset, data):
-            with self._sectors(data.size) as sectors:
-                sectors[: data.size], sectors[data.size :] = data, 0
-                self._retrying(super().write, offset, sectors)
+            with self._aligned(data.size) as whole:
+                whole[: data.size], whole[data.size :] = data, 0
+                self._retrying(super().write, offset, whole)
 
     def _in_place(self, move: Callable[[int, Array], None], offset: int, data: Array) -> bool:
-        """Move whole sectors with no copy, if their memory allows it."""
-        if data.size % _SECTOR or engine.pointer(data) % _SECTOR:
+        """Move whole pages with no copy, if their memory allows it."""
+        if data.size % _PAGE or engine.pointer(data) % _PAGE:
             return False
         try:
             self._retrying(move, offset, data)
@@ -144,25 +144,25 @@ class SpillFile(OwnedFile, ForkAware):
             raise
         return True
 
-    def _retrying(self, move: Callable[[int, Array], None], offset: int, sectors: Array) -> None:
+    def _retrying(self, move: Callable[[int, Array], None], offset: int, whole: Array) -> None:
         direct = self._direct
         try:
-            move(offset, sectors)
+            move(offset, whole)
         except OSError as error:
             if error.errno != errno.EINVAL or not direct:
                 raise OSError(error.errno or errno.EIO, f"{error.strerror or error}: {self.name}") from None
             self._set_direct(False)  # the file system took the flag, but not the request
-            self._retrying(move, offset, sectors)
+            self._retrying(move, offset, whole)
 
     @contextlib.contextmanager
-    def _sectors(self, nbytes: int) -> Iterator[Array]:
+    def _aligned(self, nbytes: int) -> Iterator[Array]:
         """An aligned buffer, for the length of the block."""
         try:
             pages = self._bounce_buffers.pop()
         except IndexError:
             pages = np.frombuffer(mmap.mmap(-1, CHUNK), np.uint8)
         try:
-            yield pages[: aligned(nbytes, _SECTOR)]
+            yield pages[: aligned(nbytes, _PAGE)]
         finally:
             self._bounce_buffers.append(pages)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from devaddr import _core
 from devaddr._core import Storage
-from devaddr.errors import StateError
+from devaddr.errors import ShapeError, StateError
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout, byte_layout, host_layout
 from devaddr.runtime.allocator import aligned
@@ -45,10 +45,28 @@ class View(_core.View):
 
     @property
     def is_whole(self) -> bool:
-        return self.stop - self.start == self.storage.nbytes
+        return self.stop - self.start == self.storage.nbytes and self.layout.dense
 
     def as_bytes(self) -> View:
-        return View(self.storage, self.start, byte_layout(self.stop - self.start))
+        assert self.layout.dense
+        return self.part(byte_layout(self.layout.nbytes), 0)
+
+    def check_contiguous(self, purpose: str) -> None:
+        """Raise unless its bytes are those of a tensor in its format, with nothing else among them."""
+        if not self.layout.in_c_order:
+            raise ShapeError(f"{purpose} needs dense bytes, which this view does not have; take a copy() of it")
+
+    def check_writable(self) -> None:
+        if self.read_only:
+            raise StateError("the address is a broadcast view, so it is read-only; take a copy() of it")
+        check_writable(self.storage)
+
+    def check_usable(self, writes: bool) -> None:
+        """Raise unless a kernel could work on it through a pointer."""
+        if writes:
+            self.check_writable()
+        if self.layout.lead < 0:
+            raise ShapeError("no pointer and strides describe this view; take a copy() of it")
 
     def values(self) -> View:
         """What to read: itself, or zeros if it was never written."""
@@ -76,6 +94,11 @@ def memory_of(storage: Storage, tier: Tier | None = None) -> Memory:
     if not storage.is_foreign or (storage.freed and not storage.pointer):
         raise StateError("the address was freed")
     return HostMemory(storage.pointer, storage)
+
+
+def check_writable(storage: Storage) -> None:
+    if storage.read_only:
+        raise StateError("the address wraps memory that its owner marked read-only")
 
 
 def why_immovable(storage: Storage) -> str | None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from devaddr._core import Fence, UseBlock, use_one
 from devaddr.errors import DeviceError, StateError
 from devaddr.runtime.offload import Move
-from devaddr.runtime.operation import check_alive, check_faults, check_writable, reserve, run_now
+from devaddr.runtime.operation import check_alive, check_faults, reserve, run_now
 from devaddr.runtime.pipeline import Pipeline
 from devaddr.runtime.signals import uninterrupted
-from devaddr.runtime.storage import View
+from devaddr.runtime.storage import View, check_writable
 from devaddr.runtime.timeline import Timeline
 from devaddr.runtime.waiting import wait
 
@@ -21,7 +21,8 @@ def remove_obstacles(block: UseBlock) -> None:
     accesses = block.accesses()
     for storage, _, _, mode in accesses:
         check_alive(storage)
-        check_writable(storage, mode)
+        if mode != "r":
+            check_writable(storage)
     check_faults(block)
     for storage, *_ in accesses:
         reserve(block, storage)
@@ -62,7 +63,7 @@ def pointer_now(view: View, *, exported: bool = False) -> int:
     storage = view.storage
     if not storage.device.has_pointers:
         raise DeviceError(f"{storage.device.name} has no pointers; use() yields its buffer")
-    with use_one(None, view, "r" if storage.read_only else "rw") as pointer:
+    with use_one(None, view, "r" if storage.read_only or view.read_only else "rw") as pointer:
         storage.note_pointer(view.start, view.stop)
         if exported:
             storage.export_for_good()

@@ -44,6 +44,19 @@ def formats(rig: Rig) -> None:
     same(texts[0].read_bytes(), texts[1].read_bytes(), "strings")
 
 
+def views(rig: Rig) -> None:
+    """Slices with gaps, reversed and broadcast axes, and indexed copies write their own elements and no others."""
+    for dtype in ("float32", "int4"):
+        values = rig.random.integers(-8, 8, (2, 7, 19, 5)).astype(np.int8)
+        expected, source = values[0].copy(), DeviceAddress.from_host(values[1], dtype, device=rig.device)
+        address = DeviceAddress.from_host(expected, dtype, device=rig.device)
+        for to, of in (np.s_[:, 1::2], np.s_[::-1, :9, ::-1]), (np.s_[2:5, :, 3], np.s_[0, :, 0]):
+            address[to], expected[to] = source[of], values[1][of]
+        address.index_copy(source, dst_index=[18, 3, 4], src_index=[0, 11, 0], axis=1)
+        expected[:, [18, 3, 4]] = values[1][:, [0, 11, 0]]
+        same(address.sync_device_to_host().astype(np.int8), expected, f"{dtype} after writes through views")
+
+
 def ordering(rig: Rig) -> None:
     """Operations on one address take effect in the order of the calls, whatever their streams."""
     streams, shape = [rig.device.stream() for _ in range(3)], (1, 19, 16, 16)

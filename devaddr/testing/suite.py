@@ -32,7 +32,7 @@ _STAGES: tuple[tuple[Promise, ...], ...] = (
     (required.large,),
     (required.out_of_memory, optional.pinned, optional.peers, optional.pointers),
     (optional.foreign_queues, optional.layouts, optional.casts),
-    (addresses.formats, addresses.ordering, addresses.offload, addresses.dumps, addresses.pools),
+    (addresses.formats, addresses.views, addresses.ordering, addresses.offload, addresses.dumps, addresses.pools),
 )
 
 

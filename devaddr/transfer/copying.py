@@ -27,7 +27,7 @@ from devaddr.transfer.hold import Hold
 from devaddr.transfer.snapshot import SnapshotUpload
 from devaddr.transfer.transfer import Transfer
 
-_NOT_WORTH_A_THREAD = 256 << 10  # bytes that are copied sooner than a stream's worker wakes
+_NOT_WORTH_A_THREAD = 4 << 20  # bytes read plus written: a worker's waking and waking the caller would add a quarter
 _NO_RESULT = Outcome()
 
 
@@ -80,7 +80,9 @@ def _in_one_step(dst: View, src: View, overflow: Overflow, timeline: Timeline | 
     """Whether to warn of overflow; or None, with nothing done, if the copy takes several steps."""
     if not (dst.on_host and src.on_host):
         return None
-    program, low, high, can_overflow = _conversion(src.layout, dst.layout)
+    read, written = src.layout, dst.layout
+    conversion = _conversion if read.is_paged or written.is_paged else _cached_conversion  # pages come only once
+    program, low, high, can_overflow = conversion(read, written)
     if overflow != "warn":
         dtypes.check_overflow(overflow)
         if overflow == "raise" and can_overflow:  # it has to look before it writes
@@ -92,11 +94,13 @@ def _in_one_step(dst: View, src: View, overflow: Overflow, timeline: Timeline | 
     return overflowed and overflow == "warn"
 
 
-@lru_cache(maxsize=2048)
-def _conversion(src: Layout, dst: Layout) -> tuple[_core.Program, int, int, bool]:
+def _conversion(src: Layout, dst: Layout) -> tuple[engine.Program, int, int, bool]:
     """The program, the distances between which the two ends may overlap, and whether the cast can overflow."""
     low, high = dst.clash(src)
-    return plan(src, dst).compiled(engine.program), low, high, dtypes.can_overflow(src.dtype, dst.dtype)
+    return engine.compiled(plan(src, dst)), low, high, dtypes.can_overflow(src.dtype, dst.dtype)
+
+
+_cached_conversion = lru_cache(maxsize=2048)(_conversion)
 
 
 def _span(dst: View, src: View, timeline: Timeline | None) -> trace.Span:

@@ -13,8 +13,9 @@ from devaddr.backends.protocol import HOST
 from devaddr.dtypes import BYTE
 from devaddr.errors import ArgumentError, DTypeError, Error, ShapeError
 from devaddr.layout.format import PLAIN, Format, as_shape, from_record
-from devaddr.layout.layout import Layout, device_layout
+from devaddr.layout.layout import Layout, byte_layout, device_element, device_layout, may_overlap_itself
 from devaddr.layout.pattern import Index
+from devaddr.layout.views import strided
 from devaddr.runtime import registry
 from devaddr.runtime.device import state_of, timeline_for
 from devaddr.runtime.residency import ManagedDevice
@@ -85,29 +86,35 @@ def from_dlpack(producer: Any) -> View:
     device = registry.state("cpu") if kind == HOST else state_of(registry.from_dlpack(kind, index))
     timeline = device.default_timeline if kind in dlpack.DEFAULT_STREAMS else None
     owner, pointer, fields = dlpack.unwrap(producer, timeline.queue if timeline else None)
-    layout, read_only = _imported_layout(fields)
+    layout, start, read_only, overlaps_itself = _imported_layout(fields)
     if layout.nbytes and not pointer:
         raise ArgumentError(f"the tensor has no memory for its {layout.nbytes} bytes")
-    view = View(_foreign(pointer, layout, device, layout.nbytes, owner, None), 0, layout)
+    view = View(_foreign(pointer + start, layout, device, layout.reach[1], owner, None), 0, layout)
     if timeline:  # whoever comes next follows what the producer made the stream wait for
-        with use_one(timeline, view, "rw"):
+        with use_one(timeline, view.part(byte_layout(view.stop), 0), "rw"):
             pass
         timeline.record()  # now, or a blocking call would wait for whatever is put on that stream meanwhile
-    view.storage.read_only = read_only
+    if read_only or overlaps_itself:
+        view.storage.read_only, view.read_only = read_only, overlaps_itself
     return view
 
 
 @lru_cache(maxsize=4096)
-def _imported_layout(fields: dlpack.Fields) -> tuple[Layout, bool]:
+def _imported_layout(fields: dlpack.Fields) -> tuple[Layout, int, bool, bool]:
+    """Also its lowest byte, from the pointer; whether it is marked read-only; and whether elements may share memory."""
     found = dlpack.decode(fields)
     if found.dtype.bits == 4 and not found.packed:
         raise DTypeError(f"the tensor has a byte for each {found.dtype}; copy it with DeviceAddress.from_host")
     shape = as_shape(found.shape)
-    return device_layout(shape, found.dtype, _format_of(shape, found.strides)), found.read_only
+    if format := _format_of(shape, found.strides):
+        return device_layout(shape, found.dtype, format), 0, found.read_only, False
+    element = device_element(found.dtype)
+    layout, start = strided(shape, element, tuple([step * element.step for step in found.strides]), 0)
+    return layout, start, found.read_only, may_overlap_itself(shape, found.strides, 1)
 
 
-def _format_of(shape: Index, strides: Index) -> Format:
-    """The format that has these strides, in elements. Only a reordering of axes can."""
+def _format_of(shape: Index, strides: Index) -> Format | None:
+    """The format that has these strides, in elements. Only a reordering of axes can, and only without gaps."""
     rank = len(shape)
     order = sorted(range(rank), key=lambda axis: -strides[axis])
     pattern = " ".join([*(f"a{axis}" for axis in range(rank)), "->", *(f"a{axis}" for axis in order)])
@@ -115,10 +122,7 @@ def _format_of(shape: Index, strides: Index) -> Format:
         ours = device_layout(shape, BYTE, format).logical_strides or ()
         if 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, ours, strides)):
             return format
-    raise ShapeError(
-        f"a tensor of shape {shape} with strides {strides} is not dense, so an address cannot share it; "
-        "make it contiguous, or copy it with DeviceAddress.from_host"
-    )
+    return None
 
 
 def _exported_shape(layout: Layout) -> tuple[Index, Index]:
@@ -146,7 +150,7 @@ def copy_for_export(
 
 def to_dlpack(view: View, stream: Any, max_version: tuple[int, int] | None, copied: bool) -> object:
     storage, version = view.storage, tuple(max_version or (0, 8))
-    device, read_only, versioned = storage.device, storage.read_only, version >= (1,)
+    device, read_only, versioned = storage.device, storage.read_only or view.read_only, version >= (1,)
     fields = _exported_fields(view.layout, device, version, dlpack.READ_ONLY * read_only | dlpack.COPIED * copied)
     default = dlpack.DEFAULT_STREAMS.get(fields[0][0])
     stream = default if stream is None else stream
@@ -155,6 +159,7 @@ def to_dlpack(view: View, stream: Any, max_version: tuple[int, int] | None, copi
     if read_only and not versioned:
         raise BufferError("the address is read-only, which a capsule from before DLPack 1.0 cannot say")
     try:
+        view.check_usable(writes=False)
         consumer = None if stream in (None, _NO_ORDERING) else timeline_for(stream, device)
     except Error as error:
         raise BufferError(str(error)) from None
@@ -178,12 +183,16 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
         raise AttributeError(f"an address on {storage.device.name} has no __cuda_array_interface__")
     if layout.dtype.numpy.type.__module__ != "numpy":
         raise AttributeError(f"__cuda_array_interface__ has no type string for {layout.dtype}; use DLPack")
-    shape, strides = _exported_shape(layout)
+    try:
+        view.check_usable(writes=False)
+    except ShapeError as error:
+        raise AttributeError(str(error)) from None
+    (shape, strides), read_only = _exported_shape(layout), storage.read_only or view.read_only
     return {
         "version": 3,
         "shape": shape,
         "typestr": layout.dtype.numpy.str,
         "strides": None if strides == device_layout(shape, layout.dtype, PLAIN).strides else strides,
-        "data": (pointer_now(view, exported=True), storage.read_only),  # it never says when it is done
+        "data": (pointer_now(view, exported=True), read_only),  # it never says when it is done
         "stream": None,  # PyTorch ignores it, so the work is done already
     }

@@ -14,7 +14,7 @@ from devaddr.dtypes import Array, DType, DTypeLike
 from devaddr.engine.memory import bytes_at
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, OutOfMemoryError, ShapeError
 from devaddr.layout.format import PLAIN, Format, FormatLike, as_format, stored_shape
-from devaddr.layout.layout import Element, Layout, host_layout
+from devaddr.layout.layout import Element, Layout, host_layout, may_overlap_itself
 from devaddr.layout.pattern import Index
 from devaddr.runtime.storage import View
 from devaddr.transfer import dlpack
@@ -144,18 +144,9 @@ def as_out(out: Any, dtype: DTypeLike) -> Array:
         raise ArgumentError("out is read-only")
     if dtype is not None and dtype is not array.dtype and dtypes.resolve(dtype) is not dtypes.resolve(array.dtype):
         raise DTypeError(f"out has dtype {array.dtype}, but dtype={dtypes.resolve(dtype)} was asked for")
-    if not flags.c_contiguous and _overlaps_itself(array):
+    if not flags.c_contiguous and may_overlap_itself(array.shape, array.strides, array.itemsize):
         raise ArgumentError(f"the elements of out overlap: its strides are {array.strides} for shape {array.shape}")
     return array
-
-
-def _overlaps_itself(array: Array) -> bool:
-    reach = array.itemsize
-    for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape) if size > 1):
-        if stride < reach:
-            return True
-        reach += stride * (size - 1)
-    return False
 
 
 def empty(shape: Index, dtype: DType) -> Array:
@@ -178,6 +169,12 @@ def view(given: Any, shape: Index, format: FormatLike | None, blocked_for: DType
         given = as_array(given)
     strides = None if given.flags.c_contiguous else given.strides
     return View.of_host_data(given, given, layout(given.shape, strides, given.dtype, shape, known, blocked_for, role))
+
+
+def of_any_shape(given: Any, blocked_for: DType) -> View:
+    """Host data, or a scalar, as a tensor of its own shape."""
+    array = as_array(given)
+    return view(array, array.shape, None, blocked_for, "the value")
 
 
 def target(source: Layout, out: Any, dtype: DTypeLike, format: FormatLike | None) -> tuple[Array, View]:

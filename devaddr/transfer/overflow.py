@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from devaddr import engine
 from devaddr.dtypes import DType
 from devaddr.errors import CastOverflowError, CastOverflowWarning
 from devaddr.layout.format import PLAIN
-from devaddr.layout.layout import Element, byte_layout, host_layout
+from devaddr.layout.layout import Element, Layout, byte_layout, host_layout
 from devaddr.layout.plan import Plan, plan, window
 from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.pipeline import Pipeline
 from devaddr.runtime.state import DeviceMemory
 from devaddr.runtime.storage import View
-from devaddr.transfer.route import WINDOW, Route, host_scratch, windows
+from devaddr.transfer.route import WINDOW, Route, cut, host_scratch
 
 
 def warning(src: DType, dst: DType) -> CastOverflowWarning:
@@ -26,42 +26,52 @@ def warning(src: DType, dst: DType) -> CastOverflowWarning:
 
 def refuse(pipeline: Pipeline, src: View, dtype: DType) -> None:
     """Raise `CastOverflowError` if a value of `src` does not fit `dtype`."""
-    shape, own = src.layout.shape, src.layout.dtype
-    cast, move = (plan(src.layout, host_layout(shape, Element(to), PLAIN)) for to in (dtype, own))
+    shape = src.layout.shape
+    cast = plan(src.layout, host_layout(shape, Element(dtype), PLAIN))
     if isinstance(memory := src.memory, DeviceMemory) and memory.device.backend.convert:
         pipeline.convert(cast, None, src.memory)
         pipeline.drain()
         if not pipeline.overflowed:
             return
     found = []
-    for pointer, part in _on_host(pipeline, src):
-        if engine.run(part(cast), None, pointer):
-            index = _bisect(part(cast), pointer, int(np.prod(shape)))
-            value = np.empty((), own.numpy)
-            engine.run(window(part(move), "dst", index * own.itemsize, (index + 1) * own.itemsize), value, pointer)
-            found.append((index, value.item()))
+    for pointer, part in _on_host(pipeline, src, cast):
+        if engine.run(part, None, pointer):
+            found.append(_bisect(part, pointer, math.prod(shape)))
     if found:
-        first, item = min(found)
-        at = tuple(map(int, np.unravel_index(first, shape)))
-        low, high = dtype.bounds
-        raise CastOverflowError(f"{item} at index {at} does not fit {dtype}, which holds {low} to {high}")
+        first, (low, high) = min(found), dtype.bounds
+        raise CastOverflowError(
+            f"{_value_at(pipeline, src, first)} {_place(src.layout, first)} does not fit {dtype}, "
+            f"which holds {low} to {high}"
+        )
 
 
-def _on_host(pipeline: Pipeline, src: View) -> Iterator[tuple[int, Callable[[Plan], Plan]]]:
-    """Each stretch of the source in host memory, with the function that cuts a plan down to it."""
+def _on_host(pipeline: Pipeline, src: View, whole: Plan) -> Iterator[tuple[int, Plan]]:
+    """Each stretch of the source in host memory, with the part of the plan that reads it."""
     if isinstance(memory := src.memory, HostMemory):
-        yield memory.pointer, lambda whole: whole
+        yield memory.pointer, whole
         return
-    staging = host_scratch(pipeline, WINDOW, src.memory)
-    for start, stop in windows(src.layout, WINDOW):
-        raw = byte_layout(stop - start)
-        Route(View.of(staging, raw), View.of(src.memory.at(start), raw)).run(pipeline, saturate=False)
-        pipeline.drain()
-        yield staging.pointer, partial(_source_window, start, stop)
+    staging = host_scratch(pipeline, min(WINDOW, src.layout.reach[1]), memory)
+    for start, stop, part, _ in cut(whole, "src", src.layout, memory, WINDOW):
+        if part.size:
+            raw = byte_layout(stop - start)
+            Route(View.of(staging, raw), View.of(memory.at(start), raw)).run(pipeline, saturate=False)
+            pipeline.drain()
+            yield staging.pointer, part
 
 
-def _source_window(start: int, stop: int, whole: Plan) -> Plan:
-    return window(whole, "src", start, stop)
+def _value_at(pipeline: Pipeline, src: View, position: int) -> object:
+    own = src.layout.dtype
+    move = plan(src.layout, host_layout(src.layout.shape, Element(own), PLAIN))
+    one, value = window(move, "dst", position * own.itemsize, (position + 1) * own.itemsize), np.empty((), own.numpy)
+    for pointer, part in _on_host(pipeline, src, one):
+        engine.run(part, value, pointer)
+    return value.item()
+
+
+def _place(layout: Layout, position: int) -> str:
+    if layout.is_paged:
+        return "in one of the pages"
+    return f"at index {tuple(map(int, np.unravel_index(position, layout.shape)))}"
 
 
 def _bisect(cast: Plan, pointer: int, count: int) -> int:

@@ -23,7 +23,7 @@ def state(view: View, layout: Layout, name: str | None) -> dict[str, Any]:
         **layout_to_record(layout),
         "device": view.storage.device.name,
         "name": name,
-        "bytes": raw.read(view, 0, None),
+        "bytes": raw.read(view),
     }
 
 

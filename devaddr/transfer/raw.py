@@ -9,6 +9,8 @@ from devaddr._core import Storage
 from devaddr.dtypes import BYTE, STRING, Array
 from devaddr.errors import OutOfMemoryError, ShapeError
 from devaddr.layout.layout import Layout, byte_layout
+from devaddr.runtime.memory import HostMemory
+from devaddr.runtime.state import Memory
 from devaddr.runtime.storage import View
 from devaddr.transfer import host
 from devaddr.transfer.copying import copy_now
@@ -24,27 +26,39 @@ def host_view(data: Array) -> View:
 
 
 def write(view: View, data: Array, offset: int) -> None:
-    part = _part(view, offset, data.size)
-    part.storage.exposed = True
-    copy_now(part, host_view(data), "ignore")
+    target = part(view, offset, data.size, "write_bytes")
+    target.storage.exposed = True
+    copy_now(target, host_view(data), "ignore")
 
 
-def read(view: View, offset: int, nbytes: int | None) -> bytes:
-    part = _part(view, offset, nbytes)
+def read(view: View) -> bytes:
+    """The image of a view."""
     try:
-        data = _core.new_bytes(part.layout.nbytes)
+        data = _core.new_bytes(view.layout.nbytes)
     except (MemoryError, OverflowError):
-        raise OutOfMemoryError(f"no host memory for a result of {part.layout.nbytes} bytes") from None
-    copy_now(host_view(np.frombuffer(data, np.uint8)), part, "ignore")
+        raise OutOfMemoryError(f"no host memory for a result of {view.layout.nbytes} bytes") from None
+    copy_now(*image_ends(HostMemory(_core.pointer(np.frombuffer(data, np.uint8)), data), view), "ignore")
     return data
 
 
-def check_within(view: View, offset: int, nbytes: int) -> None:
+def image_layout(view: View) -> Layout:
+    """How a view is stored, as its *image*: as it lies, or if other bytes lie among its own, as its values alone."""
+    return view.layout if view.layout.in_c_order else view.layout.plain
+
+
+def image_ends(memory: Memory, view: View) -> tuple[View, View]:
+    """The destination and the source of a copy of a view's image to `memory`. Padding is copied as it is."""
+    source = view.as_bytes() if view.layout.in_c_order else view
+    return View.of(memory, image_layout(source)), source
+
+
+def part(view: View, offset: int, nbytes: int | None, purpose: str) -> View:
+    nbytes = max(view.layout.nbytes - offset, 0) if nbytes is None else nbytes
+    check_within(view, offset, nbytes, purpose)
+    return view.part(byte_layout(nbytes), offset)
+
+
+def check_within(view: View, offset: int, nbytes: int, purpose: str) -> None:
+    view.check_contiguous(purpose)
     if offset + nbytes > view.layout.nbytes:
         raise ShapeError(f"{nbytes} bytes at offset {offset} pass the end of the address's {view.layout.nbytes} bytes")
-
-
-def _part(view: View, offset: int, nbytes: int | None) -> View:
-    nbytes = max(view.layout.nbytes - offset, 0) if nbytes is None else nbytes
-    check_within(view, offset, nbytes)
-    return View(view.storage, view.start + offset, byte_layout(nbytes))

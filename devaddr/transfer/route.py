@@ -4,6 +4,9 @@ Within the host, or within one device, that is one plan. Between two places, the
 *wire* layout, the smallest that both ends can handle, one window of bytes at a time: the source
 produces the window, it is copied, and the destination consumes it. An end that already has the
 wire layout skips its step. So extra memory is a few windows, whatever the tensor's size.
+
+A file, or a device with no kernel, can only copy ranges of bytes. If a view there has gaps, its own layout is the
+wire, and the windows are the pieces that it touches. A piece with gaps is read before it is written.
 """
 
 from __future__ import annotations
@@ -12,10 +15,14 @@ from collections.abc import Iterator
 
 from devaddr._core import Block
 from devaddr.backends.protocol import Backend
+from devaddr.layout.box import Side
 from devaddr.layout.format import PLAIN
-from devaddr.layout.layout import Layout, device_layout, host_layout
+from devaddr.layout.layout import Layout, device_layout
+from devaddr.layout.pieces import Piece, pieces
 from devaddr.layout.plan import Plan, plan, window
+from devaddr.layout.views import broadcast, without_repeats
 from devaddr.runtime import registry
+from devaddr.runtime.extent import SECTOR
 from devaddr.runtime.memory import FileMemory, HostMemory
 from devaddr.runtime.pipeline import Pipeline, Routine
 from devaddr.runtime.state import DeviceMemory, DeviceState, Memory, block_memory, one_hop
@@ -28,6 +35,7 @@ _WORTH_A_KERNEL = 16 << 10  # bytes saved on the bus
 _NOT_WORTH_ASKING = 16 << 10  # bytes that are staged sooner than the driver says whether they are pinned
 MOST_STAGED_AHEAD = 32 << 20  # by a download that is queued whole
 _MOST_STAGED_AT_ONCE = 256 << 10  # by an upload that may not keep its caller
+_WORTH_A_COPY = 256 << 10  # bytes that cross a bus in the time that it takes to start another copy
 _HOST = HostMemory(0)
 
 
@@ -36,14 +44,19 @@ class Route:
 
     def __init__(self, dst: View, src: View, in_place: bool = False) -> None:
         """`in_place` says that `dst` holds someone's values, which a failure midway would damage."""
-        if not src.storage.exposed and src.layout.same(dst.layout):  # its padding is zero, so its bytes will do
-            dst, src = dst.as_bytes(), src.as_bytes()
+        if not src.storage.exposed and src.layout.dense and src.layout.same(dst.layout):
+            dst, src = dst.as_bytes(), src.as_bytes()  # its padding is zero, so its bytes will do
         self.dst, self.dst_layout, self.src, self.src_layout = dst.memory, dst.layout, src.memory, src.layout
         self._in_place = in_place and not isinstance(self.dst, FileMemory)  # a file is written as a draft
-        self.local = _together(self.dst, self.src) and (_verbatim(src.layout, dst.layout) or _converts(self.dst))
+        self.local = _together(self.dst, self.src) and (_verbatim(src.layout, dst.layout) or converts(self.dst))
         self.wire = self.produce = self.consume = None
         self.bounces = not self.local and not one_hop(self.dst, self.src)
         if self.local:
+            return
+        if (values := without_repeats(src.layout)) is not src.layout and converts(self.src) and converts(self.dst):
+            self.src_layout, self.wire = values, _narrower(dst.layout, values)  # each value crosses once
+            self.produce = plan(values, self.wire)
+            self.consume = plan(broadcast(self.wire, dst.layout.shape)[0], dst.layout)
             return
         stages_src, stages_dst = (
             _needs_staging(self.src, src.layout, self.dst),
@@ -60,7 +73,7 @@ class Route:
         dst, src = self.dst, self.src
         if self.local:
             return _on(dst, backend) and not self._overlap()
-        if not self.wire or self.bounces:
+        if not self.wire or not self.wire.dense or self.bounces:
             return False
         staged = self.wire.nbytes if self.produce or self.consume else 0
         if isinstance(src, HostMemory) and self.produce:
@@ -69,10 +82,18 @@ class Route:
         return _on(runner, backend) and staged <= MOST_STAGED_AHEAD and (runner is src or not self.produce)
 
     def run(self, pipeline: Pipeline, saturate: bool) -> None:
-        if self.local:
+        if self._overlap():
+            if _distance(self.dst, self.src) or not _verbatim(self.src_layout, self.dst_layout):
+                copy = aside(pipeline, View.of(self.src, self.src_layout))
+                Route(View.of(self.dst, self.dst_layout), copy, self._in_place).run(pipeline, saturate)
+        elif self.local:
             self._run_local(pipeline, saturate)
         elif not self.wire:
             self._relay(pipeline, saturate)
+        elif not self.wire.dense and self.consume:
+            self._read_pieces(pipeline, self.consume, self.dst, saturate)
+        elif not self.wire.dense and self.produce:
+            self._write_pieces(pipeline, self.produce, saturate)
         elif not (self.produce or self.consume or self.bounces):
             pipeline.began |= self._in_place
             pipeline.copy(self.dst, self.src, self.wire.nbytes)
@@ -85,31 +106,36 @@ class Route:
         return distance is not None and low < distance < high
 
     def _run_local(self, pipeline: Pipeline, saturate: bool) -> None:
-        src, layout = self.src, self.src_layout
-        if self._overlap():
-            if _distance(self.dst, src) == 0 and _verbatim(layout, self.dst_layout):
-                return
-            layout = layout if layout.dense else host_layout(layout.shape, layout.element, PLAIN)
-            src = block_memory(_scratch(pipeline, layout.nbytes, src, src))
-            Route(View.of(src, layout), View.of(self.src, self.src_layout)).run(pipeline, saturate=False)
         pipeline.began |= self._in_place
-        if _verbatim(layout, self.dst_layout):
-            pipeline.copy(self.dst, src, self.dst_layout.nbytes)
+        if _verbatim(self.src_layout, self.dst_layout):
+            pipeline.copy(self.dst, self.src, self.dst_layout.nbytes)
         else:
-            pipeline.convert(plan(layout, self.dst_layout), self.dst, src, saturate)
+            pipeline.convert(plan(self.src_layout, self.dst_layout), self.dst, self.src, saturate)
 
     def _stream(
         self, pipeline: Pipeline, produce: Plan | None, consume: Plan | None, dst: Memory, wire: Layout, saturate: bool
     ) -> None:
         whole = wire.nbytes <= WINDOW
-        if consume and consume.zeros and not whole:
+        if consume and consume.has_zeros and not whole:
             pipeline.began |= self._in_place
             pipeline.convert(consume.only_zeros, dst, dst)
         for start, stop in windows(wire, WINDOW):
             first = produce if whole or not produce else window(produce, "dst", start, stop)
             last = consume if whole or not consume else window(consume, "src", start, stop)
-            if not last or last.copies or last.zeros:
+            if not last or last.size or last.has_zeros:
                 pipeline.start(self._cross(pipeline, first, last, dst, start, stop - start, saturate), _IN_FLIGHT)
+
+    def _read_pieces(self, pipeline: Pipeline, consume: Plan, dst: Memory, saturate: bool) -> None:
+        if consume.has_zeros:
+            pipeline.began |= self._in_place
+            pipeline.convert(consume.only_zeros, dst, dst)
+        for start, stop, part, _ in pieces(consume, "src", _longest_gap(self.src), WINDOW):
+            pipeline.start(self._cross(pipeline, None, part, dst, start, stop - start, saturate), _IN_FLIGHT)
+
+    def _write_pieces(self, pipeline: Pipeline, produce: Plan, saturate: bool) -> None:
+        for start, stop, part, is_full in pieces(produce, "dst", _longest_gap(self.dst), WINDOW):
+            routine = self._cross(pipeline, part, None, self.dst, start, stop - start, saturate, not is_full)
+            pipeline.start(routine, in_flight=1)  # pieces may overlap
 
     def _cross(
         self,
@@ -120,21 +146,23 @@ class Route:
         start: int,
         nbytes: int,
         saturate: bool,
+        has_gaps: bool = False,
     ) -> Routine:
         """Take one window across."""
-        src, blocks = self.src, []
+        src, via, blocks = self.src, _device_of(dst, self.src), []
 
         def scratch(beside: Memory, other: Memory) -> Memory:
             blocks.append(_scratch(pipeline, nbytes, beside, other))
             return block_memory(blocks[-1])
 
         here = scratch(src, dst) if produce else src.at(start)
+        if has_gaps and (busy := (yield from pipeline.carry(here, dst.at(start), nbytes, via))):
+            yield busy
         if produce:
             pipeline.convert(produce, here, src, saturate)
             if isinstance(src, DeviceMemory) and isinstance(dst, DeviceMemory):
                 yield src.device  # the copy will be on the other device's queue
         there = scratch(dst, src) if consume else dst.at(start)
-        via = _device_of(dst, src)
         busy = yield from pipeline.carry(there, here, nbytes, via, begins=self._in_place and not consume)
         if consume and isinstance(dst, DeviceMemory):
             pipeline.began |= self._in_place
@@ -150,16 +178,16 @@ class Route:
 
     def _relay(self, pipeline: Pipeline, saturate: bool) -> None:
         """Neither end converts, so the host does, one large window of the destination at a time."""
-        layout, nbytes = self.dst_layout, self.src_layout.nbytes
-        assert layout.dense and self.src_layout.dense  # a host array at either end could have converted
-        whole = plan(self.src_layout, layout)
-        if self._overlap():
-            aside = block_memory(_scratch(pipeline, nbytes, self.src, self.src))
-            pipeline.copy(aside, self.src, nbytes)
-            self.src = aside
-        staging = host_scratch(pipeline, min(layout.nbytes, _RELAY_WINDOW), self.dst)
-        for start, stop in windows(layout, _RELAY_WINDOW):
-            self._stream(pipeline, None, window(whole, "dst", start, stop), staging, self.src_layout, saturate)
+        layout, whole = self.dst_layout, plan(self.src_layout, self.dst_layout)
+        staging = host_scratch(pipeline, min(layout.reach[1], _RELAY_WINDOW), self.dst)
+        for start, stop, part, is_full in cut(whole, "dst", layout, self.dst, _RELAY_WINDOW):
+            if not is_full:
+                pipeline.copy(staging, self.dst.at(start), stop - start)
+                pipeline.drain()
+            if layout.dense and self.src_layout.dense:
+                self._stream(pipeline, None, part, staging, self.src_layout, saturate)
+            else:
+                self._read_pieces(pipeline, part, staging, saturate)
             pipeline.drain()
             pipeline.began |= self._in_place
             pipeline.copy(self.dst.at(start), staging, stop - start)
@@ -172,29 +200,60 @@ def choose_wire(dst: Memory, dst_layout: Layout, src: Memory, src_layout: Layout
     def converters(wire: Layout) -> list[Memory]:
         """The ends that would have to convert, other than the host."""
         ends = zip((src, dst), _steps(dst, dst_layout, src, src_layout, wire))
-        return [memory for memory, converts in ends if converts and not isinstance(memory, HostMemory)]
+        return [memory for memory, has_step in ends if has_step and not isinstance(memory, HostMemory)]
 
     def cost(wire: Layout) -> int:
         # Staging converts at no extra cost, but pinned input is not staged just to convert it.
         kernel = _WORTH_A_KERNEL if staged or wire.nbytes <= _WORTH_A_KERNEL else -1
         return wire.nbytes + kernel * bool(converters(wire))
 
-    narrower = min(dst_layout.dtype, src_layout.dtype, key=lambda dtype: (dtype.itemsize, dtype.bits))
+    for memory, layout, other in (dst, dst_layout, src), (src, src_layout, dst):
+        if not layout.dense and not converts(memory):
+            return layout if converts(other) else None
     wires = [layout for layout in (dst_layout, src_layout) if layout.dense]
-    for wire in sorted([*wires, device_layout(src_layout.shape, narrower, PLAIN)], key=cost):
-        if all(not wire.element.swapped and _converts(memory) for memory in converters(wire)):
+    for wire in sorted([*wires, _narrower(dst_layout, src_layout)], key=cost):
+        if all(not wire.element.swapped and converts(memory) for memory in converters(wire)):
             return wire
     return None
 
 
+def _narrower(dst: Layout, src: Layout) -> Layout:
+    return device_layout(src.shape, min(dst.dtype, src.dtype, key=lambda dtype: (dtype.itemsize, dtype.bits)), PLAIN)
+
+
 def _steps(dst: Memory, dst_layout: Layout, src: Memory, src_layout: Layout, wire: Layout) -> tuple[bool, bool]:
     """Whether the source must produce the wire layout, and whether the destination must consume it."""
+    if not wire.dense:
+        return converts(src), converts(dst)
     produces = not (src_layout.same(wire) or _verbatim(src_layout, wire))
     consumes = not (wire.same(dst_layout) or _verbatim(wire, dst_layout))
     if produces or consumes or _verbatim(src_layout, dst_layout):
         return produces, consumes
     at_source = isinstance(src, HostMemory) or isinstance(dst, FileMemory)
     return at_source, not at_source  # the same layout, but someone must zero its padding
+
+
+def aside(pipeline: Pipeline, view: View) -> View:
+    """A copy of `view` in temporary memory, which lasts until the operation ends."""
+    values, memory = without_repeats(view.layout), view.memory
+    layout = values if values.dense else values.plain
+    beside = memory if converts(memory) or (isinstance(memory, DeviceMemory) and layout is view.layout) else _HOST
+    copy = View.of(block_memory(_scratch(pipeline, layout.nbytes, beside, memory)), layout)
+    Route(copy, view.part(values, 0)).run(pipeline, saturate=False)
+    pipeline.drain()
+    return copy if values is view.layout else copy.part(*broadcast(layout, view.layout.shape))
+
+
+def _longest_gap(memory: Memory) -> int:
+    """The most bytes between two runs that are better copied along than passed over."""
+    return SECTOR if isinstance(memory, FileMemory) else _WORTH_A_COPY
+
+
+def cut(whole: Plan, side: Side, layout: Layout, memory: Memory, most: int) -> Iterator[Piece]:
+    """A plan in parts, each of which touches at most `most` bytes of the `layout` on one side."""
+    if not layout.dense:
+        return pieces(whole, side, _longest_gap(memory), most)
+    return (Piece(start, stop, window(whole, side, start, stop), True) for start, stop in windows(layout, most))
 
 
 def windows(layout: Layout, most: int) -> Iterator[tuple[int, int]]:
@@ -206,7 +265,8 @@ def windows(layout: Layout, most: int) -> Iterator[tuple[int, int]]:
 
 
 def _verbatim(src: Layout, dst: Layout) -> bool:
-    return src.nbytes == dst.nbytes and src.element == dst.element and plan(src, dst).verbatim
+    alike = src.nbytes == dst.nbytes and src.element == dst.element and src.dense and dst.dense
+    return alike and plan(src, dst).verbatim
 
 
 def _on(memory: Memory, backend: Backend) -> bool:
@@ -222,7 +282,7 @@ def _device_of(*places: Memory) -> DeviceState:
     return next((place.device for place in places if isinstance(place, DeviceMemory)), None) or registry.state("cpu")
 
 
-def _converts(memory: Memory) -> bool:
+def converts(memory: Memory) -> bool:
     return bool(memory.device.backend.convert) if isinstance(memory, DeviceMemory) else type(memory) is HostMemory
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from devaddr import _core, dtypes, engine
+from devaddr import dtypes, engine
 from devaddr._core import Block, Storage
 from devaddr.dtypes import STRING, Array
 from devaddr.layout.format import PLAIN
@@ -40,7 +40,7 @@ def is_small(layout: Layout) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _inbound(shape: Index, strides: Index, dtype: np.dtype[Any]) -> tuple[Layout, int, _core.Program] | None:
+def _inbound(shape: Index, strides: Index, dtype: np.dtype[Any]) -> tuple[Layout, int, engine.Program] | None:
     """The layout, the room in a slab and the program for an array that is small."""
     if dtype.kind in "UTO":
         return None
@@ -58,7 +58,7 @@ class Scatter:
     def __init__(self, device: DeviceState) -> None:
         self._device = device
         self._most = min(WINDOW, (device.memory.limit or 4 * WINDOW) // 4)  # a slab must be able to spill
-        self._slabs: list[list[tuple[int, int, Layout, _core.Program, Array]]] = []
+        self._slabs: list[list[tuple[int, int, Layout, engine.Program, Array]]] = []
         self._sizes: list[int] = []
 
     def add(self, place: int, array: Array) -> bool:
@@ -93,7 +93,7 @@ class Scatter:
 
 
 @lru_cache(maxsize=4096)
-def _outbound(layout: Layout) -> _core.Program:
+def _outbound(layout: Layout) -> engine.Program:
     return engine.compiled(plan(layout, host_layout(layout.shape, Element(layout.dtype), PLAIN)))
 
 

@@ -52,7 +52,9 @@ class SnapshotUpload(Transfer):
         # Where the destination will lie at this operation's turn is not known yet, and any wire will do there.
         on_device = dst.storage.tier == "device" and not device.on_host
         likely = DeviceMemory(device, Position(None, 0)) if on_device else HostMemory(0)
-        layout = choose_wire(likely, dst.layout, src.memory, src.layout, staged=True)
+        layout = choose_wire(
+            likely, dst.layout if dst.layout.dense else dst.layout.plain, src.memory, src.layout, staged=True
+        )
         assert layout  # the host can make the destination's own
         memory = snapshot_memory(device, layout.nbytes)
         if isinstance(memory.owner, Block):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from devaddr import dtypes
-from devaddr._core import Block
+from devaddr._core import Block, Storage
 from devaddr.dtypes import Overflow
+from devaddr.layout.views import without_repeats
 from devaddr.runtime.extent import Extent
 from devaddr.runtime.memory import FileMemory
 from devaddr.runtime.operation import Operation, reserve
@@ -18,6 +19,23 @@ from devaddr.runtime.timeline import Timeline
 from devaddr.transfer import overflow as overflows
 from devaddr.transfer.hold import Hold
 from devaddr.transfer.route import MOST_STAGED_AHEAD, Route
+
+
+class Drafts(dict[Storage, Extent]):
+    """In the file tier, a write goes to a draft of its storage, which counts only once it is complete."""
+
+    def target(self, dst: View) -> View:
+        storage = dst.storage
+        if storage.tier != "file":
+            return dst
+        if storage not in self:
+            disk = storage.device.disk
+            self[storage] = Extent(storage.nbytes, disk) if dst.is_whole else storage.file.copy(disk)
+        return View.of(FileMemory(self[storage], dst.start), dst.layout)
+
+    def commit(self) -> None:
+        for storage, draft in self.items():
+            storage.arrive("file", None, draft)
 
 
 class Transfer(Operation):
@@ -40,7 +58,7 @@ class Transfer(Operation):
         self._must_check = overflow == "raise" and dtypes.can_overflow(*self._cast)
         self._private = fresh  # no host memory of the caller's is involved
         self._route: Route | None = None
-        self._draft: Extent | None = None
+        self._drafts = Drafts()
         self.held: list[Block | Hold] = []
         self.name = dst.storage.name if dst.storage.device else src.storage.name
         self.writes_callers_memory = not dst.storage.device and not fresh
@@ -74,7 +92,7 @@ class Transfer(Operation):
         pipeline.reports_overflow = self._overflow in ("warn", "raise")
         if self._must_check and not self._fresh:
             overflows.refuse(pipeline, src, dst.layout.dtype)
-        route = self._route or Route(self._target(), src, in_place=True)
+        route = self._route or Route(self._drafts.target(dst), src, in_place=True)
         pipeline.begin_write(dst.storage, replaces_all=dst.is_whole)
         route.run(pipeline, self._overflow == "saturate")
         if self._must_check and self._fresh:
@@ -82,25 +100,16 @@ class Transfer(Operation):
             if pipeline.overflowed:
                 overflows.refuse(pipeline, src, dst.layout.dtype)
 
-    def _target(self) -> View:
-        """In the file tier, a write goes to a draft, which counts only once it is complete."""
-        dst, storage = self._dst, self._dst.storage
-        if storage.tier != "file":
-            return dst
-        disk = storage.device.disk
-        self._draft = draft = Extent(storage.nbytes, disk) if dst.is_whole else storage.file.copy(disk)
-        return View.of(FileMemory(draft, dst.start), dst.layout)
-
     def conclude(self, pipeline: Pipeline) -> None:
-        if self._draft:
-            self._dst.storage.arrive("file", None, self._draft)
+        self._drafts.commit()
         self.outcome.result = self._result and self._result()
         if pipeline.overflowed and self._overflow == "warn":
             self.outcome.warning = PendingWarning(overflows.warning(*self._cast))
 
     def close(self) -> None:
         self._dst = self._src = NO_VIEW
-        self._route = self._result = self._draft = None
+        self._route = self._result = None
+        self._drafts.clear()
         while self.held:
             self.held.pop().release()
 
@@ -108,7 +117,7 @@ class Transfer(Operation):
 def _backlog(dst: View, src: View, fresh: bool) -> int:
     """What a queued transfer may hold: host arrays, and the windows that it stages ahead."""
     if not src.storage.device:
-        return src.layout.nbytes
+        return without_repeats(src.layout).nbytes
     if dst.storage.device is src.storage.device:
         return 0
     return dst.layout.nbytes * fresh + min(src.layout.nbytes, MOST_STAGED_AHEAD)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devaddr.backends.cuda import driver, streams
 from devaddr.backends.cuda.driver import call, cu
-from devaddr.backends.protocol import Backend, Convert, Position
+from devaddr.backends.protocol import Backend, Convert, ConvertPages, Position
 from devaddr.caching import cached_property
 from devaddr.dtypes import Array
 from devaddr.engine import pointer as host_pointer
@@ -234,9 +234,21 @@ class CudaBackend(Backend):
             warn(RuntimeWarning(f"converting on the host, which is slower: {reason}"))
         return None
 
+    @property
+    def convert_pages(self) -> ConvertPages | None:  # type: ignore[override]
+        return self.convert  # type: ignore[return-value]
+
 
 def _convert(
-    kernels: Kernels, queue: int, plan: Plan, dst: Position | None, src: Position, saturate: bool, flag: Position | None
+    kernels: Kernels,
+    queue: int,
+    plan: Plan,
+    dst: Position | None,
+    src: Position,
+    saturate: bool,
+    flag: Position | None,
+    table: Position | None = None,
+    pages: int = 1,
 ) -> None:
-    to, report = (_address(position) if position else 0 for position in (dst, flag))
-    kernels.launch(queue, plan, to, _address(src), saturate, report)
+    to, report, offsets = (_address(position) if position else 0 for position in (dst, flag, table))
+    kernels.launch(queue, plan, to, _address(src), saturate, report, offsets, pages)

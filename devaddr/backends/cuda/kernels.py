@@ -23,13 +23,14 @@ _SOURCE = Path(__file__).with_name("transform.cu")
 _CAST = Path(__file__).parents[2] / "engine" / "native" / "cast.h"
 
 # The structs of transform.cu.
-_IMAGE, _LOOP, _PART = "3I" * ROW_RANK + "2I4H", "5H4B", f"{2 + TILE_RANK}H"
+_IMAGE, _LOOP, _PART = "3I" * ROW_RANK + "2I4H", "Bb4H4B", f"{2 + TILE_RANK}H"
 _JOB = struct.Struct("<2Q" + _IMAGE * 2 + "5I" + _LOOP * TILE_RANK + _PART * PARTS + "H6B")
-_AXIS = struct.Struct("<3QI2H")
+_AXIS = struct.Struct("<QqQI2H")
 _HEADER = struct.Struct("<2Q" + "5i4x" * 2)
 _JOBS, _AXES = 13, GRID_RANK  # with a `Call`, they fill the 4 KiB of parameters that every driver accepts
-_CALL_BYTES = 32
-_Arguments = ctypes.c_uint64 * 6  # a `Call`, then the pointers to both parameters
+_CALL_BYTES = 40
+_MOST_ALONG_Y = 65535  # blocks
+_Arguments = ctypes.c_uint64 * 7  # a `Call`, then the pointers to both parameters
 
 
 class Variant(NamedTuple):
@@ -74,16 +75,20 @@ class Kernels:
         self._processors = context.attribute("MULTIPROCESSOR_COUNT")
         self._functions: dict[Variant, Any] = {}
 
-    def launch(self, stream: int, plan: Plan, dst: int, src: int, saturate: bool, flag: int) -> None:
+    def launch(
+        self, stream: int, plan: Plan, dst: int, src: int, saturate: bool, flag: int, table: int, pages: int
+    ) -> None:
         """Queue a plan on `stream`. If `dst` is 0, nothing is written but the flag.
 
-        If a value overflows and `flag` is not 0, a nonzero 32-bit word is stored there.
+        If a value overflows and `flag` is not 0, a nonzero 32-bit word is stored there. If `table` is not 0, the
+        plan runs at each of the `pages` pairs of offsets there.
         """
         writing, checking = plan.compiled(self._program)
         for function, batch, blocks, shared_bytes in writing if dst else checking:
-            arguments = _Arguments(dst, src, flag, saturate, 0, ctypes.addressof(batch))
-            arguments[4] = call = ctypes.addressof(arguments)
-            shape = (blocks, 1, 1, THREADS, 1, 1)
+            arguments = _Arguments(dst, src, flag, table, pages | saturate << 32, 0, ctypes.addressof(batch))
+            arguments[5] = call = ctypes.addressof(arguments)
+            along_z = -(-pages // _MOST_ALONG_Y)
+            shape = (blocks, -(-pages // along_z), along_z, THREADS, 1, 1)
             self._context(cu.cuLaunchKernel, function, *shape, shared_bytes, stream, call + _CALL_BYTES, 0)
 
     def _program(self, plan: Plan) -> tuple[list[_Launch], list[_Launch]]:
@@ -145,7 +150,7 @@ def _job(plan: Plan, job: Job, blocks: int, first_axis: int) -> bytes:
     fields += [tile.src.span if tile.src else 0, job.tiles, blocks]
     for loop in tile.loops:
         fields += _loop(loop)
-    fields += [0] * 9 * (TILE_RANK - len(tile.loops))
+    fields += [0] * 10 * (TILE_RANK - len(tile.loops))
     for part in tile.parts:
         fields += [part.src, part.dst, *part.sizes]
     fields += [0] * (2 + TILE_RANK) * (PARTS - len(tile.parts))
@@ -155,9 +160,10 @@ def _job(plan: Plan, job: Job, blocks: int, first_axis: int) -> bytes:
 
 def _loop(loop: Loop) -> list[int]:
     step = loop.lanes * loop.warps
-    moves = (step * stride % 2**16 for stride in (loop.src, loop.dst))  # one that does not fit is never made
+    moves = (step * stride % 2**16 for stride in (abs(loop.src), loop.dst))  # one that does not fit is never made
     lanes = _log2(loop.first_lane), loop.lanes - 1
-    return [_log2(step), loop.src, loop.dst, *moves, *lanes, _log2(loop.first_warp // loop.lanes), step - loop.lanes]
+    strides = -1 if loop.src < 0 else 1, abs(loop.src), loop.dst
+    return [_log2(step), *strides, *moves, *lanes, _log2(loop.first_warp // loop.lanes), step - loop.lanes]
 
 
 def _image(image: Image) -> list[int]:

@@ -52,7 +52,7 @@ struct Image {
 };
 
 struct Axis { u64 magic, src, dst; u32 tiles; u16 step, overlap; };  // magic: 2^63 / tiles, rounded up
-struct Loop { u16 log_step, src, dst, src_step, dst_step; u8 lane_shift, lane_mask, warp_shift, warp_mask; };
+struct Loop { u8 log_step; signed char src_sign; u16 src, dst, src_step, dst_step; u8 lane_shift, lane_mask, warp_shift, warp_mask; };
 struct Part { u16 src, dst, sizes[TILE_RANK]; };
 
 struct Job {
@@ -79,7 +79,9 @@ struct Batch {
   Axis axes[AXES];
 };
 
-struct Call { u64 dst, src; u32* flag; u32 saturate; };
+// With a table, the batch runs once for each page. Its blocks are numbered along x, and the pages along y and z.
+struct Page { u64 src, dst; };
+struct Call { u64 dst, src; u32* flag; const Page* table; u32 pages, saturate; };
 static_assert(sizeof(Call) + sizeof(Batch) <= 4096, "older drivers accept no more");
 
 // Where a tile starts, and which ends of its rows no neighbour writes.
@@ -336,7 +338,7 @@ struct Share {
       const Loop& loop = loops[d];
       const u32 i = (threadIdx.x >> loop.lane_shift & loop.lane_mask) |
                     (threadIdx.x >> loop.warp_shift & loop.warp_mask);
-      first_in += i * loop.src, first_out += i * loop.dst, busy &= i < part.sizes[d];
+      first_in += i * loop.src * loop.src_sign, first_out += i * loop.dst, busy &= i < part.sizes[d];
       keep(trips[d] = ((part.sizes[d] - 1 - i) >> loop.log_step) + 1);
     }
     keep(first_in, first_out, busy);
@@ -351,7 +353,7 @@ struct Share {
     do {
       if constexpr (D > 1) nest<D - 1>(visit, in, out);
       else visit(in, out);
-      in += loops[D].src_step, out += loops[D].dst_step;
+      in += loops[D].src_step * loops[D].src_sign, out += loops[D].dst_step;
     } while (--left);
   }
 };
@@ -362,7 +364,8 @@ CAST_INLINE bool convert(const Share& share, bool grouped, const Batch& batch, c
   const auto to = make<Dst::Type>(batch.dst);
   using In = Group<Src::Raw, GROUP>;
   using Out = Group<Dst::Raw, GROUP>;
-  const u32 trips = share.trips[0], in_step = share.loops[0].src_step, out_step = share.loops[0].dst_step;
+  const Loop& inner = share.loops[0];
+  const u32 trips = share.trips[0], in_step = inner.src_step * inner.src_sign, out_step = inner.dst_step;
   Shortcut shortcut{saturate};
   const auto exact = [&](Src::Raw raw) { return to.encode(from.decode(raw), saturate, shortcut.bad); };
   const auto cast = [&](In given) {
@@ -418,6 +421,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, weight<Src::Type> + weight
 transform(const Call call, const __grid_constant__ Batch batch) {
   extern __shared__ uint4 shared[];
 
+  const u32 page = blockIdx.z * gridDim.y + blockIdx.y;
+  if (page >= call.pages) return;
   u32 block = blockIdx.x, number = 0;
 #pragma unroll 1
   while (block >= batch.jobs[number].blocks) block -= batch.jobs[number++].blocks;
@@ -425,8 +430,12 @@ transform(const Call call, const __grid_constant__ Batch batch) {
 
   // A block has at most a tile for each lane of a warp, so one warp finds where they all start at once.
   __shared__ Start starts[32];
+  __shared__ Bounds readable;
   if (threadIdx.x < 32) {
-    Start start{(call.src << Src::PACKED) + job.src, (call.dst << Dst::PACKED) + job.dst, true, true};
+    u64 src = call.src, dst = call.dst;
+    if (call.table) src += call.table[page].src, dst += call.table[page].dst;
+    if (!threadIdx.x) readable = {src + batch.readable.low, src + batch.readable.high};
+    Start start{(src << Src::PACKED) + job.src, (dst << Dst::PACKED) + job.dst, true, true};
 #pragma unroll 1
     for (u32 d = 0, n = block + threadIdx.x * job.blocks; d < job.rank; d++) {
       const Axis& axis = batch.axes[job.first_axis + d];
@@ -452,7 +461,6 @@ transform(const Call call, const __grid_constant__ Batch batch) {
     reading.keep_slots(), writing.keep_slots();
     if (job.span) {
       const u64 src = starts[turn].src;
-      const Bounds readable{call.src + batch.readable.low, call.src + batch.readable.high};
       if (!Src::covered(src, job.span, readable)) reading.read_within(src, readable);
       else if (reading.aligned(src)) reading.read<true>(src);
       else reading.read<false>(src);

@@ -42,7 +42,7 @@ class OpenCLBackend(Backend):
         self.description = f"{device.name.strip()}, {device.global_mem_size / 2**30:.1f} GiB ({device.platform.name})"
         has_long = device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions.split()
         if device.compiler_available and device.endian_little and has_long:
-            self.convert = Kernel().launch
+            self.convert = self.convert_pages = Kernel().launch
         self._lock = threading.RLock()
         self._upkeep: cl.CommandQueue | None = None
         self._copies: deque[cl.Event] = deque()

@@ -44,23 +44,25 @@ class Kernel:
         src: Position,
         saturate: bool,
         flag: Position | None,
+        pages: Position | None = None,
+        count: int = 1,
     ) -> None:
         with self._lock:
             if self._kernel is None:
                 self._kernel = self._build(queue)
             zeros, copies = plan.compiled(self._stages)
-            places = [field for place in (dst, src, flag) for field in place or (None, 0)]
+            places = [field for place in (dst, src, flag, pages) for field in place or (None, 0)]
             for stage in filter(None, (zeros if dst else None, copies)):
                 # Two items must not update one byte, so low and high nibbles get a launch each.
                 for nibble in range(plan.dst.per_byte if dst else 1):
-                    size = (stage.groups * self._group,)
-                    self._kernel(queue, size, (self._group,), *places, stage.table, saturate, nibble)
+                    size = (stage.groups * self._group, count)
+                    self._kernel(queue, size, (self._group, 1), *places, stage.table, saturate, nibble)
 
     def _build(self, queue: cl.CommandQueue) -> cl.Kernel:
         self._context = queue.context
         source = Path(__file__).with_name("transform.cl").read_text()
         kernel = cl.Kernel(cl.Program(self._context, source).build(["-w", f"-DSTRETCH={_STRETCH}"]), "transform")
-        kernel.set_scalar_arg_dtypes([None, np.int64] * 3 + [None, np.int32, np.int32])
+        kernel.set_scalar_arg_dtypes([None, np.int64] * 4 + [None, np.int32, np.int32])
         self._group = min(_GROUP, kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, queue.device))
         return kernel
 

@@ -119,8 +119,14 @@ static void store(global uchar* bytes, long at, long size, ulong raw) {
 }
 
 // A group takes STRETCH elements of one box, in the destination's order. `dst` and `flag` may be null.
+// So may `pages`, which has two offsets for each index along the second dimension.
 kernel void transform(global uchar* dst, long dst_offset, global const uchar* src, long src_offset, global uchar* flag,
-                      long flag_offset, global const Table* table, int saturate, int nibble) {
+                      long flag_offset, global const uchar* pages, long pages_offset, global const Table* table,
+                      int saturate, int nibble) {
+  if (pages) {
+    global const long* page = (global const long*)(pages + pages_offset) + 2 * get_group_id(1);
+    src_offset += page[0], dst_offset += page[1];
+  }
   const Type from = table->from, to = table->to;
   const long action = table->action, group = get_group_id(0);
   global const Box* boxes = (global const Box*)(table + 1);

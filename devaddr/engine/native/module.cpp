@@ -44,10 +44,18 @@ char* host_pointer(nb::handle memory) {
   return reinterpret_cast<char*>(nb::cast<std::uintptr_t>(memory));
 }
 
+template <class Runnable> bool run(const Runnable& program, nb::handle dst, nb::handle src, bool saturate) {
+  char *to = host_pointer(dst), *from = host_pointer(src);
+  if (program.bytes() < WORTH_THE_GIL) return program.run(from, to, saturate);
+  const WithoutGil released;
+  return program.run(from, to, saturate);
+}
+
 void bind_dlpack(nb::module_& m);
 void bind_signals(nb::module_& m);
 namespace devaddr {
 std::vector<Box> to_boxes(nb::handle boxes);
+void bind_indexing(nb::module_& m);
 void bind_planner(nb::module_& m);
 void bind_runtime(nb::module_& m);
 }  // namespace devaddr
@@ -56,23 +64,26 @@ NB_MODULE(_core, m) {
   ndarray = reinterpret_cast<PyTypeObject*>(nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr());
   nb::set_leak_warnings(false);  // daemon threads may hold programs when the interpreter ends
 
+  const auto memory = nb::arg().none();
   nb::class_<Program>(m, "Program")
       .def("__init__",
            [](Program* self, int level, nb::handle src, nb::handle dst, nb::handle copies, nb::handle zeros,
-              bool layered) {
+              bool layered, i64 pages) {
              std::vector<Box> copied = to_boxes(copies), zeroed = to_boxes(zeros);
              if (!layered && !zeroed.empty()) fuse(copied, zeroed, element(dst).size());
-             new (self) Program(*levels()[level], element(src), element(dst), copied, zeroed, layered);
+             new (self) Program(*levels()[level], element(src), element(dst), copied, zeroed, layered, CACHE / pages);
            })
+      .def("run", run<Program>, memory, memory, nb::arg());
+
+  nb::class_<PagedProgram>(m, "PagedProgram")
+      .def(nb::init<>())
       .def(
-          "run",
-          [](const Program& self, nb::handle dst, nb::handle src, bool saturate) {
-            char *to = host_pointer(dst), *from = host_pointer(src);
-            if (self.bytes() < WORTH_THE_GIL) return self.run(from, to, saturate);
-            const WithoutGil released;
-            return self.run(from, to, saturate);
+          "add",
+          [](PagedProgram& self, const Program& page, nb::handle from, nb::handle to, i64 count) {
+            self.add(page, reinterpret_cast<i64*>(host_pointer(from)), reinterpret_cast<i64*>(host_pointer(to)), count);
           },
-          nb::arg().none(), nb::arg().none(), nb::arg());
+          nb::keep_alive<1, 2>())
+      .def("run", run<PagedProgram>, memory, memory, nb::arg());
 
   m.def("levels", [] {
     nb::list names;
@@ -87,6 +98,7 @@ NB_MODULE(_core, m) {
   m.def("set_writeable", set_writeable);
   m.def("set_num_threads", set_num_threads);
   m.def("num_threads", num_threads);
+  bind_indexing(m);
   bind_planner(m);
   bind_dlpack(m);
   bind_signals(m);

@@ -18,6 +18,9 @@ class Program {
   bool run(const char* src, char* dst, bool saturate) const;
   i64 bytes() const { return conversion_.bytes; }  // read plus written
 
+  // The same for each of `count` pages, which start at these offsets in bytes.
+  bool run_pages(const char* src, char* dst, bool saturate, const i64* from, const i64* to, i64 count) const;
+
  private:
   bool run_boxes(size_t first, size_t last, const char* src, char* dst, bool saturate) const;
 
@@ -26,6 +29,23 @@ class Program {
   std::vector<Tiling> boxes_;  // the copies last
   const size_t zeros_;
   const bool layered_;
+  const i64 verbatim_;  // the length of the one run of bytes that it copies, if it does no more than that
+};
+
+// A plan of pages.
+class PagedProgram {
+ public:
+  void add(const Program& page, const i64* from, const i64* to, i64 count);
+  bool run(const char* src, char* dst, bool saturate) const;
+  i64 bytes() const { return bytes_; }
+
+ private:
+  struct Group {
+    const Program& page;
+    std::vector<i64> from, to;
+  };
+  std::vector<Group> groups_;
+  i64 bytes_ = 0;
 };
 
 }  // namespace devaddr

@@ -33,11 +33,7 @@ Dim to_dim(nb::handle dim) { return {number(dim, 0), number(dim, 1), number(dim,
 Round to_round(nb::handle round) {
   const auto to_digit = [](nb::handle digit) { return Digit{number(digit, 0), to_index(item(digit, 1))}; };
   const auto to_digits = [&](nb::handle digits) { return each(digits, to_digit); };
-  return {to_index(item(round, 0)), each(item(round, 1), to_digits), to_index(item(round, 2))};
-}
-
-Rounds to_rounds(nb::handle rounds, nb::handle shape) {
-  return rounds.is_none() ? Rounds{identity(to_index(shape))} : each(rounds, to_round);
+  return {to_index(item(round, 0)), each(item(round, 1), to_digits), to_index(item(round, 2)), to_index(item(round, 3))};
 }
 
 // An instance of a named tuple, without its `__new__`, which is written in Python.
@@ -60,13 +56,20 @@ nb::tuple from_boxes(nb::handle types, const std::vector<Box>& boxes) {
   return nb::tuple(all);
 }
 
-nb::tuple plan_boxes(nb::handle types, nb::handle shape, nb::handle src_rounds, nb::handle src_strides,
-                     nb::handle dst_rounds, nb::handle dst_strides) {
-  Rounds src = to_rounds(src_rounds, shape), dst = to_rounds(dst_rounds, shape);
-  const bool layered = std::any_of(dst.begin(), dst.end(), has_gaps);
-  add_strides(src.back(), to_index(src_strides)), add_strides(dst.back(), to_index(dst_strides));
-  const nb::object zeros = layered ? nb::none() : nb::object(from_boxes(types, padding_boxes(dst)));
-  return nb::make_tuple(from_boxes(types, copy_boxes(src, dst)), zeros);
+// A side is its rounds, the strides of their result, and an offset.
+Rounds to_side(nb::handle side, nb::handle shape) {
+  const nb::handle rounds = item(side, 0);
+  Rounds all = rounds.is_none() ? Rounds{identity(to_index(shape))} : each(rounds, to_round);
+  all.back().origin = {number(side, 2)};
+  return all;
+}
+
+nb::tuple plan_boxes(nb::handle types, nb::handle shape, nb::handle from, nb::handle to, bool pads) {
+  Rounds src = to_side(from, shape), dst = to_side(to, shape);
+  const bool layered = pads && std::any_of(dst.begin(), dst.end(), has_gaps);
+  add_strides(src.back(), to_index(item(from, 1))), add_strides(dst.back(), to_index(item(to, 1)));
+  const nb::object zeros = from_boxes(types, pads && !layered ? padding_boxes(dst) : std::vector<Box>());
+  return nb::make_tuple(from_boxes(types, copy_boxes(src, dst)), layered ? nb::none() : zeros);
 }
 
 }  // namespace
@@ -79,7 +82,7 @@ void bind_planner(nb::module_& m) {
   m.def("canonical", [](nb::handle types, i64 src, i64 dst, nb::handle dims) {
     return from_box(types, canonical({src, dst, each(dims, to_dim), 0}));
   });
-  m.def("plan_boxes", plan_boxes, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg());
+  m.def("plan_boxes", plan_boxes);
 }
 
 }  // namespace devaddr

@@ -42,12 +42,16 @@ struct Cell {
     }
   }
 
+  void advance(const Point& step, i64 count) {
+    for (const Side side : {SRC, DST})
+      for (size_t axis = 0; axis < step[side].size(); axis++) origin[side][axis] += count * step[side][axis];
+  }
+
   // From index `first` of `dim` on, with that dim replaced by `count` runs of `length`.
   Cell part(size_t dim, i64 first, i64 count, i64 length) const {
     Cell cell = *this;
     const Point& step = dims[dim].step;
-    for (const Side side : {SRC, DST})
-      for (size_t axis = 0; axis < step[side].size(); axis++) cell.origin[side][axis] += first * step[side][axis];
+    cell.advance(step, first);
     if (length > 1) cell.dims[dim].size = length;
     else cell.dims.erase(cell.dims.begin() + dim);
     if (count > 1) cell.dims.insert(cell.dims.begin() + dim, {count, scaled(step, length)});
@@ -57,6 +61,15 @@ struct Cell {
   template <class Function> void map(Side side, Function function) {
     origin[side] = function(origin[side]);
     for (Axis& dim : dims) dim.step[side] = function(dim.step[side]);
+  }
+
+  // Runs a dim from its other end if it steps backwards on `side`, since carries are found going forwards.
+  void face_forwards(Side side) {
+    for (Axis& dim : dims) {
+      if (std::none_of(dim.step[side].begin(), dim.step[side].end(), [](i64 move) { return move < 0; })) continue;
+      advance(dim.step, dim.size - 1);
+      dim.step = scaled(dim.step, -1);
+    }
   }
 
   // Joins neighbouring dims where one continues the other, so that later rounds cut less.
@@ -119,6 +132,7 @@ Index apply(const Round& round, const Index& index) {
 std::vector<Cell> through(std::vector<Cell> cells, const Rounds& rounds, size_t first, Side side) {
   for (size_t number = first; number < rounds.size(); number++) {
     const Round& round = rounds[number];
+    for (Cell& cell : cells) cell.face_forwards(side);
     for (size_t axis = 0; axis < round.digits.size(); axis++) {
       i64 block = 1;
       for (size_t digit = 0; digit + 1 < round.digits[axis].size(); digit++) {
@@ -128,6 +142,7 @@ std::vector<Cell> through(std::vector<Cell> cells, const Rounds& rounds, size_t 
     }
     for (Cell& cell : cells) {
       cell.map(side, [&](const Index& index) { return apply(round, index); });
+      for (size_t axis = 0; axis < round.origin.size(); axis++) cell.origin[side][axis] += round.origin[axis];
       if (number + 1 < rounds.size()) cell.merge();
     }
   }
@@ -154,7 +169,7 @@ i64 elements(const Box& box) {
 }  // namespace
 
 Round identity(const Index& shape) {
-  Round round{shape, {}, shape};
+  Round round{shape, {}, shape, {}};
   for (size_t axis = 0; axis < shape.size(); axis++) {
     round.digits.push_back({{shape[axis], Index(shape.size())}});
     round.digits[axis][0].weights[axis] = 1;

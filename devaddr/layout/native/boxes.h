@@ -18,6 +18,7 @@ struct Round {
   Index shape;
   std::vector<std::vector<Digit>> digits;  // for each axis, the least significant first
   Index result;
+  Index origin;  // added to the result, unless it is empty
 };
 
 using Rounds = std::vector<Round>;

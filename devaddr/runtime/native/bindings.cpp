@@ -22,7 +22,7 @@ using Name = std::string_view;
 const nb::call_guard<Flush> flushed;
 const auto any = nb::arg().none();
 
-constexpr Name TIERS[] = {"device", "host", "file"}, MODES[] = {"r", "w", "rw", "offload", "prefetch"};
+constexpr Name TIERS[] = {"device", "host", "file"}, MODES[] = {"r", "w", "patch", "rw", "offload", "prefetch"};
 constexpr Name LISTS[] = {"device", "host", "file", "immovable", "spare"};
 
 template <class Enum, size_t N> Enum parse(const Name (&names)[N], Name name) {

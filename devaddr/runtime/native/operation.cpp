@@ -150,7 +150,7 @@ void Operation::finish(Ref failure, bool damaged, bool repairs) {
   fence->finished = true, fence->failure = failure;
   if (failure) fence->sequence = 0;
   for (const auto& [storage, start, stop, mode] : std::exchange(accesses, {})) {
-    if (mode == WRITE || mode == UPDATE) {
+    if (mode != READ && mode < OFFLOAD) {
       if (failure || damaged) storage->faults.push_back({start, stop, failure, damaged});
       else if (mode == WRITE && repairs)
         for (Fault& fault : storage->faults) fault.damaged &= fault.start < start || stop < fault.stop;

@@ -7,17 +7,18 @@
 
 namespace devaddr {
 
-// WRITE replaces every byte of its range. OFFLOAD and PREFETCH change where a storage lies, but not its values.
-enum Mode { READ, WRITE, UPDATE, OFFLOAD, PREFETCH };
+// WRITE replaces every byte of its range, and PATCH only some. UPDATE reads them too. OFFLOAD and PREFETCH change
+// where a storage lies, but not its values.
+enum Mode { READ, WRITE, PATCH, UPDATE, OFFLOAD, PREFETCH };
 
 struct Access {
   Owned<Storage> storage;
   i64 start, stop;
   Mode mode;
 
-  bool writes() const { return mode == WRITE || mode == UPDATE; }
+  bool writes() const { return mode != READ && !moves(); }
   bool moves() const { return mode >= OFFLOAD; }
-  bool is_whole() const { return stop - start == storage->nbytes; }
+  bool is_whole() const { return mode != PATCH && stop - start == storage->nbytes; }
 };
 
 class Operation {

@@ -54,6 +54,25 @@ nb::object view_of_host_data(PyObject* type, Arguments arguments) {
   return make_as<View>(type, std::move(storage), 0, layout, nbytes_of(layout)).object();
 }
 
+void measure(View& view) {
+  static const nb::handle IN_C_ORDER = PyUnicode_InternFromString("in_c_order"),
+                          REACH = PyUnicode_InternFromString("reach"), DENSE = PyUnicode_InternFromString("dense"),
+                          LEAD = PyUnicode_InternFromString("lead");
+  const nb::handle layout = view.layout.ptr();
+  if (nb::getattr(layout, IN_C_ORDER).ptr() == Py_True) return void(view.stop = view.start + nbytes_of(layout));
+  view.stop = view.start + nb::cast<i64>(nb::handle(PyTuple_GetItem(nb::getattr(layout, REACH).ptr(), 1)));
+  view.dense = nb::getattr(layout, DENSE).ptr() == Py_True;
+  view.lead = nb::cast<i64>(nb::getattr(layout, LEAD));
+}
+
+nb::object part_of_view(PyObject* self, Arguments arguments) {
+  const View& whole = *nb::inst_ptr<View>(self);
+  const nb::handle layout = arguments[0], offset = arguments[1];
+  const Owned<View> part = make_as<View>(nb::handle(self).type(), whole.storage, whole.start + nb::cast<i64>(offset), layout, 0);
+  part->read_only = whole.read_only;
+  return measure(*part), part.object();
+}
+
 template <auto member> PyObject* get(PyObject* self, void*) {
   return (nb::inst_ptr<View>(self)->*member).object().release().ptr();
 }
@@ -84,12 +103,15 @@ int traverse_view(PyObject* self, visitproc visit, void* arg) {
 struct UseBlock : Operation {
   static inline PyObject* remove_obstacles;  // of use.py
   const bool is_single;                      // it yields a pointer, and not a tuple of them
+  std::vector<i64> leads;  // of the views, up to the last one that is not 0
 
   UseBlock(nb::handle timeline, bool is_single) : Operation(Owned<Timeline>(timeline), true), is_single(is_single) {}
 
   void add(nb::handle given, Mode mode) {
     const View& view = instance<View>(given);
-    Operation::add(view.storage, view.start, view.stop, mode);
+    if (view.lead < 0 || (view.read_only && mode != READ)) given.attr("check_usable")(mode != READ);
+    Operation::add(view.storage, view.start, view.stop, mode == WRITE && !view.dense ? PATCH : mode);
+    if (view.lead) leads.resize(accesses.size()), leads.back() = view.lead;
   }
 
   void close(bool completed) {
@@ -115,18 +137,20 @@ nb::object use_all(PyObject*, Arguments arguments) {
 }
 
 // On a device without pointers this is a `Position`, which only Python can make.
-nb::object pointer_of(const Access& access) {
+nb::object pointer_of(const UseBlock& block, size_t index) {
+  const Access& access = block.accesses[index];
+  const i64 first = access.start + (index < block.leads.size() ? block.leads[index] : 0);
   const Storage& storage = *access.storage;
   if (access.start == access.stop) return nb::int_(0);
-  if (storage.pointer()) return nb::int_(storage.pointer() + access.start);
-  return storage.place().memory.object().attr("at")(storage.offset() + access.start).attr("position");
+  if (storage.pointer()) return nb::int_(storage.pointer() + first);
+  return storage.place().memory.object().attr("at")(storage.offset() + first).attr("position");
 }
 
 nb::object pointers_of(const UseBlock& block) {
-  if (block.is_single) return pointer_of(block.accesses[0]);
+  if (block.is_single) return pointer_of(block, 0);
   const nb::object pointers = nb::steal(PyTuple_New(block.accesses.size()));
   for (size_t i = 0; i < block.accesses.size(); i++)
-    PyTuple_SetItem(pointers.ptr(), i, pointer_of(block.accesses[i]).release().ptr());
+    PyTuple_SetItem(pointers.ptr(), i, pointer_of(block, i).release().ptr());
   return pointers;
 }
 
@@ -156,8 +180,7 @@ nb::object exit_block(PyObject* self, Arguments arguments) {
 }
 
 // The whole of an operation that is one run of the host engine: so neither a signal nor a finalizer can divide it.
-nb::object convert(PyObject*, Arguments arguments) {
-  const Program& program = instance<Program>(arguments[0]);
+template <class Runnable> nb::object run_in_one_step(const Runnable& program, Arguments arguments) {
   const View &dst = instance<View>(arguments[1]), &src = instance<View>(arguments[2]);
   const i64 low = PyLong_AsLongLong(arguments[3]), high = PyLong_AsLongLong(arguments[4]);
   const bool saturate = arguments[5] == Py_True;
@@ -167,8 +190,9 @@ nb::object convert(PyObject*, Arguments arguments) {
   if (const i64 distance = first(dst) - first(src); dst.storage->pointer() && low < distance && distance < high)
     return nb::none();
   Operation operation;
-  operation.add(src.storage, src.start, src.stop, READ), operation.add(dst.storage, dst.start, dst.stop, WRITE);
-  if (!operation.try_start(false)) return nb::none();
+  operation.add(src.storage, src.start, src.stop, READ);
+  operation.add(dst.storage, dst.start, dst.stop, dst.dense ? WRITE : PATCH);
+  if (dst.read_only || !operation.try_start(false)) return nb::none();
   char *to = reinterpret_cast<char*>(first(dst)), *from = reinterpret_cast<char*>(first(src));
   if (program.bytes() < WORTH_THE_GIL) return nb::bool_(program.run(from, to, saturate));
   operation.enter({}, {}, 0, false);
@@ -178,6 +202,12 @@ nb::object convert(PyObject*, Arguments arguments) {
   }();
   operation.finish({}, false);
   return nb::bool_(overflowed);
+}
+
+nb::object convert(PyObject*, Arguments arguments) {
+  if (nb::handle(arguments[0]).type().is(type_of<Program>()))
+    return run_in_one_step(instance<Program>(arguments[0]), arguments);
+  return run_in_one_step(instance<PagedProgram>(arguments[0]), arguments);
 }
 
 }  // namespace
@@ -192,6 +222,7 @@ void bind_steps(nb::module_& m) {
 
   static PyMethodDef of_view[] = {method<view_of_new_storage>("of_new_storage", METH_CLASS),
                                   method<view_of_host_data>("of_host_data", METH_CLASS),
+                                  method<part_of_view>("part"),
                                   {}};
   static PyGetSetDef fields[] = {{"storage", get<&View::storage>, nullptr, nullptr, nullptr},
                                  {"layout", get<&View::layout>, nullptr, nullptr, nullptr},
@@ -202,8 +233,9 @@ void bind_steps(nb::module_& m) {
   nb::class_<View>(m, "View", nb::type_slots(view_slots))
       .def("__init__",
            [](View* self, nb::handle storage, i64 start, nb::handle layout) {
-             new (self) View(Owned<Storage>(storage), start, layout, nbytes_of(layout));
+             measure(*new (self) View(Owned<Storage>(storage), start, layout, 0));
            })
+      .def_rw("read_only", &View::read_only)
       .def_ro("start", &View::start)
       .def_ro("stop", &View::stop);
 

@@ -74,7 +74,7 @@ struct Storage {
   bool exposed = false;     // written by other means than a plan, so padding may not be zero
   bool read_only = false, freed = false, was_exported = false;
 
-  int users = 1;       // addresses and exports that were not freed by name
+  i64 users = 1;       // addresses and exports that were not freed by name
   int operations = 0;  // that have entered and not finished
   int pins = 0;        // operations that count on `block`
   int pending_offloads = 0, exports = 0;
@@ -128,7 +128,10 @@ struct View {
   Flush flush;
   Owned<Storage> storage;
   Ref layout;
-  i64 start, stop;  // the bytes of the storage that it touches
+  i64 start, stop;         // the bytes of the storage that it lies within
+  bool read_only = false;  // even if the storage is not
+  bool dense = true;       // as in its layout
+  i64 lead = 0;            // likewise
 
   View(Owned<Storage> storage, i64 start, nb::handle layout, i64 nbytes)
       : storage(std::move(storage)), layout(layout), start(start), stop(start + nbytes) {}

@@ -58,7 +58,8 @@ def _placed(box: Box, src: Element | None, dst: Element) -> _Placed:
 
 
 def _jobs(src: int, dst: int, piece: Piece) -> Iterator[Job]:
-    job = Job(src, dst, tile(piece), best(piece).grid)
+    lowest = src + sum((extent - 1) * min(dim.src, 0) for extent, dim in zip(best(piece).shape, piece.dims))
+    job = Job(lowest, dst, tile(piece), best(piece).grid)
     if job.tiles <= _MAX_TILES:
         yield job
         return
@@ -120,6 +121,8 @@ def _chained(first: Piece, second: Piece, src: int, dst: int) -> Piece | None:
     """One piece of two copies, if the second continues the first along one dim, as a remainder does its blocks."""
     edge = next((dim for dim in first.dims if (dim.size * dim.src, dim.size * dim.dst) == (src, dst)), Dim(1, src, dst))
     if not first.src or len(first.parts + second.parts) > PARTS or src < 0 or max(first.cell, second.cell) > edge.dst:
+        return None
+    if any(dim.src < 0 for dim in (*first.dims, *second.dims)):
         return None
     strides = {dim.dst for dim in (edge, *first.dims, *second.dims)}
     first, second = _with_dims(first, strides), _with_dims(second, strides)

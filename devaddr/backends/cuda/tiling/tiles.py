@@ -48,7 +48,8 @@ class Piece(NamedTuple):
         src, dst = self.src, self.dst
         faces = [Face(tuple(dim.dst for dim in self.dims), self.pads, word(dst), dst.per_byte, self.cell)]
         if src:
-            face = Face(tuple(dim.src for dim in self.dims), (0,) * len(self.dims), word(src), src.per_byte, word(src))
+            strides = tuple(abs(dim.src) for dim in self.dims)  # rows are read forwards, however they are converted
+            face = Face(strides, (0,) * len(self.dims), word(src), src.per_byte, word(src))
             faces.append(face._replace(slack=face.vector - 1))  # such a gap is read anyway
         return faces
 
@@ -101,17 +102,22 @@ def tile(piece: Piece) -> Tile:
     if not src:
         return Tile(None, faces[0].image(shape), (), (), grouped=False, blank=True, halo=halo)
     boxes = [[range(span.start, min(span.stop, n)) for span, n in zip(part, shape)] for part in piece.parts]
-    images, width = [face.images(shape) for face in reversed(faces)], group(src, dst)
+    backwards = [dim.src < 0 for dim in piece.dims]
+    images, width = [face.images(shape) for face in reversed(faces)], 1 if any(backwards[:1]) else group(src, dst)
     for (image, *_), step in zip(images, (word(src), word(dst))):
         neighbours = image.strides[:1] == (step,) and divides(width * step, image.strides[1:])
         if not (neighbours and divides(width, [box[0].stop for box in boxes])):
             width = 1
     reading, writing, loops = conversion(shape, width, images, (src, dst))
+    loops = tuple(
+        loop._replace(src=-loop.src) if loop.dim is not None and backwards[loop.dim] else loop for loop in loops
+    )
+    far_end = sum((extent - 1) * stride * back for extent, stride, back in zip(shape, reading.strides, backwards))
 
     def part(box: list[range]) -> Part:
         starts = (sum(span.start * stride for span, stride in zip(box, side.strides)) for side in (reading, writing))
         sizes = (1 if loop.dim is None else len(box[loop.dim]) // (1 if loop.dim else width) for loop in loops)
-        return Part(next(starts), next(starts), tuple(sizes))
+        return Part(far_end + next(starts), next(starts), tuple(sizes))
 
     blank = writing.height * writing.run > sum(math.prod(map(len, box)) for box in boxes) * word(dst)
     return Tile(reading, writing, loops, tuple(map(part, boxes)), width > 1, blank or (dst.packed and width == 1), halo)

@@ -1,0 +1,170 @@
+"""`BatchCopy`: many pairs of views as one operation. Small ones that lie in the same memory travel as `Pages`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+
+from devaddr import dtypes
+from devaddr._core import Storage
+from devaddr.dtypes import DType, Overflow
+from devaddr.errors import ArgumentError, naming
+from devaddr.layout.format import PLAIN
+from devaddr.layout.layout import Layout, host_layout
+from devaddr.layout.pages import Group, paged
+from devaddr.layout.plan import footprint
+from devaddr.runtime.memory import FileMemory, HostMemory
+from devaddr.runtime.operation import Operation, reserve
+from devaddr.runtime.pipeline import Pipeline
+from devaddr.runtime.state import DeviceMemory, Memory
+from devaddr.runtime.storage import View
+from devaddr.runtime.task import PendingWarning
+from devaddr.runtime.timeline import Timeline
+from devaddr.transfer import overflow as overflows
+from devaddr.transfer.route import MOST_STAGED_AHEAD, Route, aside, converts
+from devaddr.transfer.transfer import Drafts
+
+Pair: TypeAlias = tuple[View, View]  # the destination and the source
+_Row: TypeAlias = tuple[int, int]  # where the two start
+
+_WORTH_A_COPY = 1 << 20  # bytes of a pair that travels alone
+_MOST_LAYOUTS = 16  # among pairs that travel together; past that, plain ones are cut into pages of common sizes
+
+
+class BatchCopy(Operation):
+    """All sources are read before any destination is written. A source in the caller's memory must be a snapshot."""
+
+    def __init__(self, pairs: Sequence[Pair], overflow: Overflow, timeline: Timeline) -> None:
+        dtypes.check_overflow(overflow)
+        super().__init__(timeline)
+        self._pairs = {number: pair for number, pair in enumerate(pairs) if pair[0].layout.nbytes}
+        self._overflow, self._drafts = overflow, Drafts()
+        self._overflowed: tuple[DType, DType] | None = None
+        self._written = _by_storage([dst for dst, _ in self._pairs.values()])
+        for views in self._written.values():
+            _refuse_overlap(views)
+            if len(views) > 1:  # a copy may read and write back what lies between them
+                self.add(*_hull(views), "patch")
+            for view in views:
+                self.access(view, "w")
+        read = _by_storage([src for _, src in self._pairs.values()])
+        for views in read.values():
+            self.add(*_hull(views), "r")
+        self._rewritten = {storage for storage in read if storage in self._written}
+        self.writes_callers_memory = any(not dst.storage.device for dst, _ in pairs)
+        self.backlog = MOST_STAGED_AHEAD + sum(src.layout.nbytes for _, src in pairs if not src.storage.device)
+
+    def prepare(self) -> None:
+        for storage in self._written:
+            if storage.unwritten:
+                reserve(self, storage)
+
+    def only_enqueues(self, host_is_quiet: bool) -> bool:
+        return False
+
+    def run(self, pipeline: Pipeline) -> None:
+        pipeline.reports_overflow = self._overflow in ("warn", "raise")
+        for number, (dst, src) in self._pairs.items() if self._overflow == "raise" else ():
+            if dtypes.can_overflow(src.layout.dtype, dst.layout.dtype):
+                with naming("pair", number):
+                    overflows.refuse(pipeline, src.values(), dst.layout.dtype)
+        together: dict[tuple[Hashable, bool], list[Pair]] = {}
+        for number, (dst, src) in self._pairs.items():
+            target, source = self._drafts.target(dst), src.values()
+            key = _company(target, dst.storage, source, src.storage) or number
+            together.setdefault((key, src.storage in self._rewritten), []).append((target, source))
+        copies = []
+        for (_, is_rewritten), pairs in together.items():
+            dst, src = pairs[0] if len(pairs) == 1 else _as_pages(pairs)
+            copies.append((dst, aside(pipeline, src) if is_rewritten else src))
+        for storage, views in self._written.items():
+            pipeline.begin_write(storage, replaces_all=views[0].is_whole and len(views) == 1)
+        for dst, src in copies:
+            pipeline.drain()  # whatever was queued for another device, or on the same bytes
+            Route(dst, src, in_place=True).run(pipeline, self._overflow == "saturate")
+            if dtypes.can_overflow(*(cast := (src.layout.dtype, dst.layout.dtype))) and not self._overflowed:
+                pipeline.drain()
+                self._overflowed = cast if pipeline.overflowed else None
+
+    def conclude(self, pipeline: Pipeline) -> None:
+        self._drafts.commit()
+        if self._overflowed and self._overflow == "warn":
+            self.outcome.warning = PendingWarning(overflows.warning(*self._overflowed))
+
+    def close(self) -> None:
+        self._pairs, self._written, self._rewritten, self._drafts = {}, {}, set(), Drafts()
+
+
+def _by_storage(views: Sequence[View]) -> dict[Storage, list[View]]:
+    found: dict[Storage, list[View]] = {}
+    for view in views:
+        if view.storage.device:
+            found.setdefault(view.storage, []).append(view)
+    return found
+
+
+def _hull(views: Sequence[View]) -> tuple[Storage, int, int]:
+    return views[0].storage, min([view.start for view in views]), max([view.stop for view in views])
+
+
+def _refuse_overlap(views: Sequence[View]) -> None:
+    """Where that is certain. Views with gaps may lie between each other."""
+    for a, b in pairwise(sorted(views, key=lambda view: view.start)):
+        if b.start < a.stop and ((a.layout.dense and b.layout.dense) or (a.start == b.start and a.layout is b.layout)):
+            raise ArgumentError("two destinations overlap, so which values are kept is undefined")
+
+
+def _company(dst: View, written: Storage, src: View, read: Storage) -> Hashable | None:
+    """What is equal for pairs that can travel together, or None for a pair that is better off alone."""
+    to, source = dst.memory, src.memory
+    if dst.layout.nbytes >= _WORTH_A_COPY or type(to) is type(source) is HostMemory:
+        return None
+    if dst.layout.has_padding and not converts(to):  # only values are written by pieces
+        return None
+    # Without a kernel, the bytes between pages are copied too, so they must be the same storage's.
+    ends = (to, written, dst), (source, read, src)
+    return tuple(
+        (_origin(memory)[0], converts(memory) or storage, view.layout.element) for memory, storage, view in ends
+    )
+
+
+def _origin(memory: Memory) -> tuple[Hashable, int]:
+    """What its offset counts from, and that offset."""
+    if isinstance(memory, DeviceMemory):
+        return (memory.device, id(memory.position.buffer)), memory.position.offset
+    return (id(memory.file), memory.offset) if isinstance(memory, FileMemory) else (None, memory.pointer)
+
+
+def _as_pages(pairs: Sequence[Pair]) -> Pair:
+    paired = 4 in (pairs[0][0].layout.dtype.bits, pairs[0][1].layout.dtype.bits)
+    alike: dict[Hashable, Layout] = {}
+    kinds = [[alike.setdefault((view.layout.element, footprint(view.layout)), view.layout) for view in pair] for pair in pairs]
+    many = not paired and len(set(map(tuple, kinds))) > _MOST_LAYOUTS
+    rows: dict[tuple[Layout, Layout], list[_Row]] = {}
+    for (dst, src), (written, read) in zip(pairs, kinds):
+        to, source = _origin(dst.memory)[1], _origin(src.memory)[1]
+        for layouts, (to_offset, source_offset) in _cut(written, read, many):
+            rows.setdefault(layouts, []).append((to + to_offset, source + source_offset))
+    tables = {layouts: np.array(each, np.int64).T for layouts, each in rows.items()}
+
+    def end(side: int) -> View:
+        layout, start = paged([Group(layouts[side], table[side]) for layouts, table in tables.items()], paired)
+        memory = pairs[0][side].memory
+        return View.of(memory.at(start - _origin(memory)[1]), layout)
+
+    return end(0), end(1)
+
+
+def _cut(dst: Layout, src: Layout, by_powers_of_two: bool) -> Iterator[tuple[tuple[Layout, Layout], _Row]]:
+    if not (by_powers_of_two and all(end.in_c_order and end.format is PLAIN for end in (dst, src))):
+        yield (dst, src), (0, 0)
+        return
+    count = dst.stored_size
+    while count:
+        length = count & -count
+        count -= length
+        layouts = host_layout((length,), dst.element, PLAIN), host_layout((length,), src.element, PLAIN)
+        yield layouts, (count * dst.element.step, count * src.element.step)
