@@ -31,6 +31,17 @@ def plan_boxes(
 def select(shape: _Index, strides: _Index, key: object, /) -> tuple[_Index, _Index, int]:
     """The shape, the strides and the offset of `array[key]`. Raises `IndexError`."""
 
+# Each of these takes a contiguous array of `count` int64.
+
+def wrap_indices(index: _Array, count: int, size: int, are_signed: bool, /) -> int:
+    """Count negative indices from the end, in place. Returns the place of one that is out of range, or -1."""
+
+def repeated_index(index: _Array, count: int, size: int, /) -> int:
+    """One that is there twice, or -1."""
+
+def scale_indices(index: _Array, count: int, stride: int, /) -> tuple[int, int]:
+    """Make each index its offset from the lowest, in place. Returns the lowest and the highest `index * stride`."""
+
 # The engine.
 
 class Program:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypeVar
@@ -101,12 +102,13 @@ class DeviceAddress:
             address._live().storage.needs_zeros = False
         return address
 
-    def _adopt(self, view: View, layout: Layout, name: str | None) -> None:
+    def _adopt(self, view: View, layout: Layout, name: str | None) -> Self:
         self._view = view
         self._layout = layout
         self._device = view.storage.device
         self._name = name
         self._nbytes = view.layout.nbytes
+        return self
 
     def _live(self) -> View:
         if (view := self._view) is None:
@@ -421,21 +423,21 @@ class DeviceAddress:
     def _derive(self, operation: Callable[[Layout, Any], views.Placed], argument: object) -> DeviceAddress:
         own = self._viewable()
         layout, offset = operation(own.layout, argument)
-        return _wrap(DeviceAddress, _counted(own.part(layout, offset)), layout.plain, None)
+        return object.__new__(DeviceAddress)._adopt(_counted(own.part(layout, offset)), layout.plain, None)
 
     def __getitem__(self, index: Any) -> DeviceAddress:
         return self._derive(views.select, index)
 
     def permute(self, *axes: SupportsIndex | Iterable[SupportsIndex]) -> DeviceAddress:
         """A view whose axis `i` is `axes[i]` of this address."""
-        return self._derive(views.permute, _spread(axes))
+        return self._derive(views.permute, _integers("axes", axes))
 
     def reshape(self, *shape: SupportsIndex | Iterable[SupportsIndex]) -> DeviceAddress:
         """A view of the values, in logical order, in another shape. One size may be -1.
 
         Axes can be merged only where they are evenly spaced in memory. Otherwise this is a `ShapeError`, never a copy.
         """
-        return self._derive(views.reshape, _spread(shape))
+        return self._derive(views.reshape, _integers("sizes", shape))
 
     def broadcast_to(self, shape: ShapeLike) -> DeviceAddress:
         """A read-only view that repeats the values, by NumPy's rules."""
@@ -646,9 +648,7 @@ def layout_of(address: DeviceAddress) -> Layout:
 
 
 def _wrap(cls: type[A], view: View, layout: Layout, name: str | None) -> A:
-    address = cls.__new__(cls)
-    address._adopt(view, layout, name)
-    return address
+    return cls.__new__(cls)._adopt(view, layout, name)
 
 
 def _counted(view: View) -> View:
@@ -658,10 +658,13 @@ def _counted(view: View) -> View:
     return view
 
 
-def _spread(arguments: Sequence[Any]) -> Sequence[Any]:
-    """Integers that are given one by one, or as one sequence."""
-    is_sequence = len(arguments) == 1 and isinstance(arguments[0], Iterable) and getattr(arguments[0], "ndim", 1) != 0
-    return tuple(arguments[0]) if is_sequence else arguments
+def _integers(what: str, arguments: tuple[Any, ...]) -> tuple[int, ...]:
+    """Given one by one, or as one sequence."""
+    is_sequence = len(arguments) == 1 and hasattr(arguments[0], "__iter__") and getattr(arguments[0], "ndim", 1) != 0
+    try:
+        return tuple(map(operator.index, arguments[0] if is_sequence else arguments))
+    except TypeError:
+        raise ShapeError(f"{what} are integers, not {arguments!r}") from None
 
 
 def _layout(shape: Any, dtype: DTypeLike, format: FormatLike) -> Layout:

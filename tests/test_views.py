@@ -191,7 +191,7 @@ def test_bad_shapes_and_axes_are_refused():
         (lambda: address.permute(0), "not a permutation"),
         (lambda: address.permute(1, -1), "not a permutation"),
         (lambda: address.permute(0, 2), "axis 2 is out of range"),
-        (lambda: address.permute(0, 1.0), "an axis is an integer"),
+        (lambda: address.permute(0, 1.0), "axes are integers"),
         (lambda: address.reshape(5, -1), "12 elements"),
         (lambda: address.reshape(-1, -1), "12 elements"),
         (lambda: address.reshape(-2, -6), "negative"),

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from devaddr import _core
 from devaddr.dtypes import Array
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, c_strides, host_layout
 from devaddr.layout.pattern import Index
+from devaddr.layout.views import Placed
 
 
 class Group(NamedTuple):
@@ -32,8 +35,9 @@ class Pages(Layout):
     lead, logical_strides, steps = -1, None, ()
 
     def __init__(self, groups: Sequence[Group], paired: bool, nbytes: int) -> None:
-        count = sum(_pitch(page.shape, paired) * len(offsets) for page, offsets in groups)
-        element = groups[0].page.element
+        count, element = 0, groups[0].page.element
+        for page, offsets in groups:
+            count += _pitch(page.shape, paired) * len(offsets)
         super().__init__((count,), PLAIN, element, (), element.dtype)
         self.groups, self.paired, self.reach = groups, paired, (0, nbytes)
 
@@ -42,28 +46,48 @@ class Pages(Layout):
 
     def groups_of(self, flat: Layout) -> list[Group]:
         """A layout of one axis, cut into pages like these."""
-        groups, first, element, (stride,) = [], 0, flat.element, flat.strides
+        groups, start = [], 0
         for page, offsets in self.groups:
-            strides = None if flat.in_c_order else c_strides(page.shape, stride)
-            nbytes = _pitch(page.shape, self.paired) * stride // element.per_byte
-            groups.append(
-                Group(host_layout(page.shape, element, PLAIN, strides), first + nbytes * np.arange(len(offsets)))
-            )
-            first += nbytes * len(offsets)
+            group, start = _cut(flat, start, page.shape, len(offsets), self.paired)
+            groups.append(group)
         return groups
 
 
-def paged(groups: Sequence[Group], paired: bool) -> tuple[Layout, int]:
-    """The layout of these pages, and its first byte. Plain pages that follow one another are a plain tensor."""
-    page, offsets = groups[0]
-    size, count = math.prod(page.shape), len(offsets)
-    if len(groups) == 1 and page.in_c_order and page.format is PLAIN and size == _pitch(page.shape, paired):
-        first = int(offsets[0])
-        if offsets[-1] - first == (count - 1) * page.nbytes and (np.diff(offsets) == page.nbytes).all():
-            return host_layout((count * size,), page.element, PLAIN), first
+@lru_cache(maxsize=16)
+def _cut(flat: Layout, start: int, shape: Index, count: int, paired: bool) -> tuple[Group, int]:
+    """Pages of a layout of one axis from the byte `start` on, and the byte after them."""
+    element, (stride,) = flat.element, flat.strides
+    page = host_layout(shape, element, PLAIN, None if flat.in_c_order else c_strides(shape, stride))
+    nbytes = _pitch(shape, paired) * stride // element.per_byte
+    return Group(page, start + nbytes * np.arange(count)), start + nbytes * count
+
+
+def paged(groups: Sequence[Group], paired: bool) -> Placed:
+    """The layout of these pages, and its first byte."""
     start = min(int(offsets.min()) + page.reach[0] for page, offsets in groups)
     stop = max(int(offsets.max()) + page.reach[1] for page, offsets in groups)
+    page, offsets = groups[0]
+    if len(groups) == 1 and (np.diff(offsets) == page.nbytes).all() and (flat := _joined(page, len(offsets), paired)):
+        return flat, start
     return Pages([Group(page, offsets - start) for page, offsets in groups], paired, stop - start), start
+
+
+def along_axis(page: Layout, start: int, stride: int, index: Array | range, paired: bool) -> Placed:
+    """`paged`, for the pages at `start + index * stride`. It turns an array into their offsets, in place."""
+    if isinstance(index, range):
+        if stride == page.nbytes and (flat := _joined(page, len(index), paired)):
+            return flat, start
+        index = np.arange(len(index))
+    lowest, highest = _core.scale_indices(index, len(index), stride)
+    return Pages([Group(page, index)], paired, highest - lowest + page.reach[1]), start + lowest
+
+
+@lru_cache(maxsize=1024)
+def _joined(page: Layout, count: int, paired: bool) -> Layout | None:
+    """Pages that follow one another as a plain tensor, if they make one."""
+    if page.in_c_order and page.format is PLAIN and page.stored_size == _pitch(page.shape, paired):
+        return host_layout((count * page.stored_size,), page.element, PLAIN)
+    return None
 
 
 def _pitch(shape: Index, paired: bool) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -91,7 +91,10 @@ class PagedPlan(Plan):
 
     def __init__(self, src: Element, dst: Element, repeats: Sequence[Repeat]) -> None:
         self.src, self.dst, self._repeats, self._compiled = src, dst, repeats, {}
-        self.layered = any(page.layered for page, _, _ in repeats)
+
+    @property
+    def layered(self) -> bool:  # type: ignore[override]
+        return any(page.layered for page, _, _ in self._repeats)
 
     @property
     def repeats(self) -> Sequence[Repeat]:
@@ -167,9 +170,8 @@ def _side(layout: Layout) -> tuple[Any, Any, int]:
 
 def _of_pages(src: Layout, dst: Layout) -> Plan:
     """An end that is not `Pages` has one axis."""
-    like = src if isinstance(src, Pages) else dst
-    assert isinstance(like, Pages)
-    reading, writing = (end.groups if isinstance(end, Pages) else like.groups_of(end) for end in (src, dst))
+    reading = src.groups if isinstance(src, Pages) else cast(Pages, dst).groups_of(src)
+    writing = dst.groups if isinstance(dst, Pages) else cast(Pages, src).groups_of(dst)
     repeats = [Repeat(plan(a.page, b.page), a.offsets, b.offsets) for a, b in zip(reading, writing)]
     return PagedPlan(src.element, dst.element, repeats)
 

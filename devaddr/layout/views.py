@@ -11,7 +11,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -70,11 +69,12 @@ def select(layout: Layout, index: object) -> Placed:
     return restride(layout, shape, steps, first)
 
 
-def permute(layout: Layout, axes: Sequence[Any]) -> Placed:
+@lru_cache(maxsize=1024)
+def permute(layout: Layout, axes: Index) -> Placed:
     rank = len(layout.shape)
     order = [as_axis(axis, rank) for axis in axes]
     if sorted(order) != list(range(rank)):
-        raise ShapeError(f"axes {tuple(axes)} are not a permutation of the {rank} axes of shape {layout.shape}")
+        raise ShapeError(f"axes {axes} are not a permutation of the {rank} axes of shape {layout.shape}")
     return restride(layout, tuple([layout.shape[at] for at in order]), tuple([layout.steps[at] for at in order]), 0)
 
 
@@ -88,6 +88,7 @@ def as_axis(axis: Any, rank: int) -> int:
     return number % rank
 
 
+@lru_cache(maxsize=1024)
 def broadcast(layout: Layout, shape: Index) -> Placed:
     new = len(shape) - len(layout.shape)
     if new < 0 or any(old not in (1, size) for old, size in zip(layout.shape, shape[new:])):
@@ -118,7 +119,8 @@ def without_repeats(layout: Layout) -> Layout:
     return host_layout(shape, layout.element, PLAIN, layout.steps) if layout.format is PLAIN else layout
 
 
-def reshape(layout: Layout, sizes: Sequence[Any]) -> Placed:
+@lru_cache(maxsize=1024)
+def reshape(layout: Layout, sizes: Index) -> Placed:
     shape = _with_inferred_size(sizes, layout.shape)
     if 0 in shape:
         return restride(layout, shape, (0,) * len(shape), 0)
@@ -141,14 +143,14 @@ def reshape(layout: Layout, sizes: Sequence[Any]) -> Placed:
     return restride(layout, shape, tuple(reversed(steps)), 0)
 
 
-def _with_inferred_size(sizes: Sequence[Any], old: Index) -> Index:
-    unknown = [hasattr(size, "__index__") and getattr(size, "ndim", 0) == 0 and size == -1 for size in sizes]
+def _with_inferred_size(sizes: Index, old: Index) -> Index:
+    unknown = [size == -1 for size in sizes]
     shape, total = as_shape([1 if inferred else size for size, inferred in zip(sizes, unknown)]), math.prod(old)
     known = math.prod(shape)
     if sum(unknown) == 1 and known and not total % known:
         return tuple(total // known if inferred else size for size, inferred in zip(shape, unknown))
     if any(unknown) or known != total:
-        raise ShapeError(f"the {total} elements of shape {old} do not make shape {tuple(sizes)}")
+        raise ShapeError(f"the {total} elements of shape {old} do not make shape {sizes}")
     return shape
 
 

@@ -27,7 +27,7 @@ from devaddr.transfer.hold import Hold
 from devaddr.transfer.snapshot import SnapshotUpload
 from devaddr.transfer.transfer import Transfer
 
-_NOT_WORTH_A_THREAD = 4 << 20  # bytes read plus written: a worker's waking and waking the caller would add a quarter
+_NOT_WORTH_A_THREAD = 16 << 20  # bytes read plus written. Up to here, handing a copy to a worker adds a tenth or more
 _NO_RESULT = Outcome()
 
 

@@ -173,8 +173,8 @@ def view(given: Any, shape: Index, format: FormatLike | None, blocked_for: DType
 
 def of_any_shape(given: Any, blocked_for: DType) -> View:
     """Host data, or a scalar, as a tensor of its own shape."""
-    array = as_array(given)
-    return view(array, array.shape, None, blocked_for, "the value")
+    array = given if type(given) is np.ndarray or type(given) in _plain_tensors else as_array(given)
+    return view(array, tuple(array.shape), None, blocked_for, "the value")
 
 
 def target(source: Layout, out: Any, dtype: DTypeLike, format: FormatLike | None) -> tuple[Array, View]:

@@ -2,89 +2,112 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from devaddr import _core
 from devaddr.dtypes import Array
 from devaddr.errors import IndexingError, ShapeError
 from devaddr.layout import views
 from devaddr.layout.layout import Layout
-from devaddr.layout.pages import Group, paged
+from devaddr.layout.pages import Group, along_axis, paged
 from devaddr.layout.plan import footprint
 from devaddr.runtime.storage import View
 
 
-class _Slices(NamedTuple):
-    layouts: list[Layout]
-    kinds: Array | int  # for each slice, which of the layouts it has
-    offsets: Array
+class _Axis(NamedTuple):
+    """The axis of one end."""
+
+    size: int
+    page: Layout  # of its first slice
+    start: int
+    stride: int | None  # in bytes; None if its slices are not all alike, or not evenly spaced
 
 
 def ends(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> tuple[View, View]:
-    dst_shape, src_shape = dst.layout.shape, src.layout.shape
-    axis = views.as_axis(axis, len(dst_shape))
-    if len(src_shape) != len(dst_shape) or _without(src_shape, axis) != _without(dst_shape, axis):
-        raise ShapeError(f"src has shape {src_shape}, which must be {dst_shape} but for axis {axis}")
-    to, of = _indices("dst_index", dst_index, dst_shape[axis]), _indices("src_index", src_index, src_shape[axis])
+    axis = views.as_axis(axis, len(dst.layout.shape))
+    written, read, paired = _axes(dst.layout, src.layout, axis)
+    to, of = _indices("dst_index", dst_index, written.size, True), _indices("src_index", src_index, read.size, False)
     if len(to) != len(of):
         raise ShapeError(f"{len(of)} slices of src cannot fill {len(to)} of the destination along axis {axis}")
-    if dst_index is not None and (repeated := (ordered := np.sort(to))[1:] == ordered[:-1]).any():
-        raise IndexingError(f"dst_index has {ordered[repeated.argmax()]} twice, so which slice is kept is undefined")
-    if not len(to) or 0 in dst_shape:
-        return dst.part(*views.restride(dst.layout, (0,), (0,), 0)), src.part(
-            *views.restride(src.layout, (0,), (0,), 0)
+    if not len(to) or not written.page.nbytes:
+        return _nothing(dst), _nothing(src)
+    if written.stride is not None and read.stride is not None:
+        return (
+            dst.part(*along_axis(written.page, written.start, written.stride, to, paired)),
+            src.part(*along_axis(read.page, read.start, read.stride, of, paired)),
         )
-
-    written, read = _slices(dst.layout, axis, to), _slices(src.layout, axis, of)
-    paired = 4 in (dst.layout.dtype.bits, src.layout.dtype.bits)
-    pairs = written.kinds * len(read.layouts) + read.kinds
-    chosen: dict[int, Any] = (
-        {0: ...} if isinstance(pairs, int) else {pair: pairs == pair for pair in set(pairs.tolist())}
+    (dst_pages, dst_kinds, dst_offsets), (src_pages, src_kinds, src_offsets) = (
+        _slices(dst.layout, axis, written, to),
+        _slices(src.layout, axis, read, of),
     )
     dst_groups, src_groups = [], []
-    for pair, rows in chosen.items():
-        dst_kind, src_kind = divmod(pair, len(read.layouts))
-        dst_groups.append(Group(written.layouts[dst_kind], written.offsets[rows]))
-        src_groups.append(Group(read.layouts[src_kind], read.offsets[rows]))
+    for dst_kind, src_kind in np.unique([dst_kinds, src_kinds], axis=1).T:
+        rows = (dst_kinds == dst_kind) & (src_kinds == src_kind)
+        dst_groups.append(Group(dst_pages[dst_kind], dst_offsets[rows]))
+        src_groups.append(Group(src_pages[src_kind], src_offsets[rows]))
     return dst.part(*paged(dst_groups, paired)), src.part(*paged(src_groups, paired))
+
+
+def _nothing(view: View) -> View:
+    return view.part(*views.restride(view.layout, (0,), (0,), 0))
+
+
+@lru_cache(maxsize=1024)
+def _axes(dst: Layout, src: Layout, axis: int) -> tuple[_Axis, _Axis, bool]:
+    """Also whether their pages are `paired`."""
+    if len(src.shape) != len(dst.shape) or _without(src.shape, axis) != _without(dst.shape, axis):
+        raise ShapeError(f"src has shape {src.shape}, which must be {dst.shape} but for axis {axis}")
+
+    def of(layout: Layout) -> _Axis:
+        stride, per_byte = views.axis_stride(layout, axis), layout.element.per_byte
+        in_bytes = None if stride is None or stride % per_byte else stride // per_byte
+        return _Axis(layout.shape[axis], *_slice(layout, axis, 0), in_bytes)
+
+    return of(dst), of(src), 4 in (dst.dtype.bits, src.dtype.bits)
+
+
+def _slice(layout: Layout, axis: int, at: int) -> views.Placed:
+    shape = _without(layout.shape, axis) if layout.shape[axis] else (0,)
+    return views.restride(layout, shape, _without(layout.steps, axis), at * layout.steps[axis])
 
 
 def _without(sizes: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return sizes[:axis] + sizes[axis + 1 :]
 
 
-def _indices(name: str, given: Any, size: int) -> Array:
-    """As int64, with negative ones counted from the end."""
+def _indices(name: str, given: Any, size: int, are_distinct: bool) -> Array | range:
+    """A copy as int64, with negative ones counted from the end."""
     if given is None:
-        return np.arange(size, dtype=np.int64)
+        return range(size)
     try:
-        index = np.asarray(given)
+        array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise IndexingError(f"{name} must be a sequence of integers on the host: {error}") from None
-    if index.ndim != 1 or (index.size and index.dtype.kind not in "iu"):
-        advice = "; for a mask, pass numpy.flatnonzero(mask)" * (index.dtype.kind == "b")
-        raise IndexingError(f"{name} must be a sequence of integers, not {index.dtype} of shape {index.shape}{advice}")
-    low, high = (int(index.min()), int(index.max())) if index.size else (0, -1)
-    if low < -size or high >= size:
-        raise IndexingError(f"{name} has {low if low < -size else high}, which is out of range for size {size}")
-    index = index.astype(np.int64, copy=False)
-    return index % size if low < 0 else index
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
+        advice = "; for a mask, pass numpy.flatnonzero(mask)" * (array.dtype.kind == "b")
+        raise IndexingError(f"{name} must be a sequence of integers, not {array.dtype} of shape {array.shape}{advice}")
+    index = array.astype(np.int64)
+    if (at := _core.wrap_indices(index, len(index), size, array.dtype.kind == "i")) >= 0:
+        raise IndexingError(f"{name} has {array[at]}, which is out of range for size {size}")
+    if are_distinct and (repeated := _core.repeated_index(index, len(index), size)) >= 0:
+        raise IndexingError(f"{name} has {repeated} twice, so which slice is kept is undefined")
+    return index
 
 
-def _slices(layout: Layout, axis: int, index: Array) -> _Slices:
-    shape, steps = _without(layout.shape, axis), _without(layout.steps, axis)
-    stride, per_byte = views.axis_stride(layout, axis), layout.element.per_byte
-    if stride is not None and stride % per_byte == 0:
-        first, start = views.restride(layout, shape, steps, 0)
-        return _Slices([first], 0, start + index * (stride // per_byte))
-    # The axis is cut into blocks or runs through bytes, so each slice is placed by itself. Most are alike.
+def _slices(layout: Layout, axis: int, along: _Axis, index: Array | range) -> tuple[list[Layout], Array, Array]:
+    """The layouts of the slices; and for each slice, which of those it has, and where it starts."""
+    if along.stride is not None:
+        return [along.page], np.zeros(len(index), np.int64), along.start + np.asarray(index) * along.stride
     distinct, places = np.unique(index, return_inverse=True)
-    alike: dict[object, tuple[int, Layout]] = {}
+    alike: dict[Hashable, tuple[int, Layout]] = {}
     found = []
     for at in distinct.tolist():
-        page, start = views.restride(layout, shape, steps, at * layout.steps[axis])
+        page, start = _slice(layout, axis, at)
         kind, _ = alike.setdefault(footprint(page), (len(alike), page))
         found.append((kind, start))
     kinds, starts = np.array(found, np.int64)[places].T
-    return _Slices([page for _, page in alike.values()], kinds, starts)
+    return [page for _, page in alike.values()], kinds, starts

@@ -141,7 +141,10 @@ def _origin(memory: Memory) -> tuple[Hashable, int]:
 def _as_pages(pairs: Sequence[Pair]) -> Pair:
     paired = 4 in (pairs[0][0].layout.dtype.bits, pairs[0][1].layout.dtype.bits)
     alike: dict[Hashable, Layout] = {}
-    kinds = [[alike.setdefault((view.layout.element, footprint(view.layout)), view.layout) for view in pair] for pair in pairs]
+    kinds = [
+        [alike.setdefault((view.layout.element, footprint(view.layout)), view.layout) for view in pair]
+        for pair in pairs
+    ]
     many = not paired and len(set(map(tuple, kinds))) > _MOST_LAYOUTS
     rows: dict[tuple[Layout, Layout], list[_Row]] = {}
     for (dst, src), (written, read) in zip(pairs, kinds):

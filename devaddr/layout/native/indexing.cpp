@@ -1,9 +1,13 @@
-// NumPy's basic indexing, on a shape and its strides. In Python it would take longer than PyTorch's whole view.
+// NumPy's basic indexing, on a shape and its strides; and the arithmetic on the indices of an `index_copy`.
+// In Python or NumPy, each would take longer than PyTorch's whole call.
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <string>
 
 #include "boxes.h"
+
+char* host_pointer(nanobind::handle memory);
 
 namespace devaddr {
 
@@ -90,8 +94,44 @@ nb::tuple select(nb::handle shape, nb::handle strides, nb::handle key) {
   return nb::make_tuple(to_tuple(sizes, kept), to_tuple(steps, kept), offset);
 }
 
+i64* numbers(nb::handle array) { return reinterpret_cast<i64*>(host_pointer(array)); }
+
+i64 wrap_indices(nb::handle array, i64 count, i64 size, bool are_signed) {
+  i64* const index = numbers(array);
+  for (i64 at = 0; at < count; at++) {
+    index[at] += index[at] < 0 && are_signed ? size : 0;
+    if (index[at] < 0 || index[at] >= size) return at;
+  }
+  return -1;
+}
+
+i64 repeated_index(nb::handle array, i64 count, i64 size) {
+  const i64* const index = numbers(array);
+  if (size / 256 <= count) {  // then a bit for each possible index is quicker than sorting
+    std::vector<bool> seen(size);
+    for (i64 at = 0; at < count; seen[index[at++]] = true)
+      if (seen[index[at]]) return index[at];
+    return -1;
+  }
+  Index sorted(index, index + count);
+  std::sort(sorted.begin(), sorted.end());
+  const auto found = std::adjacent_find(sorted.begin(), sorted.end());
+  return found == sorted.end() ? -1 : *found;
+}
+
+nb::tuple scale_indices(nb::handle array, i64 count, i64 stride) {
+  i64 *const index = numbers(array), low = index[0], high = low;
+  for (i64 at = 0; at < count; at++) low = std::min(low, index[at]), high = std::max(high, index[at]);
+  if (stride < 0) std::swap(low, high);
+  for (i64 at = 0; at < count; at++) index[at] = (index[at] - low) * stride;
+  return nb::make_tuple(low * stride, high * stride);
+}
+
 }  // namespace
 
-void bind_indexing(nb::module_& m) { m.def("select", select, nb::arg(), nb::arg(), nb::arg().none()); }
+void bind_indexing(nb::module_& m) {
+  m.def("select", select, nb::arg(), nb::arg(), nb::arg().none());
+  m.def("wrap_indices", wrap_indices), m.def("repeated_index", repeated_index), m.def("scale_indices", scale_indices);
+}
 
 }  // namespace devaddr
