@@ -22,7 +22,12 @@ set(sources
     runtime/native/steps.cpp
     runtime/native/storage.cpp)
 list(TRANSFORM sources PREPEND devaddr/)
-nanobind_add_module(_core LTO NOMINSIZE STABLE_ABI ${sources})
+if(SANITIZE)
+  set(linking NOSTRIP)  # a sanitizer's report needs the symbols
+else()
+  set(linking LTO)
+endif()
+nanobind_add_module(_core ${linking} NOMINSIZE STABLE_ABI ${sources})
 target_compile_options(_core PRIVATE -Wall -Wextra -fno-plt)
 target_link_libraries(_core PRIVATE engine)
 

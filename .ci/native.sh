@@ -2,15 +2,25 @@
 
 # The core runs only inside Python, so the runtime's tests and a soak run on an instrumented build of the package.
 core_sanitizers() {
-  local site=$work/sanitized
+  local site=$work/sanitized nvrtc
   rm -rf "$site"
-  "$python" -m pip install -q --no-deps --target "$site" -Ccmake.define.SANITIZE=address,undefined "$work"/dist/*.tar.gz
-  local sanitized=(env PYTHONPATH="$site" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
-    LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" "$python" -P)
-  [[ $("${sanitized[@]}" -c 'import devaddr; print(devaddr.__file__)') == "$site"/* ]]
-  "${sanitized[@]}" -m pytest --device cpu tests/test_{operators,ordering,ownership,stateful,spill}.py
-  "$cudasim" "${sanitized[@]}" -m pytest --device cuda:0 tests/test_operators.py
+  "$python" -m pip install -q --no-deps --target "$site" -Ccmake.define.SANITIZE=address,undefined -Cinstall.strip=false \
+    "$work"/dist/*.tar.gz
+  [[ $(nm -D "$site"/devaddr/_core*.so) == *__asan_report*__ubsan_handle* ]]
+  # AddressSanitizer intercepts `dlopen`, so NVRTC does not find its builtins by its own run path.
+  nvrtc=$(dirname "$(find "$work/tools" -name 'libnvrtc-builtins.so*' -print -quit)")
+  local -x LD_LIBRARY_PATH=$nvrtc${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  # PYTHONSAFEPATH keeps the checkout off the path, in the tests' subprocesses too.
+  local sanitized=(env PYTHONPATH="$site" PYTHONSAFEPATH=1 PYTHONMALLOC=malloc
+    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
+    LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" "$python")
+  local pytest=("${sanitized[@]}" -m pytest --capture=sys) # a report to a captured descriptor would be lost
+  [[ $("${sanitized[@]}" -c 'from devaddr import _core; print(_core.__file__)') == "$site"/* ]]
+  "${pytest[@]}" --device cpu tests/test_{operators,ordering,ownership,stateful,spill,process,interrupts,trace}.py
   "${sanitized[@]}" tests/soak --device cpu --seconds 2.5
+  # Only a device with queues reaches the events, the sequence numbers and the free lists by stream.
+  "$cudasim" "${pytest[@]}" --device cuda:0 tests/test_{operators,ordering,ownership,faults}.py
+  "$cudasim" "${sanitized[@]}" tests/soak --device cuda:0 --seconds 2.5
 }
 
 # fuzzer NAME CMAKE_OPTION...: build it as $work/fuzz-NAME/fuzz.
