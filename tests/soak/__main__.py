@@ -55,6 +55,10 @@ class World:
     def reporting(self):
         try:
             yield
+        except KeyboardInterrupt as error:
+            if not hasattr(error, "__notes__"):  # a task's failure has its frames there; this one hit a finalizer
+                raise
+            fail(f"model.Wrong: Ctrl-C became the failure of a task\n{traceback.format_exc()}")
         except Exception:
             fail(traceback.format_exc())
 
@@ -79,6 +83,8 @@ def listen(world):
     class Handler(logging.Handler):
         def emit(self, record):
             with world.reporting():
+                if isinstance(record.exc_info[1], KeyboardInterrupt):
+                    raise Wrong("Ctrl-C became the failure of a task") from record.exc_info[1]
                 if "nothing waited" not in record.getMessage():
                     raise Wrong(record.getMessage()) from record.exc_info[1]
                 excuse(record.exc_info[1], also="was freed")

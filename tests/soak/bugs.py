@@ -62,7 +62,7 @@ BUGS = {
     ),
     "no-deferral": Bug(
         lambda: setattr(signals, "_replace_handlers", lambda _: None),
-        "deadlock: a thread|memory is left|cannot evict|never called|read-only|failed midway|wrong values|descriptors",
+        "deadlock: a thread|Ctrl-C became",  # an operation is left half issued, or takes the interrupt for its failure
         30,
     ),
     "fork-reuses-space": Bug(
