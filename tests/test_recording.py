@@ -1,6 +1,7 @@
 """What `Recorder.record` takes, and `Recorder.watch`."""
 
 import copy
+import pickle
 import warnings
 from pathlib import Path
 
@@ -175,6 +176,39 @@ def test_watch_records_gradients_through_in_place_modules(torch):
     }.items():
         np.testing.assert_allclose(recorder.get(name).squeeze(), expected, atol=1e-5, err_msg=name)
     np.testing.assert_allclose(x.grad[0], before @ weight, atol=1e-5)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_module_that_may_work_in_place_behaves_as_if_unwatched(torch, writes):
+    class Double(torch.nn.Module):
+        inplace = True
+
+        def forward(self, x):
+            return x.mul_(2) + 1 if writes else x
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.double_ = Double()
+
+        def forward(self, x):
+            y = x + 1 if writes else x.exp()  # the derivative of exp needs its output unchanged
+            return self.double_(y) * y
+
+    x, watched = (torch.tensor(X, requires_grad=True) for _ in range(2))
+    expected = Network()(x)
+    expected.sum().backward()
+    np.testing.assert_array_equal(gradients(Network(), watched).get("(model)"), expected.detach())
+    np.testing.assert_allclose(watched.grad, x.grad, rtol=1e-6)
+
+
+def test_a_model_is_pickled_once_the_recorder_has_closed(torch):
+    model = torch.nn.Linear(4, 4)
+    with debug.Recorder() as recorder:
+        recorder.watch(model)
+        with pytest.raises(devaddr.StateError, match="close the recorder"):
+            pickle.dumps(model)
+    assert b"devaddr" not in pickle.dumps(model)
 
 
 def test_a_bug_in_the_backward_pass_is_named_at_its_layer(torch):

@@ -7,10 +7,10 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from devaddr.debug.frameworks import is_instance, is_tensor, named_parts
-from devaddr.errors import ArgumentError
+from devaddr.errors import ArgumentError, StateError
 from devaddr.runtime.threads import Lock
 
 _ROOT = "(model)"
@@ -116,6 +116,9 @@ class _TorchHooks:
         """A copy of a watched model is not watched."""
         return _TorchHooks("", False, lambda name, x: name, lambda name, x: None)
 
+    def __reduce__(self) -> NoReturn:
+        raise StateError("a watched model cannot be pickled; close the recorder first, or save its state_dict()")
+
     def before(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Give the module inputs of its own, whose gradients then hold what this module alone adds."""
         if not self._backward:
@@ -146,8 +149,11 @@ class _TorchHooks:
             if is_instance(tensor, "torch", "Tensor") and tensor.grad_fn:
                 label = f"{name}.grad_output{path}" + f":{slot}" * bool(slot)
                 tensor.grad_fn.register_prehook(partial(self._output_gradient, label, tensor.output_nr))
-        # A module that works in place has changed a copy, so the change is passed on.
-        return next((x.copy_(alias) for x, alias in inputs.values() if call.in_place and alias is output), None)
+        if not call.in_place:
+            return None
+        # The module was given copies. What it wrote to them goes to the caller's tensors, which it may also return.
+        written = [(x.copy_(copy), copy) for x, copy in inputs.values() if copy._version]
+        return next((x for x, copy in written if copy is output), None)
 
     def _input_gradient(self, call: _Call, slot: int, gradient: Any) -> None:
         self._record_gradient(f"{call.name}.grad_input" + f":{slot}" * bool(slot), gradient)
