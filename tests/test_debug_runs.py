@@ -192,3 +192,5 @@ def test_summaries_are_short_and_plain_text():
     assert "\x1b" not in text and "and 495 more" in text and len(text.splitlines()) < 20 and "ULP" not in text
     assert "1 ULPs" in str(debug.diff(np.float32(1), np.nextafter(np.float32(1), 2)))
     assert "ULP" not in str(debug.diff([1], [2]))
+    broken = str(debug.diff({"x": np.full(4, np.nan)}, {"x": np.ones(4)}))
+    assert "NaNs or infinities differ" in broken and "ULP" not in broken and "cosine" not in broken

@@ -164,6 +164,16 @@ def test_atb_trees_go_in_execution_order_and_resolve_duplicates(run):
     assert "'7_outtensor0.bin', which is not in this dump" in run.stderr
 
 
+def test_an_atb_duplicate_may_refer_to_another(run):
+    atb("dump/0_Add/after/outtensor0.bin", X)
+    atb("dump/1_Mul/before/intensor0.bin", "0_outtensor0.bin")
+    atb("dump/2_Sub/before/intensor0.bin", "1_intensor0.bin")
+    assert debug.diff("dump/2_Sub/before/intensor0.bin", X, rtol=0)
+    atb("dump/0_Add/after/outtensor0.bin", "2_intensor0.bin")
+    run("inspect dump", 2)
+    assert "circle" in run.stderr
+
+
 def test_atb_statistics_are_compared(run):
     write("a/0_1/0/statistic.csv", ATB_TABLE.format(5).encode())
     write("b/0_2/0/statistic.csv", ATB_TABLE.format(9).encode())
@@ -200,7 +210,7 @@ def test_one_row_pairs_an_operator_with_a_recorded_name_at_every_step(run, opera
             recorder.record(X + min(step, 1), "fc")
             recorder.step()
     run("diff ms torch --common", 2)
-    assert "MatMul-op0:input.0" in run.stderr and "fc (step 0)" in run.stderr
+    assert "A has Default_fc_MatMul-op0; B has fc;" in run.stderr
     for line, row in (("ms torch", f"{operator},fc"), ("torch ms", f"fc;{operator}")):
         Path("map.csv").write_text(
             f"Names\n# by model\n{row}{row[2] if row[2] == ';' else ','}checked, twice, by eye\n"
@@ -219,6 +229,9 @@ def test_one_row_pairs_all_that_watch_recorded_of_a_module(run):
 def test_the_tolerance_that_is_printed_passes_the_whole_run(run):
     record("good", {"a": X, "b": X, "c": [1, 2]})
     record("bad", {"a": X + 0.01, "b": (X + 3).astype(np.float16), "c": [1, 3]})
+    record("longer", {"a": X + 0.01, "b": X, "c": [1, 2], "d": X})
+    (advice,) = re.findall("it would pass with (.*)", run("diff longer good", 1))
+    run(f"diff longer good {advice}")
     (advice,) = re.findall("it would pass with (.*)", run("diff bad good", 1))
     run(f"diff bad good {advice}")
     found = run("diff bad good --json", 1)

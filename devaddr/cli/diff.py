@@ -9,8 +9,8 @@ from typing import Any
 from devaddr.cli import output, report, sources
 from devaddr.cli.output import complain, figure, print_csv, print_json, print_table, printable, progress
 from devaddr.debug.comparison import Diff, check_tolerances, meaningful_ulps
-from devaddr.debug.pairing import Pairing, pair, unknown_names
-from devaddr.debug.runs import Run
+from devaddr.debug.pairing import pair, unknown_names
+from devaddr.debug.runs import Run, at_operator
 from devaddr.debug.text import MOST_LISTED, capped, some
 from devaddr.debug.verdict import RunDiff, compare_runs, passing_tolerance, run_lines
 from devaddr.files.tables import read_pairs
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     runs = sources.opened(args.a, args, loose=True), sources.opened(args.b, args, loose=True)
     _warn_of_unknown(args.map, renames, *runs)
     pairing = pair(*runs, renames)
-    trouble = [] if pairing.pairs else [_nothing_pairs(args, pairing)]
+    trouble = [] if pairing.pairs else [_nothing_pairs(args, *runs)]
     if args.common:
         pairing = pairing._replace(only_a=(), only_b=())
     with progress(sum(a.nbytes for a, _ in pairing.pairs.values())) as bar:
@@ -65,8 +65,10 @@ def run(args: argparse.Namespace) -> int:
     return 2 if result.errors or not result.tensors else 0 if result else 1
 
 
-def _nothing_pairs(args: argparse.Namespace, pairing: Pairing) -> str:
-    ours, theirs = (some(names) or "no tensors" for names in (pairing.only_a, pairing.only_b))
+def _nothing_pairs(args: argparse.Namespace, a: Run, b: Run) -> str:
+    """Shows the names that a map would use: each operator once, whatever its slots and steps."""
+    names = (dict.fromkeys(at_operator(item.place).name for item in run.items) for run in (a, b))
+    ours, theirs = (some(list(side)) or "no tensors" for side in names)
     return f"{args.a} and {args.b} have no tensor in common: A has {ours}; B has {theirs}; pair them with --map"
 
 

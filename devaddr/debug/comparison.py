@@ -71,14 +71,14 @@ def diff_lines(diff: Diff, advice: bool = True) -> list[str]:
     lines = []
     if diff.judged_l2 is not None and diff.noise_band is not None:
         side = "within" if diff.judged_l2 <= diff.noise_band else "beyond"
-        lines.append(f"its error as a whole, {diff.judged_l2:.3g}, is {side} the noise band of {diff.noise_band:.3g}")
+        lines.append(f"its relative L2 error, {diff.judged_l2:.3g}, is {side} the noise band of {diff.noise_band:.3g}")
     if diff.mismatches is not None:
         verdict = f"{diff.mismatches} of {diff.count} values differ" if diff.mismatches else "all values agree"
         lines.append(f"{verdict}, at rtol {diff.rtol:.3g} and atol {diff.atol:.3g}")
     if diff.mismatches and diff.worst_values:
         a, b = map(_shown, diff.worst_values, diff.dtypes)
         lines.append(f"the first is at {diff.first_index}; the worst is at {diff.worst_index}: A {a}, B {b}")
-    if diff.max_abs is not None:
+    if diff.max_abs or (diff.max_abs is not None and not diff.mismatches):  # else only NaNs or infinities differ
         lines.append(
             f"max abs {diff.max_abs:.3g}, max rel {diff.max_rel:.3g}, relative L2 {diff.relative_l2:.3g}, "
             f"cosine {diff.cosine:.6f}" + f", {diff.max_ulps} ULPs" * (meaningful_ulps(diff) is not None)
@@ -86,15 +86,19 @@ def diff_lines(diff: Diff, advice: bool = True) -> list[str]:
     if advice and not diff.passed and math.isfinite(diff.passing_atol):
         lines.append(f"it would pass with --rtol {diff.rtol!r} --atol {diff.passing_atol!r}")
     elif diff.mismatches and diff.max_abs is not None and not math.isfinite(diff.passing_atol):
-        lines.append("no tolerance would pass: NaNs or infinities differ")
+        lines.append("no tolerance would pass: " * advice + "NaNs or infinities differ")
     return [*lines, *(f"diagnosis: {finding}" for finding in diff.diagnosis)]
 
 
 def meaningful_ulps(diff: Diff) -> int | None:
-    """None for integers, and for an error of more than the last digits, where the count only tells how near 0 is."""
-    if diff.max_ulps is None or not (narrow := tolerance.narrower(*map(dtypes.resolve, diff.dtypes))):
+    """`max_ulps`, for floats that differ only in the last half of their digits, and not in their NaNs.
+
+    A larger count mostly tells how near to zero one of the values is.
+    """
+    if diff.max_ulps is None or not math.isfinite(diff.passing_atol):
         return None
-    return diff.max_ulps if diff.max_ulps <= 1 << narrow.mantissa // 2 + 1 else None
+    narrow = tolerance.narrower(*map(dtypes.resolve, diff.dtypes))
+    return diff.max_ulps if narrow and diff.max_ulps <= 2 ** (narrow.mantissa // 2 + 1) else None
 
 
 def check_tolerances(**given: object) -> None:

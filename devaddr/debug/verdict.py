@@ -48,7 +48,7 @@ class RunDiff:
 
     @property
     def largest_jump(self) -> str | None:
-        """The name of the tensor whose relative L2 error is the most times the largest before it, or None."""
+        """The name of the tensor at which the relative L2 error grows by the largest factor, or None."""
         jump = _largest_jump(self.tensors)
         return jump.name if jump else None
 
@@ -88,7 +88,10 @@ def compare_runs(pairing: Pairing, rtol: float | None, atol: float | None, repor
 
 
 def _first_faulty(verdicts: list[tuple[Place, bool]]) -> str | None:
-    """msprobe lists the parameters, which are inputs, after the outputs."""
+    """The first operator whose inputs agree and whose output does not.
+
+    That is known only at the end, because msprobe lists the parameters, which are inputs, after the outputs.
+    """
     inputs_agree: dict[tuple[Place, int], bool] = {}
     wrong_outputs = []
     seen: Counter[Place] = Counter()
@@ -115,7 +118,7 @@ def error_of(diff: Diff) -> float | None:
 
 
 def _largest_jump(tensors: Mapping[str, Diff]) -> _Jump | None:
-    """Rounding once is no jump."""
+    """The error before counts as at least one rounding, or any error after exact tensors would be an infinite jump."""
     jump, most, before = None, 0.0, 0.0
     for name, diff in tensors.items():
         if error := error_of(diff):
@@ -128,7 +131,7 @@ def _largest_jump(tensors: Mapping[str, Diff]) -> _Jump | None:
 
 
 def passing_tolerance(result: RunDiff) -> tuple[float, float]:
-    """An rtol and an atol with which every tensor passes, if any do for it."""
+    """An rtol and an atol that pass every tensor that some tolerance can pass."""
     diffs = [diff for diff in result.tensors.values() if math.isfinite(diff.passing_atol)]
     return max((diff.rtol for diff in diffs), default=0.0), max((diff.passing_atol for diff in diffs), default=0.0)
 
@@ -161,5 +164,5 @@ def run_lines(result: RunDiff, most: int | None = MOST_LISTED) -> list[str]:
         lines.append(f"no tolerance would pass {hopeless} of them: their shapes, NaNs, infinities or strings differ")
     if len(failed) > hopeless:
         advice = "it would pass with --rtol {!r} --atol {!r}".format(*passing_tolerance(result))
-        lines.append("apart from those, " * bool(hopeless) + advice)
+        lines.append("apart from those, " * bool(hopeless) + advice + " --common" * bool(unmatched))
     return lines

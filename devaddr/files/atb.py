@@ -49,10 +49,13 @@ def read_tensor(descriptor: int, path: str, place: Place) -> Found:
         shape = as_shape([int(size) for size in fields["dims"].split(",") if size])
     except (KeyError, ValueError):
         raise FileFormatError("its header lacks a valid dtype, format or dims") from None
-    if "data" in fields and start == size:
-        path = _original(Path(path), fields["data"])
+    followed: set[str] = set()
+    while "data" in fields and start == size:
+        if (path := _original(Path(path), fields["data"])) in followed:
+            raise FileFormatError(f"its reference leads in a circle, through {path}")
+        followed.add(path)
         with open(path, "rb", buffering=0) as original:
-            _, start, size = _header(original.fileno())
+            fields, start, size = _header(original.fileno())
     found = dense(path, place, shape, cann.dtype_coded(_DTYPES, code), start, size - start)
     return found.labelled(cann.format_coded(format))
 
