@@ -35,7 +35,10 @@ class Deviation(NamedTuple):
 
 @np.errstate(all="ignore")
 def deviation(a: Values, b: Values, rtol: float) -> Deviation:
-    """Values are a mask if they are far below zero on both sides, and agree within `rtol` or are each the lowest."""
+    """Masked values are left out: those that are far below zero, and agree within `rtol`.
+
+    So are those that are near the lowest value of their own dtype on each side, however far apart those are.
+    """
     axes = [
         _Slices(axis, size, stride)
         for axis, (size, stride) in enumerate(zip(a.shape, c_strides(a.shape, 1)))
@@ -89,7 +92,10 @@ class _Slices:
         np.maximum.at(self._largest, indices, largest)
 
     def worst_two(self) -> list[Slice]:
-        """No slice is judged by its one worst value, and a small one is measured against a typical one."""
+        """The two slices with the most relative error, the worst first.
+
+        Each leaves out its one worst value. A slice of small values is measured against a typical slice.
+        """
         nonzero = self._squares[self._squares > 0]
         typical = np.quantile(nonzero, 0.75) if nonzero.size else 0.0
         ratios = np.nan_to_num((self._errors - self._largest) / np.maximum(self._squares, typical), posinf=np.inf)
