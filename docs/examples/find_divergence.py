@@ -12,11 +12,19 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModel
 
 from devaddr import debug
 
 FAULTY = "encoder.stages.1.layers.1.layer.1.convolution"
+
+
+def load_resnet():
+    # Transformers would take kernels.py, the example beside this one, for the package of that name.
+    sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != Path(__file__).resolve().parent]
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    return transformers.AutoModel.from_pretrained("microsoft/resnet-50").eval()
 
 
 def record(model, image, folder):
@@ -35,7 +43,7 @@ def diff(*args):
 
 
 def main(folder):
-    model = AutoModel.from_pretrained("microsoft/resnet-50").eval()
+    model = load_resnet()
     image = torch.randn((1, 3, 64, 64), generator=torch.Generator().manual_seed(3))
     record(model, image, folder / "float32")
     record(model.bfloat16(), image, folder / "bfloat16")
