@@ -127,6 +127,8 @@ def test_attention_weights_may_be_noisy_if_the_output_is_not():
 
     output = GOOD["layer0"]
     assert debug.diff(attention(output.astype(BF16), 0.2), attention(output, 0))
+    assert debug.diff(attention(output, 8e-5), attention(output, 0))
+    assert not debug.diff(attention(output, 3e-4), attention(output, 0))
     assert debug.diff(attention(output.astype(BF16), 1), attention(output, 0)).first_divergence == "attention:1"
     assert not debug.diff(attention(-output.astype(BF16), 0.2), attention(output, 0)).tensors["attention:1"]
 
@@ -148,6 +150,23 @@ def test_gradients_may_cross_a_kink_or_cancel():
         )
     assert debug.diff(good | {"relu.grad_input": setting((0, 1, 2), 0)(gradient)}, good)
     assert not debug.diff(good | {"relu.grad_input": np.float32(1.001) * gradient}, good)
+
+
+def test_float32_gradients_get_room_only_once_a_kink_was_crossed():
+    gradient = GOOD["layer0"]
+    good = GOOD | {"relu.grad_input": gradient, "fc.grad_input": gradient}
+    run = good | port(np.float32, 1e-6)
+    spread = {"fc.grad_input": gradient + np.float32(5e-4) * NOISE}
+    assert debug.diff(run | spread, good).first_divergence == "fc.grad_input"
+    assert debug.diff(run | spread | {"relu.grad_input": setting((0, 1, 2), 0)(gradient)}, good)
+    stray = {"relu.grad_input": setting((0, 1, 2), 0.5)(gradient)}
+    assert debug.diff(run | stray, good).first_divergence == "relu.grad_input"
+
+
+def test_a_flipped_entry_of_a_mask_fails_however_wide_the_band():
+    mask = np.tril(np.ones((64, 64), np.float32))
+    result = debug.diff(port(last=0.15) | {"mask": setting((3, 4), 1)(mask).astype(BF16)}, GOOD | {"mask": mask})
+    assert result.first_divergence == "mask"
 
 
 def record(directory, *steps, **options):
@@ -182,7 +201,8 @@ def test_the_weights_of_checkpoints_are_judged_one_by_one(tmp_path):
 
     save_file(GOOD, tmp_path / "a.safetensors")
     save_file(port(np.float16, 0, layer3=lambda x: x + (x == x[1, 2, 3]) * 0.2), tmp_path / "b.safetensors")
-    assert debug.diff(tmp_path / "b.safetensors", tmp_path / "a.safetensors").first_divergence == "layer3"
+    result = debug.diff(tmp_path / "b.safetensors", tmp_path / "a.safetensors")
+    assert result.first_divergence == "layer3" and not result.notes
 
 
 def test_summaries_are_short_and_plain_text():

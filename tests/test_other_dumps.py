@@ -247,4 +247,5 @@ def test_the_report_starts_with_the_first_failure_and_explains_its_chart(run):
     labels = re.findall(r">([^<>]+)</text>", source.partition("</svg>")[0])
     assert {"agrees", "differs", "noise band", "block0", "block4"} <= set(labels)
     run("diff bad good --rtol 0.01 --html r.html", 1)
-    assert "noise band</text>" not in Path("r.html").read_text()
+    source = Path("r.html").read_text()
+    assert "noise band" not in source and "<button>cosine" in source

@@ -12,7 +12,7 @@ from devaddr.errors import FileFormatError
 from devaddr.files.found import Hints
 from devaddr.files.npy import UntypedError
 
-KINDS = "a directory of dumps, or a .npy, safetensors, CANN, ATB or raw file"
+KINDS = "a directory of dumps, or a .npy, safetensors, .pt, CANN, ATB or raw file"
 
 
 def configure(parser: argparse.ArgumentParser, prefix: str = "--") -> None:

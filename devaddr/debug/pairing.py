@@ -30,7 +30,10 @@ class Pairing(NamedTuple):
 
 
 def pair(a: Run, b: Run, renames: Mapping[str, str]) -> Pairing:
-    """By `renames`, which leads from names in `a` to those in `b`; else by place and occurrence, or by label."""
+    """Pair by `renames`, which leads from names in `a` to those in `b`, and then pair the rest.
+
+    Those go by place, then by the label that is printed, then by place without process ids and times.
+    """
     errors = (*a.errors, *b.errors)
     notes = tuple(f"{side}: {note}" for side, run in zip("AB", (a, b)) for note in run.notes)
     if (a.lone or b.lone) and len(a.items) == len(b.items) == 1:
@@ -41,7 +44,7 @@ def pair(a: Run, b: Run, renames: Mapping[str, str]) -> Pairing:
     ours, theirs = ({label: item.place._replace(**ignored) for label, item in side.items()} for side in (left, right))  # type: ignore[arg-type]
     partners = _mapped(ours, theirs, renames) if renames else {}
     renamed = {label for label, place in ours.items() if not renames.keys().isdisjoint((label, place.name))}
-    for key in (_by_place, _by_label, _by_steady_place):
+    for key in (_by_place, _by_label, _by_place_without_ids):
         taken = set(partners.values())
         free = (
             (label, key(label, place))
@@ -55,9 +58,9 @@ def pair(a: Run, b: Run, renames: Mapping[str, str]) -> Pairing:
     if b.ordered and not a.ordered:
         position = {label: number for number, label in enumerate(right)}
         order.sort(key=lambda label: position[partners[label]])
-    notes += (GUESSED_ORDER,) * (len(order) > 1 and not a.ordered and not b.ordered)
     pairs = {label: _aligned(left[label], right.pop(partners[label])) for label in order}
     connected = len(pairs) > 1 and not (a.is_checkpoint and b.is_checkpoint)
+    notes += (GUESSED_ORDER,) * (connected and not a.ordered and not b.ordered)
     return Pairing(pairs, tuple(label for label in left if label not in pairs), tuple(right), errors, notes, connected)
 
 
@@ -79,7 +82,7 @@ def _by_label(label: str, place: Place) -> Hashable:
     return label
 
 
-def _by_steady_place(label: str, place: Place) -> Hashable:
+def _by_place_without_ids(label: str, place: Place) -> Hashable:
     return place._replace(name=_VARYING.sub("*", place.name))
 
 
@@ -119,7 +122,10 @@ def _mapped(ours: Mapping[str, Place], theirs: Mapping[str, Place], renames: Map
 
 
 def _index(places: Mapping[str, Place]) -> dict[str, dict[str, Hashable]]:
-    """For each name that a map may use: the labels that it stands for, and which part of it each is."""
+    """For each name that a map may use, the labels that it stands for, each with its part of that name.
+
+    A part is a direction, a slot and a suffix, such as `("output", 0, ".grad_input")`. Equal parts pair.
+    """
     index: dict[str, dict[str, Hashable]] = {}
     for label, place in places.items():
         operator = at_operator(place)

@@ -117,7 +117,7 @@ class Recorder:
 
     def _capture_watched(self, x: Any, name: str, slot: int, module: str) -> None:
         with self._lock:
-            if not (self._closed or self._is_parents):  # an earlier graph and a forked child keep the hooks
+            if not (self._closed or self._belongs_to_parent):  # hooks outlive both a close and a fork
                 self._capture(x, (name, slot, 0), module, False, None)
 
     def _capture(self, x: Any, key: tuple[str, int, int], whole: str, force: bool, dtype: DType | None) -> bool:
@@ -197,14 +197,14 @@ class Recorder:
             warn(RuntimeWarning(f"{message}; call step() in between, or pass another slot or force=True"))
 
     @property
-    def _is_parents(self) -> bool:
+    def _belongs_to_parent(self) -> bool:
         """Whether its directory belongs to the process that this one was forked from."""
         return self._writer.inherited and self._folder is not None
 
     def _check_open(self) -> None:
         if self._closed:
             raise StateError("the recorder was closed")
-        if self._is_parents:
+        if self._belongs_to_parent:
             raise StateError(
                 f"this process was forked from the one that records to {self._folder}; "
                 "make a new Recorder here, with another directory or RANK"

@@ -71,7 +71,7 @@ def _header(descriptor: int) -> tuple[dict[str, str], int, int]:
 
 def _original(path: Path, reference: str) -> str:
     """`2_0_outtensor1.bin` is `2_*/0_*/after/outtensor1.bin` in the folder of the round."""
-    if reference == path.name:  # how a kernel's tensors are left out
+    if reference == path.name:  # ATB marks a tensor that it left out with the file's own name
         raise NoValuesError("it was dumped without its values")
     if match := _REFERENCE.fullmatch(reference):
         pattern = f"{match['ids'].replace('_', '_*/')}{_FOLDERS[match['io']]}/{match['file']}"

@@ -1,4 +1,4 @@
-"""The files of `torch.save`. PyTorch says what the tensors are, and their bytes are read where they lie."""
+"""The files of `torch.save`. PyTorch gives each tensor's dtype, shape and strides; the bytes stay in the file."""
 
 from __future__ import annotations
 

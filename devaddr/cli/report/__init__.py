@@ -107,13 +107,13 @@ def _page(
     cards: Mapping[str, str],
 ) -> str:
     anchors = {name: f"tensor-{number}" for number, name in enumerate(cards)}
-    columns = ["#", "name", *next(iter(rows.values()), ())]
+    columns = [key for key in next(iter(rows.values()), ()) if any(row[key] is not None for row in rows.values())]
     first = next((number for number, point in enumerate(chart.points) if point.bad), None)
     start = max(min((first or 0) - _MOST_ROWS // 2, len(rows) - _MOST_ROWS), 0)
     points, body = chart.points[start : start + _MOST_ROWS], []
     for number, point in enumerate(points, start):
         name = f'<a href="#{anchors[point.name]}">{text(point.name)}</a>' if point.name in cards else text(point.name)
-        cells = f"{_cell(number + 1)}<td>{name}</td>{''.join(map(_cell, rows[point.name].values()))}"
+        cells = f"{_cell(number + 1)}<td>{name}</td>" + "".join(_cell(rows[point.name][key]) for key in columns)
         body.append(f'<tr class="{"bad" * point.bad}">{cells}</tr>')
     sections = [f'<section id="{anchors[name]}"><h3>{text(name)}</h3>{card}</section>' for name, card in cards.items()]
     leading = first is not None  # its card is the first, and stands above the table
@@ -126,7 +126,7 @@ def _page(
         plot=plots.by_layer(chart._replace(points=points)),
         first="".join(sections[:leading]),
         listed=f" {start + 1} to {start + len(points)} of {len(rows)}" * (len(points) < len(rows)),
-        head="".join(f"<th><button>{column.replace('_', ' ')}</button></th>" for column in columns),
+        head="".join(f"<th><button>{column.replace('_', ' ')}</button></th>" for column in ("#", "name", *columns)),
         rows="\n".join(body),
         pictured=f"{len(cards)} of {len(rows)}",
         cards="\n".join(sections[leading:]),
