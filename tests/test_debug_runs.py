@@ -129,6 +129,10 @@ def test_attention_weights_may_be_noisy_if_the_output_is_not():
     assert debug.diff(attention(output.astype(BF16), 0.2), attention(output, 0))
     assert debug.diff(attention(output, 8e-5), attention(output, 0))
     assert not debug.diff(attention(output, 3e-4), attention(output, 0))
+    gradient = {"value.grad_output": output + np.float32(2e-4) * NOISE}
+    for noise in (0, 8e-5):  # gradients are computed from the weights
+        run = attention(output + np.float32(1e-6) * NOISE, noise) | gradient
+        assert debug.diff(run, attention(output, 0) | {"value.grad_output": output}).passed == bool(noise)
     assert debug.diff(attention(output.astype(BF16), 1), attention(output, 0)).first_divergence == "attention:1"
     assert not debug.diff(attention(-output.astype(BF16), 0.2), attention(output, 0)).tensors["attention:1"]
 

@@ -58,7 +58,7 @@ class Noise:
         self._earlier: dict[Place, _Level] = {}  # of each tensor, in the step before
         self._last_passed: Place | None = None
         self._narrowest = dtypes.resolve("float64")
-        self._crossed_kink = False  # whether a gradient has shown that a value did
+        self._magnified = False  # whether a kink or a softmax was seen to magnify noise; gradients inherit that
         self._gradient_norms: dict[int, float] = {}  # by the size of an axis: of the latest gradient that has one
 
     def judge(self, place: Place, a: Values | Stats, b: Values | Stats, diff: Diff, factor: float | None) -> Diff:
@@ -83,12 +83,13 @@ class Noise:
         excused = diff.passed and (dtype.bits != 16 or isinstance(a, Stats))
         if attention := self._is_attention(place, b):
             # A softmax magnifies the rounding of large scores. If that mattered, the layer's output would show it.
+            self._magnified |= found.error > band
             band = min(max(_SOFTMAX * band, self._ceiling), self._magnified_ceiling)
         elif gradient:
             found = self._against_summed_gradient(place.name, diff.shapes[1], found)
             if self._shows_kinks(diff, found):
-                excused = self._crossed_kink = True
-            if self._crossed_kink or self._narrowest.bits <= 16:  # there, so many cross that none stands out
+                excused = self._magnified = True
+            if self._magnified or self._narrowest.bits <= 16:  # in 16 bits, too many values cross kinks to count
                 band = floor + _GROWTH * level.error + _KINKS * math.sqrt(self._forward.error)
                 band = min(band, self._magnified_ceiling)
         elif found.error <= band:
