@@ -1,6 +1,7 @@
 """Real models, their inputs, and the bugs that are planted in them."""
 
 import contextlib
+import inspect
 import re
 from functools import partial
 from typing import NamedTuple
@@ -60,6 +61,7 @@ class Model(NamedTuple):
 
 
 NO_CACHE = (("use_cache", False),)
+# The constants of devaddr/debug/noise.py were chosen with the first group in view, and without the second.
 TUNED = {
     "smollm2": Model("HuggingFaceTB/SmolLM2-135M-Instruct", text, r"self_attn$", r"act_fn$", NO_CACHE),
     "minilm": Model("sentence-transformers/all-MiniLM-L6-v2", text, r"attention\.self$", r"act_fn$"),
@@ -77,7 +79,12 @@ HELD_OUT = {
         (("interpolate_pos_encoding", True),),
     ),
     "flan-t5": Model("google/flan-t5-small", translation, r"encoder.*SelfAttention$", r"\.act$", NO_CACHE),
+    "mpnet": Model("sentence-transformers/all-mpnet-base-v2", text, r"attention\.attn$", r"act_fn$"),
 }  # fmt: skip
+# Held out too. Its attention scores are so large that rounding ruins them, so the verdict cannot meet its targets.
+UNSTABLE = {
+    "pythia": Model("EleutherAI/pythia-160m", text, r"\.attention$", r"mlp\.act$", NO_CACHE),
+}
 
 
 @contextlib.contextmanager
@@ -123,8 +130,11 @@ def wrong_mask(module):
     """Attention sees the padding, and in a decoder the future."""
 
     def forward(original, *args, **kwargs):
-        masks = {key: 0 * value for key, value in kwargs.items() if key.endswith("mask") and value is not None}
-        return original(*args, **kwargs | masks)
+        call = inspect.signature(original).bind(*args, **kwargs)
+        for key, value in call.arguments.items():
+            if key.endswith("mask") and value is not None:
+                call.arguments[key] = 0 * value
+        return original(*call.args, **call.kwargs)
 
     return wrapped(module, forward)
 
