@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 A = TypeVar("A", bound="DeviceAddress")
 
+_new_view = View.of_new_storage  # bound once, since every operator calls it
+
 
 class DeviceAddress:
     """A tensor's storage: device memory, with a logical shape, a dtype and a format.
@@ -71,10 +73,14 @@ class DeviceAddress:
     ) -> None:
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name={name!r} is not a string")
-        self._layout = layout = _layout(shape, dtype, format)
+        try:  # `_layout`, without the cost of calling it
+            layout = _cached_layout(shape, dtype, format) if is_shape(shape) else _layout(shape, dtype, format)
+        except TypeError:
+            layout = _layout(shape, dtype, format)
+        self._layout = layout
         self._device = state = state_of(device) if type(device) is Device else registry.state(device)
         stored = strings.unwritten(layout) if layout.dtype is STRING else layout
-        self._view = View.of_new_storage(state, stored, name)
+        self._view = _new_view(state, stored, name)
         self._name = name
         self._nbytes = stored.nbytes
         if location != "device":
@@ -162,7 +168,11 @@ class DeviceAddress:
 
         The tensor lives until the address is freed and its last copy has ended. One with broadcast axes is read-only.
         """
-        view = _counted(x._viewable()) if isinstance(x, DeviceAddress) else exchange.from_dlpack(x)
+        if isinstance(x, DeviceAddress):
+            theirs = x._viewable()
+            view = _counted(theirs.part(theirs.layout, 0))
+        else:
+            view = exchange.from_dlpack(x)
         return _wrap(cls, view, raw.image_layout(view), None)
 
     @property
@@ -187,7 +197,7 @@ class DeviceAddress:
         None where strides cannot say where the elements lie: in a blocked format, in most views of one, and for
         strings and packed 4-bit values.
         """
-        layout = self._live().layout
+        layout = (self._view or self._live()).layout
         return None if layout.element.packed or self._layout.dtype is STRING else layout.logical_strides
 
     @property
@@ -395,7 +405,7 @@ class DeviceAddress:
 
     def _copy(self, device: ManagedDevice, layout: Layout, overflow: Overflow = "warn") -> DeviceAddress:
         stored = strings.unwritten(layout) if layout.dtype is STRING else layout
-        copy = _wrap(DeviceAddress, View.of_new_storage(device, stored, self._name), layout, self._name)
+        copy = _wrap(DeviceAddress, _new_view(device, stored, self._name), layout, self._name)
         copy.sync_device_to_device(self, overflow=overflow)
         return copy
 
@@ -539,7 +549,7 @@ class DeviceAddress:
         """
         view, self._view = self._view, None
         if view:
-            view.storage.drop(view.start, view.stop)
+            view.storage.drop(view)
 
     def __enter__(self) -> Self:
         self._live()

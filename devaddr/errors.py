@@ -95,4 +95,5 @@ def warn(warning: Warning) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "devaddr":
         level, frame = level + 1, frame.f_back
-    warnings.warn(warning, stacklevel=level)
+    # Raised as an error, `warning` itself would be in a cycle with its callers' frames.
+    warnings.warn(str(warning), type(warning), stacklevel=level)

@@ -1,6 +1,8 @@
 """Streams, tasks, and the host buffers of asynchronous copies."""
 
 import asyncio
+import contextlib
+import gc
 import signal
 import threading
 import warnings
@@ -19,6 +21,7 @@ from support import (
     hold,
     places,
     ramp,
+    settled,
     still_running,
     tiled,
 )
@@ -336,3 +339,25 @@ def test_very_short_time_outs_return(device):
         for nanoseconds in range(0, 60_000, 200):
             with pytest.raises(TimeoutError):
                 task.wait(nanoseconds * 1e-9)
+
+
+def test_a_warning_that_is_raised_keeps_no_memory_until_a_collection(device):
+    def overflow():
+        address = DeviceAddress(MIB, "float16", device=device)
+        address.async_host_to_device(np.full(MIB, 1e9, "float32")).wait()
+
+    before = settled(device).allocated
+    gc.disable()
+    try:
+        with warnings.catch_warnings(action="error"), contextlib.suppress(devaddr.CastOverflowWarning):
+            overflow()
+        assert eventually(lambda: device.memory_stats().allocated == before)
+    finally:
+        gc.enable()
+
+
+def test_overflow_is_reported_from_every_window_of_a_file(any_device):
+    source = DeviceAddress((5000,), "float32", device=any_device, location="file")
+    source[-1] = 1e9
+    with pytest.warns(devaddr.CastOverflowWarning):
+        source.to(dtype="float16")

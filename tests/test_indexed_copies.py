@@ -122,8 +122,8 @@ def test_only_the_pages_that_are_copied_can_overflow(any_device, tier):
     with pytest.raises(CastOverflowError, match=r"pair 1: 1000000000.0 at index \(0,\)"):
         batch_copy(list(target), [source[2], source[1]], overflow="raise").wait()
     assert_holds(target, [[3] * 3, [1] * 3])
+    source_rows = [source[2], source[1]]
     for copy in lambda: target.index_copy(source, src_index=[2, 1]), lambda: batch_copy(list(target), source_rows):
-        source_rows = [source[2], source[1]]
         with pytest.warns(CastOverflowWarning, match="float32 to float16"):
             copy().wait()
     batch_copy(list(target), source_rows, overflow="saturate").wait()

@@ -13,7 +13,18 @@ from concurrent import futures
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_holds, background, need_pointers, ramp, run_python, settled, used_elsewhere
+from support import (
+    PATIENCE,
+    assert_holds,
+    background,
+    cuda,
+    need_cuda,
+    need_pointers,
+    ramp,
+    run_python,
+    settled,
+    used_elsewhere,
+)
 
 import devaddr
 from devaddr import DeviceAddress, StateError
@@ -415,3 +426,22 @@ def test_a_stream_that_is_told_to_wait_at_any_point_of_use_does_not_hang_it(devi
         if not reached:
             break
     assert step > 5
+
+
+def test_ctrl_c_as_a_block_on_a_foreign_stream_ends_is_not_lost(device):
+    need_cuda(device)
+    address, stream = DeviceAddress.from_host(OLD, device=device), int(cuda(device, "cuStreamCreate", 1))
+
+    def press(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "record":
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        try:
+            with address.use(stream):
+                sys.setprofile(press)
+            for _ in range(1000):
+                time.sleep(0.001)
+        finally:
+            sys.setprofile(None)

@@ -212,3 +212,28 @@ def test_outputs_that_are_dropped_on_a_busy_stream_take_two_blocks(device):
             x = copied(x, busy if is_cuda(device) else stream)
         assert device.memory_stats().reserved <= before + 2 * MIB
     assert np.asarray(x).all()
+
+
+def test_a_part_of_an_empty_that_was_never_written_does_not_change_between_reads(device):
+    stream, old = device.stream(), DeviceAddress.empty(256, "uint8", device=device)
+    with old.use(stream, "w") as pointer:
+        fill_kernel(stream, pointer, 7, 256)
+    del old
+    cache = DeviceAddress.empty(256, "uint8", device=device)
+    with cache[:64].use(stream, "w") as pointer:
+        fill_kernel(stream, pointer, 1, 64)
+    first = cache.read_bytes(128)
+    stream.synchronize(PATIENCE)
+    assert cache.read_bytes() == b"\1" * 64 + cache.read_bytes(64, 64) + first
+
+
+def test_use_also_decorates_a_function(device):
+    address = DeviceAddress(4, "uint8", device=device)
+
+    @address.use()
+    def is_held():
+        return still_running(background(address.read_bytes))
+
+    assert is_held() and is_held() and address.read_bytes() == bytes(4)
+    with pytest.raises(TypeError):
+        address.use().__exit__()

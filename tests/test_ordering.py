@@ -1,5 +1,8 @@
 """A storage orders its own work. Each test holds the earlier operation, so that a race would show every time."""
 
+import contextlib
+import sys
+
 import numpy as np
 import pytest
 from support import (
@@ -278,3 +281,24 @@ def test_a_queued_write_outlives_the_refusal_of_the_one_before(device):
     with pytest.raises(OverflowError):
         refused.wait()
     assert address.sync_device_to_host().tolist() == [3]
+
+
+def test_an_async_write_survives_the_end_of_a_blocking_read_in_its_middle(device):
+    address = DeviceAddress.from_host(np.zeros(4), device=device)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(used_elsewhere(address, "w"))
+        read = background(address.sync_device_to_host)
+        assert still_running(read)
+
+        def let_the_read_end(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "record_for_kept_task":
+                stack.close(), read.result(PATIENCE)
+
+        sys.setprofile(let_the_read_end)
+        try:
+            task = address.async_host_to_device(np.ones(4))
+        finally:
+            sys.setprofile(None)
+        assert read.done()
+    task.wait(PATIENCE)
+    assert (read.result().sum(), address.sync_device_to_host().sum()) == (0, 4)

@@ -273,3 +273,45 @@ def test_work_ends_when_no_thread_can_start():
         print(address.async_device_to_host().wait(30).sum())
     """
     assert output(script, "cpu") == ["file", "deadlock", "1048576.0"]
+
+
+@pytest.mark.parametrize("hazard", ["the first spill", "Ctrl-C"])
+def test_a_child_keeps_offloaded_data_whatever_happens_within_the_fork(hazard):
+    script = f"""
+        import os, signal, sys, threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        sys.unraisablehook = lambda event: None
+
+        def spill():
+            thread = threading.Thread(target=lambda: address.offload("file").wait())
+            thread.start(), thread.join()
+
+        os.register_at_fork(before=spill)  # it runs after devaddr's
+        import numpy as np, devaddr
+        address, gate = (devaddr.DeviceAddress.from_host(np.ones(1 << 20, "uint8"), device="cpu") for _ in "ab")
+        with gate.use():
+            if {hazard == "Ctrl-C"}:
+                spill()
+                thread = threading.Thread(target=gate.async_device_to_host)  # which the fork will wait for
+                thread.start(), thread.join()
+                threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            overwritten, tell = os.pipe()
+            if not (pid := os.fork()):
+                os.read(overwritten, 1)
+                print(np.asarray(address).max(), flush=True)
+                os._exit(0)
+        address.free()
+        (other := devaddr.DeviceAddress.from_host(np.full(1 << 20, 2, "uint8"), device="cpu")).offload("file").wait()
+        os.write(tell, b"x"), os.waitpid(pid, 0)
+    """
+    assert oracle.run_python(script) == "1"
+
+
+def test_exit_finishes_the_copies_of_a_later_exit_handler():
+    script = """
+        import atexit
+        atexit.register(lambda: address.async_device_to_host().add_done_callback(lambda task: print(task.wait()[0])))
+        import devaddr
+        address = devaddr.DeviceAddress((1 << 25,), "uint8", device="cpu", location="file")
+    """
+    assert oracle.run_python(script) == "0"

@@ -126,3 +126,19 @@ def test_a_pattern_is_planned_up_to_the_stated_complexity_and_refused_past_it(ow
     np.testing.assert_array_equal(devaddr.unpack(devaddr.pack(values, "Split8"), "Split8", values.shape), values)
     with pytest.raises(devaddr.FormatError, match="multiply to 512, and at most 256"):
         register(9)
+
+
+def test_offloads_that_wait_their_turn_do_not_slow_an_allocation():
+    def cost(count):
+        settled(device := devaddr.device("cpu"))
+        device.set_memory_limit((count + 1) * 256)
+        try:
+            with held_stream(device) as stream:
+                addresses = [DeviceAddress.from_host(ROW, device=device) for _ in range(count + 1)]
+                for address in addresses[1:]:
+                    address.async_device_to_host(stream=stream), address.offload()
+                return calls_in(lambda: DeviceAddress.from_host(ROW, device=device))
+        finally:
+            device.set_memory_limit()
+
+    assert cost(700) < 1.5 * cost(70)

@@ -283,3 +283,16 @@ def test_a_batch_fits_a_limit_that_each_item_fits(device, limit):
     limit(8)
     addresses = batch_to_device([np.full(UNIT, byte, np.uint8) for byte in range(40)], device).wait()
     assert [address.read_bytes() for address in addresses] == [bytes([byte]) * UNIT for byte in range(40)]
+
+
+def test_freeing_a_view_leaves_the_pointer_of_its_base_valid(device, limit):
+    need_pointers(device)
+    limit(2)
+    base = filled(device, 1)
+    pointer = base.ptr
+    for view in base.view((UNIT,)), base[:], DeviceAddress.from_dlpack(base):
+        view.free()
+    with base.reshape(2, -1) as view:
+        assert view.ptr == pointer
+    others = [filled(device, 9), filled(device, 9)]
+    assert [each.location for each in (base, *others)] == ["device", "host", "device"]

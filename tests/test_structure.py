@@ -13,7 +13,7 @@ TREES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in ROOT.rglob("*.py")
 }
-OF_THE_STANDARD_LIBRARY = {"_asdict", "_exit", "_fields", "_getframe", "_replace"}
+OF_OTHER_LIBRARIES = {"_version", "_asdict", "_exit", "_fields", "_getframe", "_replace"}
 
 
 def imports(tree, modules):
@@ -31,7 +31,7 @@ def check_acyclic(trees):
 
 
 def foreign_private_names(tree):
-    used, defined, imported = set(), {"_core", *OF_THE_STANDARD_LIBRARY}, set()
+    used, defined, imported = set(), {"_core", *OF_OTHER_LIBRARIES}, set()
     for node in ast.walk(tree):
         match node:
             case ast.Attribute(ast.Name("self") | ast.Call(ast.Name("super")), name) | ast.FunctionDef(name):

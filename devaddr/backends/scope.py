@@ -29,3 +29,6 @@ class _Scope(threading.local):
 
 
 scope = _Scope()
+
+# Called last of all at exit: a driver's bindings may not survive the way that Python ends a daemon thread.
+closers: list[Callable[[], object]] = []

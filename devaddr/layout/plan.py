@@ -159,7 +159,7 @@ def _plan(src: Layout, dst: Layout) -> Plan:
 
 
 def footprint(layout: Layout) -> Hashable:
-    """Equal for layouts of one element type that put their values in the same places, as slices of a tensor often do."""
+    """Equal for layouts of one element type whose values lie in the same places, as those of two slices often do."""
     return (layout.shape, plan(layout, layout.plain).copies) if isinstance(layout, Selection) else layout
 
 

@@ -17,6 +17,7 @@ from functools import cache
 from typing import Any
 
 from devaddr import _core
+from devaddr.backends import scope
 from devaddr.errors import StateError, warn
 from devaddr.runtime import deleters, registry, signals, trace, use, waiting
 from devaddr.runtime.failures import Failure
@@ -33,7 +34,8 @@ _until_exit = contextlib.ExitStack()
 def install() -> None:
     _core.on_deleters_due(deleters.run_deleters)
     _core.on_obstacle(use.remove_obstacles)
-    atexit.register(_at_exit)
+    _core.UseBlock.__call__ = use.decorate  # type: ignore[method-assign]
+    atexit.register(_AtExit())
     os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
     _hook_multiprocessing()
     if path := os.environ.get("DEVADDR_TRACE"):
@@ -50,6 +52,23 @@ def _at_exit() -> None:
     for failure in Failure.instances:
         failure.log_if_unreported()
     _until_exit.close()
+
+
+class _AtExit:
+    """`atexit` calls it in its turn, and drops it after the last handler, just before daemon threads are ended."""
+
+    def __init__(self) -> None:
+        self._was_called = False
+
+    def __call__(self) -> None:
+        self._was_called = True
+        _at_exit()
+
+    def __del__(self) -> None:
+        if self._was_called:
+            finish_submitted_calls(_EXIT_PATIENCE)  # those of later handlers
+            for close in scope.closers:
+                close()
 
 
 def _hook_multiprocessing() -> None:
@@ -80,6 +99,7 @@ def _start_exit_thread(process: int) -> None:
             _at_exit()
 
 
+@signals.uninterrupted
 def _before_fork() -> None:
     me, devices = threading.get_ident(), registry.opened()
     pending = [fence for fence, _ in _core.unfinished() if not fence.is_use and fence.thread != me]

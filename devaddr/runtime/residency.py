@@ -116,7 +116,7 @@ class ManagedDevice(DeviceState):
         timeline: Timeline | None = None,
     ) -> Block | None:
         self.refuse_inherited()
-        attempts, trimmed = None, False
+        attempts, trimmed = None, False  # each failure of the driver is first answered by giving caches back
         on_device = pool is self.memory or pool is self.scratch
         while not (storage and storage.has_device_memory):
             try:
@@ -140,10 +140,10 @@ class ManagedDevice(DeviceState):
                 raise self._out_of_memory(problem)
             attempts = attempts or self._attempts_to_free("device", patient, to_file=host_is_full)
             try:
-                hopeful = next(attempts, False)
+                may_have_room = next(attempts, False)
             except (Error, OSError) as error:
                 raise self._out_of_memory(f"{problem}, and spilling failed ({error})") from error
-            if not hopeful:
+            if not may_have_room:
                 raise self._out_of_memory(problem)
         return None
 
@@ -170,9 +170,9 @@ class ManagedDevice(DeviceState):
             return True
         return False
 
-    def unfinished(self, moves_only: bool = False) -> list[tuple[Fence, Storage]]:
+    def unfinished(self, blocking_moves: bool = False) -> list[tuple[Fence, Storage]]:
         """The operations on this device's storages that the host has not finished, oldest first."""
-        found = _core.unfinished(moves_only)
+        found = _core.unfinished(blocking_moves)
         return [(fence, storage) for fence, storages in found for storage in storages if storage.device is self]
 
     def _attempts_to_free(self, tier: Tier, patient: bool, to_file: bool = False) -> Iterator[bool]:
@@ -216,7 +216,9 @@ class ManagedDevice(DeviceState):
 
     def _await_offload(self) -> bool:
         """One that is under way waits for nothing, and may be about to free what is needed."""
-        for fence, storage in self.unfinished(moves_only=True):
+        oldest = filter(None, (timeline.oldest_operation() for timeline in self._ready_streams + self._waiting_streams))
+        moves = [(move.fence, storage) for move in oldest for storage, *_ in move.accesses()]
+        for fence, storage in moves + self.unfinished(blocking_moves=True):
             if not storage.pins and all(earlier.finished for earlier in fence.after):
                 with contextlib.suppress(StateError):  # a finalizer has interrupted it
                     return wait(fence)

@@ -58,6 +58,48 @@ class _Child(NamedTuple):
         return bool(poller.poll(0))
 
 
+class Children(ForkAware):
+    """Keeps the blocks of every spill file for the forked processes that may read them."""
+
+    def __init__(self) -> None:
+        self._blocks: WeakSet[Block] = WeakSet()
+        self._living: dict[int, _Child] = {}  # by id
+        self._forks: dict[int, tuple[_Child, Descriptor | None]] = {}  # under way, by thread, with the child's end
+        self._parents: list[Descriptor | None] = []  # this process's ends of its ancestors' pipes
+        super().__init__()
+
+    def note(self, block: Block) -> None:
+        self._blocks.add(block)
+        for child, _ in list(self._forks.values()):  # `before_fork` may have looked already
+            child.blocks.append(block)
+
+    def forget_ended(self) -> None:
+        for key, child in list(self._living.items()):
+            if child.has_ended():
+                self._living.pop(key, None)
+
+    def before_fork(self) -> None:
+        self.forget_ended()
+        ours = theirs = None
+        with contextlib.suppress(OSError):
+            ours, theirs = map(Descriptor, os.pipe())
+        self._forks[threading.get_ident()] = (child := _Child(ours, [])), theirs
+        child.blocks.extend(self._blocks)
+
+    def after_fork_in_parent(self) -> None:
+        if (fork := self._forks.pop(threading.get_ident(), None)) and fork[0].blocks:
+            self._living[id(fork[0])] = fork[0]
+
+    def after_fork_in_child(self) -> None:
+        self._living.clear()
+        self._blocks = WeakSet()
+        self._parents += [end for child, end in self._forks.values() if child.blocks]
+        self._forks = {}
+
+
+_children = Children()
+
+
 class SpillFile(OwnedFile, ForkAware):
     """Only the process that made it writes it. Its forked children go on reading it."""
 
@@ -68,50 +110,23 @@ class SpillFile(OwnedFile, ForkAware):
             OwnedFile.__init__(self, opened, f"the spill file in {directory}")
         self._space = _core.Pool("spill file")
         self._space.grow(_PAGE, None, 0, None, _ENDLESS, True)
-        self._blocks: WeakSet[Block] = WeakSet()
-        self._children: dict[int, _Child] = {}  # by id
-        self._forks: dict[int, tuple[_Child, Descriptor | None]] = {}  # under way, by thread, with the child's end
-        self._parents: list[Descriptor | None] = []  # this process's ends of its ancestors' pipes
         self._bounce_buffers: deque[Array] = deque(maxlen=8)
         self._set_direct(True)
         ForkAware.__init__(self)
 
     def allocate(self, nbytes: int) -> Block:
-        self._forget_ended_children()
+        _children.forget_ended()
         block = self._space.reuse(aligned(nbytes, _PAGE), None)
         assert block
-        self._blocks.add(block)
-        for child, _ in list(self._forks.values()):  # `before_fork` may have looked already
-            child.blocks.append(block)
+        _children.note(block)
         return block
 
     def trim(self) -> None:
-        self._forget_ended_children()
+        _children.forget_ended()
         self._space.truncate(self.descriptor)
 
-    def before_fork(self) -> None:
-        self._forget_ended_children()
-        ours = theirs = None
-        with contextlib.suppress(OSError):
-            ours, theirs = map(Descriptor, os.pipe())
-        self._forks[threading.get_ident()] = (child := _Child(ours, [])), theirs
-        child.blocks.extend(self._blocks)
-
-    def after_fork_in_parent(self) -> None:
-        if (fork := self._forks.pop(threading.get_ident(), None)) and fork[0].blocks:
-            self._children[id(fork[0])] = fork[0]
-
     def after_fork_in_child(self) -> None:
-        self._children.clear()
         self._bounce_buffers.clear()  # they are shared mappings
-        self._blocks = WeakSet()
-        self._parents += [end for _, end in self._forks.values()]
-        self._forks = {}
-
-    def _forget_ended_children(self) -> None:
-        for key, child in list(self._children.items()):
-            if child.has_ended():
-                self._children.pop(key, None)
 
     def _set_direct(self, direct: bool) -> None:
         try:

@@ -27,7 +27,7 @@ class DeviceState(_core.DeviceState):
     def __init__(self, name: str, backend: Backend, handle: Any) -> None:
         self.name, self.backend, self.handle = name, backend, handle  # the handle is the public `Device`
         self.on_host = backend.dlpack_type == HOST  # the host engine works on its memory in place
-        self.pins, self.has_pointers, waits_for_consumers = (
+        self.has_pinned_memory, self.has_pointers, waits_for_consumers = (
             getattr(type(backend), method) is not getattr(Backend, method)
             for method in ("allocate_pinned", "pointer", "synchronize_all")
         )
@@ -97,7 +97,7 @@ class DeviceState(_core.DeviceState):
             pool.trim()
 
     def pinned_bytes(self) -> int:
-        return sum(pool.reserved for pool in (self.staging, self.pinned, self.offload)) * self.pins
+        return sum(pool.reserved for pool in (self.staging, self.pinned, self.offload)) * self.has_pinned_memory
 
     def refuse_inherited(self) -> None:
         """A fork does not copy pinned memory, so the child would write into its parent's."""

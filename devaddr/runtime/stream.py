@@ -67,7 +67,7 @@ def _issue(operation: Operation, timeline: Timeline) -> Callable[[], None] | Non
     try:
         timeline.record_for_kept_task()
         for fence in earlier:
-            if fence.finished:
+            if fence.finished and fence.sequence:
                 fence.timeline.record(fence.sequence)  # now, so that it does not cover later kernels
         if _can_follow(operation, timeline, earlier) and operation.only_enqueues(host_is_quiet):
             pipeline = Pipeline(timeline.name, operation.name, on=timeline)
@@ -95,6 +95,7 @@ def _can_follow(operation: Operation, timeline: Timeline, earlier: list[Fence]) 
 
 
 def _complete_next(timeline: Timeline) -> None:
+    """Complete the oldest operation. If its caller was still issuing it and has ended it too, take the next."""
     while operation := timeline.oldest_operation():
         with operation.issuing:
             completion, operation.completion = operation.completion, None

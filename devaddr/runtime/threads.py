@@ -124,6 +124,7 @@ class Worker(ForkAware):
 
 
 def _run(item: list) -> None:  # type: ignore[type-arg]
+    """`item` is a number and a call. It is a list so that the call can be taken out, and dropped here."""
     _running.call = number = item[0]
     try:
         item.pop()()  # what the call refers to goes before it counts as finished

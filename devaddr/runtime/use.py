@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from devaddr._core import Fence, UseBlock, use_one
 from devaddr.errors import DeviceError, StateError
 from devaddr.runtime.offload import Move
@@ -55,6 +59,17 @@ def _follow(block: UseBlock, earlier: Fence, timeline: Timeline | None) -> None:
         wait(earlier, own=block.fence)
 
 
+def decorate(block: UseBlock, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`UseBlock.__call__`: as a decorator, it is a block around each call."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        with block.twin():
+            return function(*args, **options)
+
+    return call
+
+
 def pointer_now(view: View, *, exported: bool = False) -> int:
     """The pointer, once the data is in place and nothing is pending.
 
@@ -64,7 +79,7 @@ def pointer_now(view: View, *, exported: bool = False) -> int:
     if not storage.device.has_pointers:
         raise DeviceError(f"{storage.device.name} has no pointers; use() yields its buffer")
     with use_one(None, view, "r" if storage.read_only or view.read_only else "rw") as pointer:
-        storage.note_pointer(view.start, view.stop)
+        storage.note_pointer(view)
         if exported:
             storage.export_for_good()
         return int(pointer)

@@ -42,8 +42,10 @@ def wait(
 
 
 def wait_all(fences: Iterable[Fence], timeout: float | None, raises: bool = True) -> bool:
-    deadline = None if timeout is None else time.monotonic() + timeout
-    return all(wait(fence, deadline and deadline - time.monotonic(), raises=raises) for fence in fences)
+    if timeout is None:
+        return all(wait(fence, raises=raises) for fence in fences)
+    deadline = time.monotonic() + timeout
+    return all(wait(fence, deadline - time.monotonic(), raises=raises) for fence in fences)
 
 
 def when_done(fence: Fence, callback: Callable[[], object]) -> bool:
@@ -67,7 +69,9 @@ def _sleep_until_change(fence: Fence, deadline: float, own: Fence | None, raises
     wake, outer = asleep.release, waits.get(me)  # a finalizer may wait in the middle of another wait
     interval, next_check = _FIRST_POLL, time.monotonic() + _FIRST_POLL
     try:
-        if not fence.subscribe(wake) or fence.finished != was_finished or (was_finished and poll(fence)):
+        if not fence.subscribe(wake) or fence.finished != was_finished:  # it changed meanwhile
+            return True
+        if was_finished and poll(fence):  # which has a thread watch the device, and call `wake`
             return True
         if deadline == math.inf:
             waits[me] = fence

@@ -287,7 +287,7 @@ def converts(memory: Memory) -> bool:
 
 
 def _needs_staging(memory: Memory, layout: Layout, other: Memory) -> bool:
-    if not isinstance(memory, HostMemory) or not isinstance(other, DeviceMemory) or not other.device.pins:
+    if not isinstance(memory, HostMemory) or not isinstance(other, DeviceMemory) or not other.device.has_pinned_memory:
         return False
     if not layout.dense or (layout.nbytes <= _NOT_WORTH_ASKING and not memory.pooled):
         return True

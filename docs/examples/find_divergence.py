@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from devaddr import debug
@@ -19,10 +20,6 @@ FAULTY = "encoder.stages.1.layers.1.layer.1.convolution"
 
 
 def load_resnet():
-    # Transformers would take kernels.py, the example beside this one, for the package of that name.
-    sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != Path(__file__).resolve().parent]
-    import transformers
-
     transformers.logging.set_verbosity_error()
     return transformers.AutoModel.from_pretrained("microsoft/resnet-50").eval()
 

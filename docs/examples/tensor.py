@@ -1,6 +1,6 @@
 """An eager tensor class with autograd, which trains an MLP: tensor.py [STEPS].
 
-It trains twice, with its data in NumPy arrays and in addresses, and prints the losses and the time of each.
+It trains with its data in NumPy arrays and in addresses, and prints the losses and the time of each.
 """
 
 import math
@@ -8,7 +8,7 @@ import sys
 import time
 
 import numpy as np
-from kernels import NUMPY, launch_on_cpu, launch_on_cuda
+from tensor_kernels import NUMPY, launch_on_cpu, launch_on_cuda
 
 import devaddr
 from devaddr import DeviceAddress
@@ -19,6 +19,9 @@ class Arrays:
 
     def upload(self, values):
         return np.array(values, np.float32)
+
+    def transpose(self, data):
+        return data.T
 
     def run(self, kernel, shape, a, b):
         out = np.empty(shape, np.float32)
@@ -38,10 +41,13 @@ class Addresses:
         address.async_host_to_device(values, stream=self.stream)
         return address
 
+    def transpose(self, data):
+        return data.permute(1, 0)
+
     def run(self, kernel, shape, a, b):
         out = DeviceAddress.empty(shape, "float32", device=self.device)
         with devaddr.use(self.stream, reads=(a, b), writes=(out,)) as pointers:
-            self.launch(self.stream, kernel, pointers, (a.shape, b.shape, shape))
+            self.launch(self.stream, kernel, pointers, (a, b, out))
         return out
 
 
@@ -59,10 +65,18 @@ class Tensor:
         self.inputs = [(tensor, backward) for tensor, backward in inputs if tensor.trained or tensor.inputs]
         return self
 
+    def __getitem__(self, index):
+        """Like `T`, a view that takes no gradient."""
+        return Tensor(self.storage, self.data[index])
+
+    @property
+    def T(self):
+        return Tensor(self.storage, self.storage.transpose(self.data))
+
     def __matmul__(self, other):
         return self.apply("matmul", other, (self.shape[0], other.shape[1])).made_from(
-            (self, lambda grad: grad.apply("matmul_nt", other, self.shape)),
-            (other, lambda grad: self.apply("matmul_tn", grad, other.shape)),
+            (self, lambda grad: grad.apply("matmul", other.T, self.shape)),
+            (other, lambda grad: self.T.apply("matmul", grad, other.shape)),
         )
 
     def __add__(self, row):
@@ -94,10 +108,10 @@ def train(storage, steps, batch=32, width=128):
     random = np.random.default_rng(0)
     weights = [tensor(random.normal(0, 1 / math.sqrt(width), (width, width)), True) for _ in range(3)]
     biases = [tensor(np.zeros(width), True) for _ in range(3)]
-    inputs = random.standard_normal((4, batch, width), np.float32)
+    inputs = tensor(random.standard_normal((4 * batch, width), np.float32))
     rate, losses = tensor([0.002]), []
     for step in range(steps):
-        x = target = tensor(inputs[step % len(inputs)])
+        x = target = inputs[step % 4 * batch : (step % 4 + 1) * batch]
         for weight, bias in zip(weights[:-1], biases):
             x = (x @ weight + bias).relu()
         loss = (x @ weights[-1] + biases[-1]).half_squared_error(target)
@@ -108,9 +122,11 @@ def train(storage, steps, batch=32, width=128):
 
 
 if __name__ == "__main__":
-    steps = int(sys.argv[1]) if sys.argv[1:] else 2000
-    for name, storage in {"arrays": Arrays(), "addresses": Addresses(devaddr.device())}.items():
+    steps = int(sys.argv[1]) if sys.argv[1:] else 500
+    storages, results = {"arrays": Arrays(), "addresses": Addresses(devaddr.device())}, {}
+    for name in [*storages] * (1 if sys.argv[1:] else 7):  # in turns, and the best time counts
         start = time.perf_counter()
-        losses = train(storage, steps)
-        seconds = time.perf_counter() - start
+        losses = train(storages[name], steps)
+        results.setdefault(name, []).append((time.perf_counter() - start, losses))
+    for name, (seconds, losses) in zip(results, map(min, results.values())):
         print(f"{name}: loss from {losses[0]!r} to {losses[-1]!r}, {seconds / steps * 1e6:.0f} µs a step")

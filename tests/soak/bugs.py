@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,10 +33,17 @@ def _sometimes(owner, name, wrong):
     setattr(owner, name, lambda *args: (wrong if next(calls) % 5 == 4 else right)(*args))
 
 
-def _wait_for_moves_only(self):
+def _wait_for_moves_only():
     """A copy that raced with a move would crash, and so show nothing about the soak's model."""
-    for earlier in {fence for fence, _ in _core.unfinished(moves_only=True)}.intersection(self.fence.after):
-        waiting.wait(earlier, own=self.fence)
+    moves, start = weakref.WeakValueDictionary(), offload.Move.start
+
+    def wait_turn(self):
+        fences = {move.fence for reference in moves.valuerefs() if (move := reference())}
+        for earlier in fences.intersection(self.fence.after):
+            waiting.wait(earlier, own=self.fence)
+
+    offload.Move.start = lambda self, *args: start(moves.setdefault(id(self), self), *args)
+    transfer.Transfer.wait_turn = wait_turn
 
 
 def _pin_for_good(self):
@@ -57,16 +65,14 @@ def _also(owner, name, extra):
 
 
 BUGS = {
-    "no-ordering": Bug(
-        lambda: setattr(transfer.Transfer, "wait_turn", _wait_for_moves_only), "wrong (values|bytes)", 30
-    ),
+    "no-ordering": Bug(_wait_for_moves_only, "wrong (values|bytes)", 30),
     "no-deferral": Bug(
         lambda: setattr(signals, "_replace_handlers", lambda _: None),
         "deadlock: a thread|Ctrl-C became",  # an operation is left half issued, or takes the interrupt for its failure
         30,
     ),
     "fork-reuses-space": Bug(
-        lambda: setattr(spill.SpillFile, "before_fork", lambda _: None), "child's offloaded data was overwritten", 60
+        lambda: setattr(spill.Children, "before_fork", lambda _: None), "child's offloaded data was overwritten", 60
     ),
     "leaked-pin": Bug(lambda: _also(offload.Move, "run", _pin_for_good), "cannot evict"),
     "leaked-block": Bug(lambda: _also(offload.Move, "run", _keep_a_block), "memory is left"),

@@ -22,6 +22,7 @@ SUITES = {
     "shapes": "shapes",
     "sweep": "sweep",
     "overhead": "overhead",
+    "views": "views",
     "weights": "weights",
     "scaling": "scaling",
     "async": "async_copies",

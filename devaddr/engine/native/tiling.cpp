@@ -111,7 +111,8 @@ Tiling stretches_or_tiles(const Box& box, const Conversion& conversion) {
   if (!run.src && run.size * widest >= GOOD_READ) return stretches(box, conversion);  // one value, repeated
   Extents least(box.dims.size(), 1);
   if (source_order(box)[0] == 0) least[0] = run.size;
-  const bool only_moves = !conversion.cast && !box.pad && conversion.from.dense(run.src) && conversion.to.dense(run.dst);
+  const bool only_moves =
+      !conversion.cast && !box.pad && conversion.from.dense(run.src) && conversion.to.dense(run.dst);
   const i64 long_run = only_moves && !conversion.streams() ? GOOD_READ : LONG_RUN;
   return least[0] * widest >= long_run ? stretches(box, conversion) : tiles(box, conversion, least);
 }

@@ -33,7 +33,8 @@ Dim to_dim(nb::handle dim) { return {number(dim, 0), number(dim, 1), number(dim,
 Round to_round(nb::handle round) {
   const auto to_digit = [](nb::handle digit) { return Digit{number(digit, 0), to_index(item(digit, 1))}; };
   const auto to_digits = [&](nb::handle digits) { return each(digits, to_digit); };
-  return {to_index(item(round, 0)), each(item(round, 1), to_digits), to_index(item(round, 2)), to_index(item(round, 3))};
+  return {to_index(item(round, 0)), each(item(round, 1), to_digits), to_index(item(round, 2)),
+          to_index(item(round, 3))};
 }
 
 // An instance of a named tuple, without its `__new__`, which is written in Python.

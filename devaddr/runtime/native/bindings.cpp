@@ -308,17 +308,22 @@ void bind_storage(nb::module_& m) {
           "share", [](Storage& self, int count) { return !self.freed && (self.users += count, true); }, nb::arg() = 1)
       .def(
           "drop",
-          [](Storage& self, i64 start, i64 stop) {
-            self.known_pointers.erase({start, stop});
+          [](Storage& self, const View& view) {
+            const auto known = self.known_pointers.find({view.start, view.stop});
+            if (known != self.known_pointers.end() && known->second == view.serial) self.known_pointers.erase(known);
             self.update_lists(), self.drop_user();
           },
           flushed)
       .def("note_pointer",
-           [](Storage& self, i64 start, i64 stop) { self.known_pointers.insert({start, stop}), self.update_lists(); })
+           [](Storage& self, const View& view) {
+             u64& owner = self.known_pointers.insert({{view.start, view.stop}, view.serial}).first->second;
+             owner = owner == view.serial ? owner : 0;
+             self.update_lists();
+           })
       .def("forget_pointers",
            [](Storage& self, i64 start, i64 stop) {
-             for (const auto& [first, last] : self.known_pointers)
-               if (first < last && (last <= start || stop <= first)) return false;
+             for (const auto& [range, owner] : self.known_pointers)
+               if (const auto [first, last] = range; first < last && (last <= start || stop <= first)) return false;
              return self.known_pointers.clear(), self.update_lists(), true;
            })
       .def("export_for_good", [](Storage& self) { self.exports++, self.update_lists(); });
@@ -381,9 +386,9 @@ void bind_operation(nb::module_& m) {
 
   m.def(
       "unfinished",
-      [](bool moves_only) {
+      [](bool blocking_moves) {
         std::vector<std::pair<Ref, std::vector<Access>>> operations;
-        for (auto* link = (moves_only ? Operation::moves : Operation::all).next; link->item; link = link->next)
+        for (auto* link = (blocking_moves ? Operation::moves : Operation::all).next; link->item; link = link->next)
           if (link->item->fence) operations.push_back({link->item->fence, link->item->accesses});
         nb::list found;
         for (const auto& [fence, accesses] : operations) {
@@ -393,7 +398,7 @@ void bind_operation(nb::module_& m) {
         }
         return found;
       },
-      "moves_only"_a = false, flushed);
+      "blocking_moves"_a = false, flushed);
   m.def(
       "fail_after_fork",
       [](nb::handle failure) {

@@ -25,19 +25,19 @@ struct Deferred {
   std::vector<TraceEvent> trace;
 }& deferred = *new Deferred;
 
-void run_deleters();
+void call(PyObject* callable);
 
 int raise_in_main_thread(void* argument) {
   const nb::object error = nb::steal(static_cast<PyObject*>(argument));
-  run_deleters();
+  call(deferred.run_deleters);  // in case those were cut short
   PyErr_SetObject(error.type().ptr(), error.ptr());
   return -1;
 }
 
-// Only a signal handler makes this call fail, so it is the main thread. A destructor cannot raise, so the error is
-// raised where Python next looks for signals.
-void run_deleters() {
-  if (PyObject* result = PyObject_CallNoArgs(deferred.run_deleters)) return Py_DECREF(result);
+// Only a signal handler makes one of these calls fail, so it is the main thread. A destructor cannot raise, so the
+// error is raised where Python next looks for signals.
+void call(PyObject* callable) {
+  if (PyObject* result = PyObject_CallNoArgs(callable)) return Py_DECREF(result);
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
   PyErr_NormalizeException(&type, &error, &traceback);
@@ -51,12 +51,8 @@ void run_deleters() {
   const nb::error_scope keep_pending_exception;
   parking_at_shutdown([&] {
     for (PyObject* object : drops) Py_DECREF(object);
-    if (deleters_are_due && Py_IsInitialized()) run_deleters();
-    for (PyObject* callable : calls) {
-      if (PyObject* result = PyObject_CallNoArgs(callable)) Py_DECREF(result);
-      else PyErr_WriteUnraisable(callable);
-      Py_DECREF(callable);
-    }
+    if (deleters_are_due && Py_IsInitialized()) call(deferred.run_deleters);
+    for (PyObject* callable : calls) call(callable), Py_DECREF(callable);
   });
 }
 

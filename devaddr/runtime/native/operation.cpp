@@ -56,6 +56,7 @@ template <class Visit> void Operation::for_each_dependency(Visit visit) {
     const auto [storage, start, stop, mode] = claim(access);
     for (const Uses& uses : storage->uses) {
       const Fence& newest = *uses.newest.fence;
+      // The stream runs its own earlier work first. An open `use()` block has not queued all of its work yet.
       const bool in_stream_order =
           is_async() && newest.timeline.get() == timeline.get() && (newest.finished || !newest.is_use);
       if (in_stream_order || (mode == READ && !uses.writes)) continue;
@@ -127,7 +128,7 @@ void Operation::enter(nb::handle self, std::vector<Owned<Fence>> after, i64 back
       storage->add_use(is_async() ? Uses::STREAM : Uses::SINGLE, source, mode != READ, {start, stop, fence});
     storage->operations++, storage->pending_offloads += mode == OFFLOAD;
     storage->touch();
-    if (access.moves()) moves.append(move_link_);
+    if (access.moves() && !is_async()) moves.append(move_link_);
   }
 }
 
@@ -152,7 +153,7 @@ void Operation::finish(Ref failure, bool damaged, bool repairs) {
   for (const auto& [storage, start, stop, mode] : std::exchange(accesses, {})) {
     if (mode != READ && mode < OFFLOAD) {
       if (failure || damaged) storage->faults.push_back({start, stop, failure, damaged});
-      else if (mode == WRITE && repairs)
+      else if (mode == WRITE && repairs)  // the damaged ranges that it has replaced whole
         for (Fault& fault : storage->faults) fault.damaged &= fault.start < start || stop < fault.stop;
     }
     if (is_use && fence->sequence && start < stop) storage->close_use(*fence);

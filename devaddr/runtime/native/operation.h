@@ -31,7 +31,7 @@ class Operation {
   Operation(const Operation&) = delete;
   ~Operation();
 
-  // Those that have pinned or entered, and are not finished; and those of them that move a storage.
+  // Those that have pinned or entered, and are not finished; and those of them that move a storage, on no stream.
   static inline Link<Operation>&all = *new Link<Operation>, &moves = *new Link<Operation>;
 
   const Owned<Timeline> timeline;
@@ -45,7 +45,8 @@ class Operation {
   void pin(Owned<Storage> storage);
 
   // Makes all ready for host code or kernels to start at once, and returns true; or returns false if that takes
-  // a wait, a driver call or a look at a failure.
+  // a wait, a driver call or a look at a failure. It does not enter. With `shows_memory`, the caller's kernels get
+  // the pointers, so memory that was never written has to hold its zeros.
   bool try_start(bool shows_memory);
 
   // `self` is this object, for the stream's list. It follows `after` too.

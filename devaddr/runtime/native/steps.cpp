@@ -14,8 +14,9 @@ namespace {
 
 using Arguments = PyObject* const*;
 
-template <nb::object (*function)(PyObject* self, Arguments)>
-PyObject* call(PyObject* self, Arguments arguments, Py_ssize_t) {
+template <nb::object (*function)(PyObject* self, Arguments), int COUNT>
+PyObject* call(PyObject* self, Arguments arguments, Py_ssize_t count) {
+  if (count != COUNT) return PyErr_Format(PyExc_TypeError, "expected %d arguments, got %zd", COUNT, count);
   const Flush flush;
   try {
     return function(self, arguments).release().ptr();
@@ -29,8 +30,9 @@ PyObject* call(PyObject* self, Arguments arguments, Py_ssize_t) {
   return nullptr;
 }
 
-template <nb::object (*function)(PyObject*, Arguments)> PyMethodDef method(const char* name, int flags = 0) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<function>)), METH_FASTCALL | flags, nullptr};
+template <nb::object (*function)(PyObject*, Arguments), int COUNT> PyMethodDef method(const char* name, int flags = 0) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<function, COUNT>)), METH_FASTCALL | flags,
+          nullptr};
 }
 
 // Views.
@@ -68,7 +70,8 @@ void measure(View& view) {
 nb::object part_of_view(PyObject* self, Arguments arguments) {
   const View& whole = *nb::inst_ptr<View>(self);
   const nb::handle layout = arguments[0], offset = arguments[1];
-  const Owned<View> part = make_as<View>(nb::handle(self).type(), whole.storage, whole.start + nb::cast<i64>(offset), layout, 0);
+  const Owned<View> part =
+      make_as<View>(nb::handle(self).type(), whole.storage, whole.start + nb::cast<i64>(offset), layout, 0);
   part->read_only = whole.read_only;
   return measure(*part), part.object();
 }
@@ -103,7 +106,7 @@ int traverse_view(PyObject* self, visitproc visit, void* arg) {
 struct UseBlock : Operation {
   static inline PyObject* remove_obstacles;  // of use.py
   const bool is_single;                      // it yields a pointer, and not a tuple of them
-  std::vector<i64> leads;  // of the views, up to the last one that is not 0
+  std::vector<i64> leads;                    // of the views, up to the last one that is not 0
 
   UseBlock(nb::handle timeline, bool is_single) : Operation(Owned<Timeline>(timeline), true), is_single(is_single) {}
 
@@ -186,6 +189,7 @@ template <class Runnable> nb::object run_in_one_step(const Runnable& program, Ar
   const bool saturate = arguments[5] == Py_True;
   if (const Owned<Timeline> timeline(arguments[6]); timeline && (timeline->has_queue || !timeline->operations.empty()))
     return nb::none();
+  // The ends may overlap if they start between `low` and `high` bytes apart.
   const auto first = [](const View& view) { return view.storage->pointer() + view.start; };
   if (const i64 distance = first(dst) - first(src); dst.storage->pointer() && low < distance && distance < high)
     return nb::none();
@@ -213,16 +217,16 @@ nb::object convert(PyObject*, Arguments arguments) {
 }  // namespace
 
 void bind_steps(nb::module_& m) {
-  static PyMethodDef functions[] = {method<use_one>("use_one"),
-                                    method<use_all>("use_all"),
-                                    method<convert>("convert"),
-                                    method<is_shape>("is_shape"),
+  static PyMethodDef functions[] = {method<use_one, 3>("use_one"),
+                                    method<use_all, 3>("use_all"),
+                                    method<convert, 7>("convert"),
+                                    method<is_shape, 1>("is_shape"),
                                     {}};
   if (PyModule_AddFunctions(m.ptr(), functions)) throw nb::python_error();
 
-  static PyMethodDef of_view[] = {method<view_of_new_storage>("of_new_storage", METH_CLASS),
-                                  method<view_of_host_data>("of_host_data", METH_CLASS),
-                                  method<part_of_view>("part"),
+  static PyMethodDef of_view[] = {method<view_of_new_storage, 3>("of_new_storage", METH_CLASS),
+                                  method<view_of_host_data, 3>("of_host_data", METH_CLASS),
+                                  method<part_of_view, 2>("part"),
                                   {}};
   static PyGetSetDef fields[] = {{"storage", get<&View::storage>, nullptr, nullptr, nullptr},
                                  {"layout", get<&View::layout>, nullptr, nullptr, nullptr},
@@ -231,17 +235,19 @@ void bind_steps(nb::module_& m) {
   static PyType_Slot view_slots[] = {
       {Py_tp_getset, fields}, {Py_tp_methods, of_view}, {Py_tp_traverse, reinterpret_cast<void*>(traverse_view)}, {}};
   nb::class_<View>(m, "View", nb::type_slots(view_slots))
-      .def("__init__",
-           [](View* self, nb::handle storage, i64 start, nb::handle layout) {
-             measure(*new (self) View(Owned<Storage>(storage), start, layout, 0));
-           })
+      .def("__init__", [](View* self, nb::handle storage, i64 start,
+                          nb::handle layout) { measure(*new (self) View(Owned<Storage>(storage), start, layout, 0)); })
       .def_rw("read_only", &View::read_only)
       .def_ro("start", &View::start)
       .def_ro("stop", &View::stop);
 
-  static PyMethodDef of_block[] = {method<enter_block>("__enter__"), method<exit_block>("__exit__"), {}};
+  static PyMethodDef of_block[] = {method<enter_block, 0>("__enter__"), method<exit_block, 3>("__exit__"), {}};
   static PyType_Slot block_slots[] = {{Py_tp_methods, of_block}, {}};
-  nb::class_<UseBlock, Operation>(m, "UseBlock", nb::type_slots(block_slots));
+  nb::class_<UseBlock, Operation>(m, "UseBlock", nb::type_slots(block_slots)).def("twin", [](const UseBlock& self) {
+    const Owned<UseBlock> twin = make<UseBlock>(self.timeline.object(), self.is_single);
+    twin->accesses = self.accesses, twin->leads = self.leads;
+    return twin.object();
+  });
   m.def("on_obstacle", [](nb::object remove) { UseBlock::remove_obstacles = remove.release().ptr(); });
 }
 

@@ -83,9 +83,10 @@ void Storage::install(Block given) {
   if (block || freed) return;
   if (tracing) trace(device->track, "allocate", nbytes, name);
   block = std::move(given);
-  // The first access to new memory is a write, so it is enough to inherit the last owner's work as a read.
+  // The first access writes all of it, so it is enough to inherit the last owner's work as a read. But a part of an
+  // `empty` may be read before it is written.
   if (Owned<Fence> last_use = std::exchange(block->last_use, {}))
-    add_use(Uses::SINGLE, last_use.get(), false, {0, nbytes, last_use});
+    add_use(Uses::SINGLE, last_use.get(), !needs_zeros, {0, nbytes, last_use});
   update_lists();
 }
 

@@ -14,8 +14,11 @@ class Uses {
     i64 start, stop;
     Owned<Fence> fence;
   };
-  // The operations are a stream's asynchronous ones, or its closed `use()` blocks, or a single open one.
-  enum Order { STREAM, KERNELS, SINGLE };
+  enum Order {
+    STREAM,   // the asynchronous operations of one timeline
+    KERNELS,  // the closed `use()` blocks of one timeline
+    SINGLE,   // one blocking call or open `use()` block, which nothing else is ordered with
+  };
 
   Uses(Order order, const void* source, bool writes, Use use)
       : order(order), source(source), writes(writes), newest(std::move(use)) {}
@@ -78,7 +81,8 @@ struct Storage {
   int operations = 0;  // that have entered and not finished
   int pins = 0;        // operations that count on `block`
   int pending_offloads = 0, exports = 0;
-  std::set<std::pair<i64, i64>> known_pointers;  // the ranges of the addresses whose `ptr` was taken
+  // The ranges whose `ptr` was taken, each with the serial of the view that it was taken of; 0 if there are several.
+  std::map<std::pair<i64, i64>, u64> known_pointers;
 
   std::vector<Uses> uses;
   std::vector<Fault> faults;
@@ -125,7 +129,10 @@ struct Storage {
 
 // A tensor in a storage. runtime/storage.py adds its methods.
 struct View {
+  static inline u64 count = 0;
+
   Flush flush;
+  const u64 serial = ++count;
   Owned<Storage> storage;
   Ref layout;
   i64 start, stop;         // the bytes of the storage that it lies within
