@@ -4,7 +4,7 @@ Each call of the latter is atomic, since it holds the GIL and runs no Python cod
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -166,6 +166,8 @@ class Storage:
     is_immovable: bool
     has_device_memory: bool
     has_host_copy: bool
+    in_pairs: bool
+    owner: object
     def __init__(self, device: DeviceState, nbytes: int, name: str | None, /) -> None: ...
     @staticmethod
     def wrap(
@@ -200,7 +202,11 @@ class Storage:
     def note_pointer(self, view: View, /) -> None: ...
     def forget_pointers(self, start: int, stop: int, /) -> bool:
         """False, with nothing forgotten, if one of them lies outside the range."""
-    def export_for_good(self) -> None: ...
+    def set_write_notice(self, notice: Callable[[], object], /) -> None: ...
+    def note_write(self) -> None:
+        """Call the write notice, if there is one."""
+    def share_with(self, timeline: Timeline, /) -> None:
+        """From now on, each operation also follows whatever is on that stream."""
 
 class View:
     storage: Storage
@@ -218,7 +224,8 @@ class View:
     def of_host_data(cls, pointer: _Array | int, owner: object, layout: object, /) -> Self: ...
 
 class Export:
-    def __init__(self, storage: Storage, /) -> None: ...
+    def __init__(self, storage: Storage, /, *timelines: Timeline) -> None:
+        """While it lives, the storage is shared with those streams."""
 
 class Operation:
     timeline: Any
@@ -240,8 +247,10 @@ class UseBlock(Operation):
     def __enter__(self) -> Any: ...
     def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
 
-def is_shape(value: object, /) -> bool: ...
-def use_one(timeline: Timeline | None, view: View, mode: str, /) -> UseBlock: ...
+def is_shape(value: object, /) -> TypeGuard[_Index]: ...
+def use_one(timeline: Timeline | None, view: View, mode: str, /) -> UseBlock:
+    """The mode "lend" is "rw" without a write notice."""
+
 def use_all(timeline: Timeline, views: list[Any], reads: int, /) -> UseBlock: ...
 def on_obstacle(remove: Callable[[UseBlock], object], /) -> None: ...
 def convert(

@@ -167,6 +167,7 @@ class DeviceAddress:
         """Share a tensor of another library, with any strides. Channels-last strides become the format NHWC.
 
         The tensor lives until the address is freed and its last copy has ended. One with broadcast axes is read-only.
+        An object that has only `__cuda_array_interface__` is taken too.
         """
         if isinstance(x, DeviceAddress):
             theirs = x._viewable()
@@ -593,7 +594,7 @@ class DeviceAddress:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        """Version 3 of the interface, on CUDA, with pending work done. It does not keep the memory alive."""
+        """Version 3 of the interface, on CUDA, with pending work done. Its pointer is valid as long as `ptr` is."""
         if self._layout.dtype is STRING:
             raise AttributeError("__cuda_array_interface__ has no type for strings")
         return exchange.cuda_array_interface(self._live())

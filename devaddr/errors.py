@@ -31,6 +31,10 @@ class IndexingError(ArgumentError, IndexError):
     """An index or an axis is out of range, or of a kind that is not supported."""
 
 
+class SharingError(ArgumentError, BufferError):
+    """Another library's tensor cannot be viewed."""
+
+
 class CastOverflowError(Error, OverflowError):
     """A value does not fit the target dtype, under `overflow="raise"`."""
 

@@ -23,7 +23,7 @@ Buffer: TypeAlias = Any
 Queue: TypeAlias = Any
 Event: TypeAlias = Any
 
-HOST = 1  # the `dlpack_type` of the host's own memory
+HOST, CUDA = 1, 2  # the `dlpack_type` of the host's own memory, and of NVIDIA's GPUs
 
 
 class Position(NamedTuple):
@@ -144,6 +144,10 @@ class Backend(ABC):
     def adopt_queue(self, stream: object) -> Queue:
         """The queue of another library's stream object. Equal streams must give equal queues."""
         raise ArgumentError(f"stream={stream!r} is not a stream of this device; see Device.stream()")
+
+    def is_capturing(self, queue: Queue) -> bool:
+        """Whether work on `queue` would go into a graph that someone is capturing, or would break the capture."""
+        return False
 
     def synchronize_all(self) -> None:
         """Wait for the work of every library on this device, before memory that they had is reused."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from devaddr import dtypes
 from devaddr.address import DeviceAddress
+from devaddr.transfer import pytorch
 
 
 def is_instance(x: object, module: str, name: str) -> bool:
@@ -32,6 +33,8 @@ def on_host(x: Any) -> Any:
             return x.float().asnumpy().astype(dtypes.resolve("bfloat16").numpy)
         return x.asnumpy()
     if is_instance(x, "torch", "Tensor"):
+        if not (x.is_nested or x.is_quantized or x.layout != sys.modules["torch"].strided):
+            pytorch.check_memory(x)
         x = x.detach()
         x = x.to_padded_tensor(0) if x.is_nested else x.dequantize() if x.is_quantized else x.to_dense()
     return x.detach().cpu() if hasattr(x, "detach") else x

@@ -204,6 +204,7 @@ def _exchange(wire: Wire, call: Call, inputs: list[Memory], outputs: list[Memory
 def _access(piece: View, mode: Mode) -> Access:
     if mode != "r":
         piece.check_writable()
+        piece.storage.note_write()
     return Access(piece.storage, piece.start, piece.stop, mode)
 
 

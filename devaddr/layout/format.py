@@ -137,7 +137,7 @@ def from_record(record: Mapping[str, Any]) -> Format:
 def as_shape(shape: ShapeLike) -> Index:
     sizes: Any = shape
     if is_shape(sizes) and len(sizes) <= MAX_RANK:
-        return sizes  # type: ignore[no-any-return]
+        return sizes
     try:
         result = tuple(map(operator.index, sizes if type(sizes) is tuple or isinstance(sizes, Iterable) else [sizes]))
     except TypeError:

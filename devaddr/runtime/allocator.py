@@ -6,13 +6,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from devaddr import _core
-from devaddr._core import Block
+from devaddr._core import Block, Fence
 from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.timeline import Consumers
 from devaddr.runtime.waiting import poll, wait_all
 
 ALIGNMENT = 256
 SEGMENT = 2 << 20  # blocks of up to a quarter of this share segments
 _PAGE = 4096
+# Memory that was exported is reused only after a wait for the whole device, so the pool first grows by this much.
+_EXPORTS_AHEAD, _MOST_EXPORTED = 48, 1 << 30  # segments, and bytes
 _PATIENCE = 1.0  # seconds to wait for kernels on freed memory; their stream may be held for good
 
 
@@ -51,6 +54,8 @@ class Allocator(_core.Pool):
         shared = nbytes <= SEGMENT // 4 and (self.ceiling is None or self.ceiling >= 8 * SEGMENT)
         size = SEGMENT if shared else aligned(nbytes, _PAGE)
         budget = 3 * self.peak + 16 * SEGMENT if self.ceiling is None else self.ceiling - size
+        if self.ceiling is None and any(map(_was_exported, self.busy())):
+            budget += min(_EXPORTS_AHEAD * size, _MOST_EXPORTED)
         self._reclaim(wait=self.reserved > budget)
         if block := self.reuse(nbytes, timeline):
             return block
@@ -72,10 +77,14 @@ class Allocator(_core.Pool):
 
     def _reclaim(self, wait: bool) -> None:
         """Find out when the kernels on freed memory end, so that it can be merged and given to any stream."""
-        outstanding = [fence for fence in self.busy() if not poll(fence)]
+        outstanding = [fence for fence in self.busy() if (wait or not _was_exported(fence)) and not poll(fence)]
         if wait:
             wait_all(outstanding, _PATIENCE, raises=False)
 
     def _free_idle_segments(self, keep: int) -> None:
         while free := self.remove_idle_segment(keep):
             free()
+
+
+def _was_exported(fence: Fence) -> bool:
+    return isinstance(fence.timeline, Consumers)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from devaddr import dtypes
-from devaddr.backends.protocol import Backend
+from devaddr.backends.protocol import CUDA, Backend
 from devaddr.dtypes import Array, DTypeLike
 from devaddr.engine.memory import bytes_at
 from devaddr.errors import ArgumentError, DeviceError, DTypeError
@@ -179,7 +179,14 @@ class Stream:
         timeline = self._timeline
         if timeline.last_task:
             timeline.record_for_kept_task()
+        timeline.is_lent = timeline.queue is not None
         return timeline.queue
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        """Version 0 of cuda.core's protocol. A stream of another kind of device raises `DeviceError`."""
+        if self._timeline.backend.dlpack_type != CUDA:
+            raise DeviceError(f"a stream of {self._device} is not a CUDA stream")
+        return 0, self.handle
 
     def record(self) -> Task[None]:
         """A task that ends after everything given to this stream so far."""

@@ -40,6 +40,7 @@ class Operation(_core.Operation):
     def access(self, view: View, mode: Mode) -> None:
         if mode != "r":
             view.check_writable()
+            view.storage.note_write()
         self.add(view.storage, view.start, view.stop, "patch" if mode == "w" and not view.layout.dense else mode)
 
     def prepare(self) -> None:

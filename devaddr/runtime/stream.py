@@ -38,6 +38,7 @@ def submit(operation: Operation, *after: Fence, is_barrier: bool = False, thrott
     timeline: Timeline = operation.timeline
     with operation.issuing:
         try:
+            timeline.refuse_capture()
             if throttled:
                 wait_for_room(timeline, operation.backlog)
             operation.prepare()

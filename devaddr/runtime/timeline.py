@@ -6,6 +6,7 @@ queue or the host has to wait for a number, and covers everything queued until t
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from functools import partial
@@ -13,6 +14,7 @@ from functools import partial
 from devaddr import _core
 from devaddr._core import Fence
 from devaddr.backends.protocol import Backend, Queue
+from devaddr.errors import DeviceError
 from devaddr.runtime.failures import Failure
 from devaddr.runtime.signals import uninterrupted
 from devaddr.runtime.threads import Worker
@@ -31,7 +33,16 @@ class Timeline(_core.Timeline):
         self.callbacks = Worker(f"{self.name} callbacks")
         self.host_writers: set[object] = set()  # its unfinished operations that write the caller's arrays
         self.last_task: weakref.ref[object] | None = None  # if that has no event yet
+        self.is_lent = is_foreign  # others have its queue, so they may capture a graph on it
         self._watched = 0
+
+    def refuse_capture(self) -> None:
+        if self.is_lent and self.backend.is_capturing(self.queue):
+            raise DeviceError(f"{self.name} is capturing a CUDA graph, which devaddr's work cannot be part of")
+
+    def record_unless_capturing(self) -> None:
+        with contextlib.suppress(DeviceError):  # then it gets a late event
+            self.record()
 
     @uninterrupted
     def record(self, sequence: int | None = None) -> None:
@@ -39,6 +50,7 @@ class Timeline(_core.Timeline):
         covered = self.submitted
         sequence = covered if sequence is None else sequence
         if sequence > self.completed and not self.first_event(sequence):
+            self.refuse_capture()
             try:
                 self.add_event(covered, self.backend.record(self.queue))
             except Exception as error:  # then the queue has stopped

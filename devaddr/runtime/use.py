@@ -22,6 +22,8 @@ def remove_obstacles(block: UseBlock) -> None:
     """Enter `block`, with what the native core cannot do: take a segment, evict, prefetch, wait and clear memory."""
     if block.fence:
         raise StateError("a use() block can be entered once; call use() again")
+    if block.timeline:
+        block.timeline.refuse_capture()
     accesses = block.accesses()
     for storage, _, _, mode in accesses:
         check_alive(storage)
@@ -70,16 +72,16 @@ def decorate(block: UseBlock, function: Callable[..., Any]) -> Callable[..., Any
     return call
 
 
-def pointer_now(view: View, *, exported: bool = False) -> int:
-    """The pointer, once the data is in place and nothing is pending.
+def lend(view: View, timeline: Timeline | None = None) -> UseBlock:
+    """A block within which the memory is handed to someone who may do anything with it."""
+    return use_one(timeline, view, "r" if view.storage.read_only or view.read_only else "lend")
 
-    The data stays there until it is offloaded by name; if `exported`, for good.
-    """
+
+def pointer_now(view: View) -> int:
+    """The pointer, once nothing is pending. The data then stays in place until it is offloaded by name."""
     storage = view.storage
     if not storage.device.has_pointers:
         raise DeviceError(f"{storage.device.name} has no pointers; use() yields its buffer")
-    with use_one(None, view, "r" if storage.read_only or view.read_only else "rw") as pointer:
+    with lend(view) as pointer:
         storage.note_pointer(view)
-        if exported:
-            storage.export_for_good()
         return int(pointer)

@@ -6,16 +6,20 @@ import contextlib
 import sys
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from devaddr import _core, dtypes
-from devaddr.backends.protocol import HOST
+from devaddr.backends.protocol import CUDA, HOST
 from devaddr.dtypes import DType
-from devaddr.errors import ArgumentError, DTypeError
+from devaddr.errors import DTypeError, Error, SharingError
 from devaddr.layout.layout import c_strides
 from devaddr.layout.pattern import Index
+from devaddr.transfer import pytorch
 
 Fields: TypeAlias = tuple[int, int, int, Index, Index | None, int]  # type code, bits, lanes, shape, strides, flags
 
-CUDA, _ROCM = 2, 10
+_ROCM = 10
+_REFUSALS = BufferError, ValueError, TypeError, RuntimeError, AttributeError  # each library has its own
 # Pinned memory of CUDA and ROCm is the host's, and managed memory is the GPU's.
 _SERVED_BY = {3: HOST, 11: HOST, 13: CUDA}
 # The device types for which the standard says what a stream is, and the stream that None stands for.
@@ -48,32 +52,50 @@ class Described(NamedTuple):
 
 def device_of(producer: Any) -> tuple[int, int]:
     """The type and the index of the device that can work on a tensor's memory."""
-    kind, index = producer.__dlpack_device__()
+    if type(producer) is np.ndarray:
+        return HOST, 0
+    if pytorch.is_tensor(producer):
+        pytorch.check_memory(producer)
+    try:
+        kind, index = producer.__dlpack_device__()
+    except _REFUSALS as error:
+        raise _refusal(producer, error) from error
     return _SERVED_BY.get(kind, kind), index
 
 
-def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def is_lazy(value: Any) -> bool:
-    """Whether it is a tensor whose memory PyTorch has yet to conjugate or negate."""
-    return is_torch(value) and bool(value.is_conj() or value.is_neg())
-
-
 def unwrap(producer: Any, stream: int | None = None) -> tuple[object, int, Fields]:
-    """Take a tensor from another library, which makes `stream` wait for its pending work.
+    """Take a tensor that has passed `device_of` from its library, which makes `stream` wait for its pending work.
 
     Returns an object that calls the producer's deleter when it is dropped, the pointer, and what `decode` reads.
     """
-    if not is_torch(producer):
-        return _from_capsule(producer, stream)
-    if str(producer.layout) == "torch.strided" and producer.numel() and not producer.untyped_storage().nbytes():
-        raise ArgumentError("the tensor's storage was released, so it has no values")
-    producer = producer.detach().resolve_conj().resolve_neg()
-    # It exports only from its current device.
-    with sys.modules["torch"].cuda.device_of(producer) if producer.is_cuda else contextlib.nullcontext():
-        return _from_capsule(producer, stream)
+    try:
+        if type(producer) is np.ndarray or not pytorch.is_tensor(producer):
+            return _from_capsule(producer, stream)
+        plain = producer.detach().resolve_conj().resolve_neg()
+        # It exports only from its current device.
+        with sys.modules["torch"].cuda.device_of(plain) if plain.is_cuda else contextlib.nullcontext():
+            return _from_capsule(plain, stream)
+    except _REFUSALS as error:
+        raise _refusal(producer, error) from error
+
+
+def _refusal(producer: object, error: Exception) -> Error:
+    kind = type(error) if isinstance(error, Error) else SharingError
+    return kind(f"the {type(producer).__name__} cannot be viewed through DLPack: {error}")
+
+
+def has_cuda_array_interface(value: object) -> bool:
+    """Without reading it, which may wait for the device."""
+    name = "__cuda_array_interface__"
+    return hasattr(type(value), name) or name in getattr(value, "__dict__", ())
+
+
+def is_capturing() -> bool:
+    """Whether PyTorch or CuPy is capturing a graph on its current stream, which an import would make ours join."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return True
+    return bool(cupy and cupy.cuda.get_current_stream().is_capturing())
 
 
 def _from_capsule(producer: Any, stream: int | None) -> tuple[object, int, Fields]:
@@ -94,6 +116,35 @@ def decode(fields: Fields) -> Described:
     if (code, bits) not in _NAMES or lanes != 1 or (packed and bits != 4):
         raise DTypeError(f"unsupported DLPack dtype: code {code}, {bits} bits, {lanes} lanes")
     return Described(shape, strides, dtypes.resolve(_NAMES[code, bits]), packed, bool(flags & READ_ONLY))
+
+
+def from_cuda_array_interface(interface: Any) -> tuple[int, Fields, int | None]:
+    """The pointer, the same fields that DLPack would give, and the stream that has its pending work."""
+    try:
+        dtype, shape, (pointer, read_only) = (
+            np.dtype(interface["typestr"]),
+            tuple(interface["shape"]),
+            interface["data"],
+        )
+        strides = tuple(interface.get("strides") or c_strides(shape, dtype.itemsize))
+    except (KeyError, TypeError, ValueError) as error:
+        raise SharingError(f"the __cuda_array_interface__ is malformed: {error!r}") from None
+    if interface.get("mask") is not None:
+        raise SharingError("the array has a mask, which an address cannot keep")
+    if dtype.name not in _CODES or not dtype.isnative:
+        raise DTypeError(f"unsupported type string {interface['typestr']!r} in __cuda_array_interface__")
+    if len(strides) != len(shape) or any(stride % dtype.itemsize for stride in strides):
+        raise SharingError(f"strides {strides} are not whole elements of {dtype}, one for each axis of {shape}")
+    steps = tuple(stride // dtype.itemsize for stride in strides)
+    return pointer or 0, (*_CODES[dtype.name], 1, shape, steps, READ_ONLY * bool(read_only)), interface.get("stream")
+
+
+def in_pairs(fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The fields of an export of packed values, as PyTorch says them, if the last axis holds whole bytes."""
+    where, (code, bits, _), shape, strides, flags = fields
+    if bits != 4 or not shape or shape[-1] % 2 or strides[-1] != 1 or any(step % 2 for step in strides[:-1]):
+        return fields
+    return where, (code, 4, 2), (*shape[:-1], shape[-1] // 2), (*(step // 2 for step in strides[:-1]), 1), flags
 
 
 def describe(dtype: DType, version: tuple[int, ...]) -> tuple[tuple[int, int, int], int]:

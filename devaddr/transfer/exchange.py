@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from devaddr import _core
 from devaddr._core import Export, Storage, use_one
-from devaddr.backends.protocol import HOST
+from devaddr.backends import cuda
+from devaddr.backends.protocol import CUDA, HOST, Backend
 from devaddr.dtypes import BYTE
-from devaddr.errors import ArgumentError, DTypeError, Error, ShapeError
+from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError, SharingError
 from devaddr.layout.format import PLAIN, Format, as_shape, from_record
 from devaddr.layout.layout import Layout, byte_layout, device_element, device_layout, may_overlap_itself
 from devaddr.layout.pattern import Index
@@ -20,8 +21,9 @@ from devaddr.runtime import registry
 from devaddr.runtime.device import state_of, timeline_for
 from devaddr.runtime.residency import ManagedDevice
 from devaddr.runtime.storage import View
-from devaddr.runtime.use import pointer_now
-from devaddr.transfer import dlpack
+from devaddr.runtime.timeline import Timeline
+from devaddr.runtime.use import lend, pointer_now
+from devaddr.transfer import dlpack, pytorch
 
 _NO_ORDERING = -1
 _PERMUTED = {4: ("NHWC", "HWCN"), 5: ("NDHWC", "DHWCN")}
@@ -61,7 +63,9 @@ def wrap(
         raise ArgumentError(f"ptr={pointer:#x} is not the address of {nbytes} bytes")
     if deleter is not None and not callable(deleter):
         raise ArgumentError(f"deleter={deleter!r} is not callable")
-    return _foreign(pointer, layout, device, nbytes, owner, deleter and partial(deleter, pointer))
+    storage = _foreign(pointer, layout, device, nbytes, owner, deleter and partial(deleter, pointer))
+    _share_with_legacy_stream(storage)
+    return storage
 
 
 def _foreign(
@@ -77,25 +81,65 @@ def _foreign(
     return Storage.wrap(pointer, owner, memory, device, nbytes, deleter)
 
 
+@cache
+def _legacy_timelines(device: ManagedDevice) -> tuple[Timeline, ...]:
+    """That of the stream on which other libraries work by default, if the device has one."""
+    handle = dlpack.DEFAULT_STREAMS.get(device.backend.dlpack_type or 0)
+    adopts = type(device.backend).adopt_queue is not Backend.adopt_queue
+    return (device.adopt(handle),) if handle is not None and adopts else ()
+
+
+def _share_with_legacy_stream(storage: Storage) -> None:
+    for timeline in _legacy_timelines(storage.device):
+        storage.share_with(timeline)
+
+
 def from_dlpack(producer: Any) -> View:
     if not hasattr(producer, "__dlpack__"):
-        raise DTypeError(f"{type(producer).__name__} has no __dlpack__; copy it with DeviceAddress.from_host")
-    if dlpack.is_lazy(producer):
-        raise ArgumentError("the tensor is lazily conjugated or negated; call resolve_conj() and resolve_neg() first")
+        return _from_cuda_array_interface(producer)
     kind, index = dlpack.device_of(producer)
+    is_torch = pytorch.is_tensor(producer)
+    if is_torch and pytorch.is_lazy(producer):
+        raise ArgumentError("the tensor is lazily conjugated or negated; call resolve_conj() and resolve_neg() first")
     device = registry.state("cpu") if kind == HOST else state_of(registry.from_dlpack(kind, index))
     timeline = device.default_timeline if kind in dlpack.DEFAULT_STREAMS else None
-    owner, pointer, fields = dlpack.unwrap(producer, timeline.queue if timeline else None)
+    if timeline:
+        if dlpack.is_capturing():
+            raise DeviceError("a CUDA graph is being captured, which an import cannot be part of; import it first")
+        timeline.refuse_capture()
+    view = _imported(device, *dlpack.unwrap(producer, timeline.queue if timeline else None), timeline)
+    if is_torch:
+        view.storage.set_write_notice(pytorch.write_notice(producer.detach()))
+    return view
+
+
+def _from_cuda_array_interface(producer: Any) -> View:
+    if type(producer).__name__ == "PyCapsule":
+        raise DTypeError("a capsule cannot say which stream to follow; pass the tensor that it was made from")
+    if (interface := getattr(producer, "__cuda_array_interface__", None)) is None:
+        raise DTypeError(f"{type(producer).__name__} has no __dlpack__; copy it with DeviceAddress.from_host")
+    pointer, fields, stream = dlpack.from_cuda_array_interface(interface)
+    device = registry.state(f"cuda:{cuda.device_of(pointer) if pointer else 0}")
+    return _imported(device, producer, pointer, fields, None if stream is None else timeline_for(stream, device))
+
+
+def _imported(
+    device: ManagedDevice, owner: object, pointer: int, fields: dlpack.Fields, after: Timeline | None
+) -> View:
+    """Its operations follow the work that is queued on `after` now."""
     layout, start, read_only, overlaps_itself = _imported_layout(fields)
     if layout.nbytes and not pointer:
-        raise ArgumentError(f"the tensor has no memory for its {layout.nbytes} bytes")
-    view = View(_foreign(pointer + start, layout, device, layout.reach[1], owner, None), 0, layout)
-    if timeline:  # whoever comes next follows what the producer made the stream wait for
-        with use_one(timeline, view.part(byte_layout(view.stop), 0), "rw"):
+        raise SharingError(f"the tensor has no memory for its {layout.nbytes} bytes")
+    storage = _foreign(pointer + start, layout, device, layout.reach[1], owner, None)
+    view = View(storage, 0, layout)
+    if after:
+        with use_one(after, view.part(byte_layout(view.stop), 0), "rw"):
             pass
-        timeline.record()  # now, or a blocking call would wait for whatever is put on that stream meanwhile
-    if read_only or overlaps_itself:
-        view.storage.read_only, view.read_only = read_only, overlaps_itself
+        after.record()  # now, or a blocking call would wait for whatever is put on that stream meanwhile
+    if not device.on_host:
+        _share_with_legacy_stream(storage)
+    if read_only or overlaps_itself or layout.element.packed:
+        storage.read_only, view.read_only, storage.in_pairs = read_only, overlaps_itself, fields[2] == 2
     return view
 
 
@@ -163,8 +207,10 @@ def to_dlpack(view: View, stream: Any, max_version: tuple[int, int] | None, copi
         consumer = None if stream in (None, _NO_ORDERING) else timeline_for(stream, device)
     except Error as error:
         raise BufferError(str(error)) from None
-    with use_one(consumer, view, "r" if read_only else "rw") as pointer:
-        return _core.wrap_dlpack(Export(storage), pointer, fields, versioned)
+    sharers = (*_legacy_timelines(device), consumer) if consumer else _legacy_timelines(device)
+    fields = dlpack.in_pairs(fields) if storage.in_pairs else fields
+    with lend(view, consumer) as pointer:
+        return _core.wrap_dlpack(Export(storage, *sharers), pointer, fields, versioned)
 
 
 @lru_cache(maxsize=4096)
@@ -179,7 +225,7 @@ def _exported_fields(layout: Layout, device: ManagedDevice, version: tuple[int, 
 
 def cuda_array_interface(view: View) -> dict[str, Any]:
     storage, layout = view.storage, view.layout
-    if storage.device.backend.dlpack_type != dlpack.CUDA:
+    if storage.device.backend.dlpack_type != CUDA:
         raise AttributeError(f"an address on {storage.device.name} has no __cuda_array_interface__")
     if layout.dtype.numpy.type.__module__ != "numpy":
         raise AttributeError(f"__cuda_array_interface__ has no type string for {layout.dtype}; use DLPack")
@@ -188,11 +234,13 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
     except ShapeError as error:
         raise AttributeError(str(error)) from None
     (shape, strides), read_only = _exported_shape(layout), storage.read_only or view.read_only
+    pointer = pointer_now(view)
+    _share_with_legacy_stream(storage)
     return {
         "version": 3,
         "shape": shape,
         "typestr": layout.dtype.numpy.str,
         "strides": None if strides == device_layout(shape, layout.dtype, PLAIN).strides else strides,
-        "data": (pointer_now(view, exported=True), read_only),  # it never says when it is done
+        "data": (pointer, read_only),
         "stream": None,  # PyTorch ignores it, so the work is done already
     }

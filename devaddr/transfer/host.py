@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import sys
 from functools import lru_cache
 from typing import Any
 
@@ -12,25 +12,41 @@ from devaddr import dtypes
 from devaddr.backends.protocol import HOST
 from devaddr.dtypes import Array, DType, DTypeLike
 from devaddr.engine.memory import bytes_at
-from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, OutOfMemoryError, ShapeError
+from devaddr.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    Error,
+    OutOfMemoryError,
+    ShapeError,
+    SharingError,
+    warn,
+)
 from devaddr.layout.format import PLAIN, Format, FormatLike, as_format, stored_shape
 from devaddr.layout.layout import Element, Layout, host_layout, may_overlap_itself
 from devaddr.layout.pattern import Index
 from devaddr.runtime.storage import View
-from devaddr.transfer import dlpack
+from devaddr.transfer import dlpack, pytorch
 
-# PyTorch's own classes, as opposed to subclasses, which may keep their values elsewhere.
-_PLAIN_TENSOR_NAMES = ("torch", "Tensor"), ("torch.nn.parameter", "Parameter")
-_plain_tensors: set[type] = set()  # those that have been seen, since devaddr does not import PyTorch
+_ON_A_DEVICE = "the tensor is not in host memory; wrap it with DeviceAddress.from_dlpack, and copy that"
 _LIKELY_FORMATS = {4: ("NHWC", "HWCN", "NC1HWC0", "FRACTAL_Z"), 5: ("NDHWC", "DHWCN", "NDC1HWC0")}
 
 
 def as_array(given: Any) -> Array:
     """A view of whatever NumPy or DLPack can view; a new array only for lists and scalars."""
+    if type(given) is np.ndarray:
+        return given
+    _warn_of_masks(given)
     if isinstance(given, np.ndarray):
         return given
     if _is_tensor(given):
         return _from_tensor(given)
+    is_on_gpu = dlpack.has_cuda_array_interface(given)
+    if is_on_gpu and not hasattr(given, "__array__"):
+        raise DeviceError(_ON_A_DEVICE)
+    for item in given if isinstance(given, list | tuple) and given and pytorch.is_tensor(given[0]) else ():
+        if pytorch.is_tensor(item):
+            pytorch.check_memory(item)
     try:
         array = np.asarray(given)
     except ValueError as error:
@@ -38,6 +54,8 @@ def as_array(given: Any) -> Array:
     except (TypeError, RuntimeError) as error:
         if isinstance(error, Error):
             raise
+        if is_on_gpu:
+            raise DeviceError(_ON_A_DEVICE) from None
         raise DTypeError(f"NumPy cannot view the host data ({error}); stack a list of tensors first") from None
     guessed = given is None or isinstance(given, list | tuple | str | int)
     return _as_written(given, array) if guessed and array.size else array
@@ -65,43 +83,35 @@ def _as_written(given: object, array: Array) -> Array:
 
 def _is_tensor(given: object) -> bool:
     """Whether DLPack is the way to view it. PyTorch's own `__array__` refuses bfloat16."""
-    return hasattr(given, "__dlpack__") and (dlpack.is_torch(given) or not hasattr(given, "__array__"))
+    return hasattr(given, "__dlpack__") and (pytorch.is_tensor(given) or not hasattr(given, "__array__"))
 
 
-def _plain_memory(tensor: Any) -> int:
-    """The pointer of a PyTorch tensor that is plain host memory; else 0, and only DLPack can give its values.
+def _warn_of_masks(given: object) -> None:
+    masked: Any = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
 
-    `Tensor.__dlpack__` takes several times as long as a small copy does.
-    """
-    try:
-        plain = tensor.is_cpu and not tensor.is_neg() and tensor.untyped_storage().nbytes()
-        return tensor.data_ptr() if plain else 0
-    except RuntimeError:  # it has no storage, as a sparse one has not
-        return 0
+    def has_mask(item: Any) -> bool:
+        if isinstance(item, list | tuple):  # the types first, since most lists hold only numbers
+            return any(issubclass(kind, (masked, list, tuple)) for kind in set(map(type, item))) and any(
+                map(has_mask, item)
+            )
+        return isinstance(item, masked) and bool(np.ma.is_masked(item))
 
-
-@lru_cache(maxsize=256)
-def _plain_dtype(dtype: object) -> DType | None:
-    """Of a PyTorch tensor, unless its values are packed, quantized or complex, which may be lazily conjugated."""
-    with contextlib.suppress(DTypeError):
-        return own if (own := dtypes.resolve(dtype)).bits >= 8 and own.kind != "complex" else None
-    return None
+    if masked and has_mask(given):
+        warn(RuntimeWarning("the mask of a masked array is ignored, and what lies under it is used; call filled()"))
 
 
 def _from_tensor(tensor: Any) -> Array:
-    if (tensor.__class__.__module__, tensor.__class__.__name__) in _PLAIN_TENSOR_NAMES:
-        _plain_tensors.add(tensor.__class__)
-        if (dtype := _plain_dtype(tensor.dtype)) and (pointer := _plain_memory(tensor)):
-            return _on_memory(pointer, tensor.detach(), tuple(tensor.shape), tensor.stride(), dtype)
-    try:
-        if dlpack.device_of(tensor)[0] != HOST:
-            raise DeviceError("the tensor is not in host memory; wrap it with DeviceAddress.from_dlpack")
-        owner, pointer, fields = dlpack.unwrap(tensor)
-    except (BufferError, ValueError) as error:
-        raise ArgumentError(f"the tensor is not a plain array in host memory: {error}") from None
+    pointer = pytorch.is_plain_class(tensor) and pytorch.host_pointer(tensor)
+    if pointer and (dtype := pytorch.plain_dtype(tensor.dtype)):
+        return _on_memory(pointer, tensor.detach(), tuple(tensor.shape), tensor.stride(), dtype)
+    if dlpack.device_of(tensor)[0] != HOST:
+        raise DeviceError(_ON_A_DEVICE)
+    owner, pointer, fields = dlpack.unwrap(tensor)
     found = dlpack.decode(fields)
     if found.packed:
         raise DTypeError(f"packed {found.dtype} is not a host array; wrap it with DeviceAddress.from_dlpack")
+    if not pointer and 0 not in found.shape:
+        raise SharingError("the tensor has no memory for its values")
     array = _on_memory(pointer, owner, found.shape, found.strides, found.dtype)
     array.flags.writeable = not found.read_only
     return array
@@ -133,10 +143,10 @@ def as_bytes(data: Any) -> Array:
 def as_out(out: Any, dtype: DTypeLike) -> Array:
     """`out` as an array that can be written, of `dtype` if one is given."""
     if isinstance(out, np.ndarray):
-        array = out
+        array = as_array(out)
     elif not _is_tensor(out):
         raise ArgumentError(f"out must be a NumPy array or a CPU tensor, not {type(out).__name__}")
-    elif dlpack.is_lazy(out):
+    elif pytorch.is_lazy(out):
         raise ArgumentError("out is a lazily conjugated or negated tensor, whose memory holds other values")
     else:
         array = _from_tensor(out)
@@ -146,6 +156,8 @@ def as_out(out: Any, dtype: DTypeLike) -> Array:
         raise DTypeError(f"out has dtype {array.dtype}, but dtype={dtypes.resolve(dtype)} was asked for")
     if not flags.c_contiguous and may_overlap_itself(array.shape, array.strides, array.itemsize):
         raise ArgumentError(f"the elements of out overlap: its strides are {array.strides} for shape {array.shape}")
+    if array is not out and pytorch.is_tensor(out):
+        pytorch.write_notice(out)()
     return array
 
 
@@ -161,9 +173,9 @@ def empty(shape: Index, dtype: DType) -> Array:
 def view(given: Any, shape: Index, format: FormatLike | None, blocked_for: DType, role: str) -> View:
     """Host data as a tensor of logical `shape`, laid out in `format` with the C0 of `blocked_for`."""
     known = None if format is None else as_format(format)
-    if not isinstance(given, np.ndarray):
-        pointer = type(given) in _plain_tensors and _plain_memory(given)
-        if pointer and given.is_contiguous() and (own := _plain_dtype(given.dtype)):
+    if type(given) is not np.ndarray:
+        pointer = type(given) in pytorch.plain_classes and pytorch.host_pointer(given)
+        if pointer and (own := pytorch.plain_dtype(given.dtype)):
             contiguous = layout(given.shape, None, own.numpy, shape, known, blocked_for, role)
             return View.of_host_data(pointer, given, contiguous)
         given = as_array(given)
@@ -173,7 +185,7 @@ def view(given: Any, shape: Index, format: FormatLike | None, blocked_for: DType
 
 def of_any_shape(given: Any, blocked_for: DType) -> View:
     """Host data, or a scalar, as a tensor of its own shape."""
-    array = given if type(given) is np.ndarray or type(given) in _plain_tensors else as_array(given)
+    array = given if type(given) in pytorch.plain_classes and not given.is_nested else as_array(given)
     return view(array, tuple(array.shape), None, blocked_for, "the value")
 
 

@@ -83,10 +83,16 @@ def compiled(device):
 
     source = MATRIX + "".join(KERNEL.format(name, *sum) for name, sum in CUDA.items())
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
-    checked(nvrtc.nvrtcCompileProgram(program, 0, []))
-    ptx = bytes(checked(nvrtc.nvrtcGetPTXSize(program)))
-    checked(nvrtc.nvrtcGetPTX(program, ptx))
-    module = checked(driver.cuModuleLoadData(ptx))
+    about, gpu = driver.CUdevice_attribute, checked(driver.cuCtxGetDevice())
+    parts = about.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, about.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+    arch = int("".join(str(checked(driver.cuDeviceGetAttribute(part, gpu))) for part in parts))
+    # A cubin, since a driver refuses the PTX of a newer compiler; but PTX for a GPU that the compiler does not know.
+    is_known = arch in checked(nvrtc.nvrtcGetSupportedArchs())
+    options, kind = ([f"-arch=sm_{arch}".encode()], "CUBIN") if is_known else ([], "PTX")
+    checked(nvrtc.nvrtcCompileProgram(program, len(options), options))
+    image = bytes(checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+    checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, image))
+    module = checked(driver.cuModuleLoadData(image))
     return {name: checked(driver.cuModuleGetFunction(module, name.encode())) for name in CUDA}
 
 

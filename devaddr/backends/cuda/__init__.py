@@ -8,6 +8,14 @@ from devaddr.backends.protocol import Backend
 from devaddr.errors import DeviceError
 
 
+def device_of(pointer: int) -> int:
+    """The index of the GPU that another library's pointer is on."""
+    load().count()  # which starts the driver
+    from devaddr.backends.cuda import driver
+
+    return driver.device_of(pointer)
+
+
 def load() -> type[Backend]:
     try:
         library = ctypes.CDLL("libcuda.so.1")  # asked first, because the bindings are slow to import

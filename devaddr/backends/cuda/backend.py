@@ -25,7 +25,7 @@ _INVALID_VALUE, _PEER_ALREADY_ENABLED, _NO_POOL = 1, 704, (800, 801)  # error co
 _HOST_MEMORY, _DEVICE_MEMORY = 1, 2
 _ABOUT_POINTER = [
     getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
-    for name in ("MEMORY_TYPE", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
+    for name in ("MEMORY_TYPE", "RANGE_START_ADDR", "RANGE_SIZE")
 ]
 
 
@@ -173,17 +173,17 @@ class CudaBackend(Backend):
     def pointer(self, buffer: Buffer) -> int:
         return buffer.pointer
 
-    def _describe(self, pointer: int) -> tuple[int, int, int]:
-        """The kind of memory at `pointer`, its device, and the bytes left in its allocation."""
+    def _describe(self, pointer: int) -> tuple[int, int]:
+        """The kind of memory at `pointer`, and the bytes left in its allocation."""
         found = self.in_context(cu.cuPointerGetAttributes, len(_ABOUT_POINTER), _ABOUT_POINTER, pointer)
-        kind, device, start, size = map(int, found)
-        return kind, device, start + size - pointer
+        kind, start, size = map(int, found)
+        return kind, start + size - pointer
 
     def adopt(self, pointer: int, nbytes: int) -> Buffer:
-        kind, device, available = self._describe(pointer)
+        kind, available = self._describe(pointer)
         if kind != _DEVICE_MEMORY:
             raise DeviceError(f"{pointer:#x} is not CUDA device memory; for host memory, pass device='cpu'")
-        if device != self.index:
+        if (device := driver.device_of(pointer)) != self.index:
             raise DeviceError(f"{pointer:#x} is on cuda:{device}, not on cuda:{self.index}")
         if available < nbytes:
             raise ShapeError(f"{nbytes} bytes are needed at {pointer:#x}, but its allocation has {available}")
@@ -191,6 +191,9 @@ class CudaBackend(Backend):
 
     def adopt_queue(self, stream: object) -> int:
         return streams.adopt(stream, self.in_context)
+
+    def is_capturing(self, queue: int) -> bool:
+        return streams.is_capturing(queue, self.in_context)
 
     def allocate_pinned(self, nbytes: int) -> tuple[Array, Callable[[], object]]:
         try:
@@ -202,7 +205,7 @@ class CudaBackend(Backend):
         return bytes_at(pointer, nbytes), partial(self.in_context, cu.cuMemFreeHost, pointer)
 
     def is_pinned(self, pointer: int, nbytes: int) -> bool:
-        kind, _, available = self._describe(pointer)
+        kind, available = self._describe(pointer)
         return kind == _HOST_MEMORY and available >= nbytes  # a copy across two registrations can fail
 
     def reaches(self, other: Backend) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,10 @@ from cuda.bindings import driver as cu
 from devaddr.backends.scope import scope
 from devaddr.errors import DeviceError, OutOfMemoryError
 
-__all__ = ["Context", "call", "cu", "initialize"]
+__all__ = ["Context", "call", "cu", "device_of", "initialize"]
 
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_DEVICE_ORDINAL = 9  # of the attributes of a pointer
 _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 # After one of these the context is dead, and stays so until the process ends.
 _STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
@@ -38,6 +40,14 @@ def call(function: Callable[..., Any], *args: object) -> Any:
         failure.code = int(status)
         raise failure
     return results[0] if len(results) == 1 else results or None
+
+
+def device_of(pointer: int) -> int:
+    """The index of the GPU that a device pointer is on. Asked through ctypes, as some cuda-bindings always say 0."""
+    index, library = ctypes.c_int(), ctypes.CDLL("libcuda.so.1")
+    if status := library.cuPointerGetAttribute(ctypes.byref(index), _DEVICE_ORDINAL, ctypes.c_uint64(pointer)):
+        raise DeviceError(f"{pointer:#x} is not CUDA memory: cuPointerGetAttribute failed with error {status}")
+    return index.value
 
 
 def initialize() -> None:

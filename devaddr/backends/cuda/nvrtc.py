@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from devaddr.backends.cuda.cache import cached
 from devaddr.backends.cuda.driver import call, cu
 from devaddr.errors import DeviceError
 
@@ -51,6 +52,13 @@ def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object
     options = [f"-arch={target}", "-std=c++17", "-fmad=false", *(f"-D{k}={v}" for k, v in macros.items())]
     if _call(nvrtc.nvrtcVersion) >= [12, 4]:
         options.append("-minimal")  # skips declarations that the kernels do not use
+    key = source, dict(headers), options, version()
+    return cached(key, lambda: _compile(source, headers, options, get_size, get))
+
+
+def _compile(
+    source: str, headers: Mapping[str, str], options: list[str], get_size: Callable[..., Any], get: Callable[..., Any]
+) -> bytes:
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"devaddr.cu", len(headers), texts, names)
     locale = _uselocale(None)
@@ -58,7 +66,7 @@ def compile(source: str, headers: Mapping[str, str], macros: Mapping[str, object
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
             log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-            raise DeviceError(f"NVRTC failed for {target}: {log[:-1].decode(errors='replace') or status.name}")
+            raise DeviceError(f"NVRTC failed with {options[0]}: {log[:-1].decode(errors='replace') or status.name}")
         return _fetch(get_size, get, program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -199,6 +199,7 @@ int traverse_storage(PyObject* self, visitproc visit, void* arg) {
   if (!nb::inst_ready(self)) return 0;
   Py_VISIT(nb::inst_ptr<Storage>(self)->owner.ptr());
   Py_VISIT(nb::inst_ptr<Storage>(self)->deleter.ptr());
+  Py_VISIT(nb::inst_ptr<Storage>(self)->write_notice.ptr());
   return 0;
 }
 
@@ -242,6 +243,8 @@ void bind_storage(nb::module_& m) {
       .def_rw("needs_zeros", &Storage::needs_zeros)
       .def_rw("exposed", &Storage::exposed)
       .def_rw("read_only", &Storage::read_only)
+      .def_rw("in_pairs", &Storage::in_pairs)
+      .def_prop_ro("owner", getter(&Storage::owner))
       .def_ro("freed", &Storage::freed)
       .def_ro("was_exported", &Storage::was_exported)
       .def_ro("pins", &Storage::pins)
@@ -326,10 +329,19 @@ void bind_storage(nb::module_& m) {
                if (const auto [first, last] = range; first < last && (last <= start || stop <= first)) return false;
              return self.known_pointers.clear(), self.update_lists(), true;
            })
-      .def("export_for_good", [](Storage& self) { self.exports++, self.update_lists(); });
+      .def("note_write", &Storage::note_write, flushed)
+      .def("set_write_notice", [](Storage& self, nb::handle notice) { self.write_notice = Ref(notice); })
+      .def(
+          "share_with",
+          [](Storage& self, nb::handle timeline) {
+            self.share_with(Owned<Timeline>(timeline)), self.was_exported = true;
+          },
+          flushed);
 
-  nb::class_<Export>(m, "Export").def("__init__", [](Export* self, nb::handle storage) {
-    new (self) Export(Owned<Storage>(storage));
+  nb::class_<Export>(m, "Export").def("__init__", [](Export* self, nb::handle storage, nb::args given) {
+    std::vector<Owned<Timeline>> timelines;
+    for (nb::handle timeline : given) timelines.emplace_back(timeline);
+    new (self) Export(Owned<Storage>(storage), std::move(timelines));
   });
 }
 

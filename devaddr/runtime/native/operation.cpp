@@ -52,7 +52,10 @@ template <class Visit> void Operation::for_each_dependency(Visit visit) {
   if (is_use && timeline && timeline->barrier) follow(timeline->barrier);
   for (const Access& access : accesses) {
     access.storage->prune();
-    if (access.storage->uses.empty() || access.start == access.stop) continue;
+    if (access.start == access.stop) continue;
+    for (const auto& [shared, count] : access.storage->shared_with)
+      if (shared.get() != timeline.get()) follow(fence_on(shared));
+    if (access.storage->uses.empty()) continue;
     const auto [storage, start, stop, mode] = claim(access);
     for (const Uses& uses : storage->uses) {
       const Fence& newest = *uses.newest.fence;

@@ -110,10 +110,12 @@ struct UseBlock : Operation {
 
   UseBlock(nb::handle timeline, bool is_single) : Operation(Owned<Timeline>(timeline), true), is_single(is_single) {}
 
-  void add(nb::handle given, Mode mode) {
+  // What is only `lent`, as by an export, counts as no write for the library that owns the memory.
+  void add(nb::handle given, Mode mode, bool lent = false) {
     const View& view = instance<View>(given);
     if (view.lead < 0 || (view.read_only && mode != READ)) given.attr("check_usable")(mode != READ);
     Operation::add(view.storage, view.start, view.stop, mode == WRITE && !view.dense ? PATCH : mode);
+    if (mode != READ && !lent) view.storage->note_write();
     if (view.lead) leads.resize(accesses.size()), leads.back() = view.lead;
   }
 
@@ -127,7 +129,7 @@ struct UseBlock : Operation {
 nb::object use_one(PyObject*, Arguments arguments) {
   const Owned<UseBlock> block = make<UseBlock>(arguments[0], true);
   const char* mode = nb::borrow<nb::str>(arguments[2]).c_str();
-  block->add(arguments[1], !std::strcmp(mode, "r") ? READ : !std::strcmp(mode, "w") ? WRITE : UPDATE);
+  block->add(arguments[1], !std::strcmp(mode, "r") ? READ : !std::strcmp(mode, "w") ? WRITE : UPDATE, mode[0] == 'l');
   return block.object();
 }
 
@@ -197,6 +199,7 @@ template <class Runnable> nb::object run_in_one_step(const Runnable& program, Ar
   operation.add(src.storage, src.start, src.stop, READ);
   operation.add(dst.storage, dst.start, dst.stop, dst.dense ? WRITE : PATCH);
   if (dst.read_only || !operation.try_start(false)) return nb::none();
+  dst.storage->note_write();
   char *to = reinterpret_cast<char*>(first(dst)), *from = reinterpret_cast<char*>(first(src));
   if (program.bytes() < WORTH_THE_GIL) return nb::bool_(program.run(from, to, saturate));
   operation.enter({}, {}, 0, false);

@@ -120,6 +120,27 @@ void Storage::drop_spare_copy() {
   if (tier == DEVICE) host.release(), update_lists();
 }
 
+void Storage::share_with(const Owned<Timeline>& timeline) {
+  for (auto& [known, count] : shared_with)
+    if (known.get() == timeline.get()) return void(count++);
+  shared_with.push_back({timeline, 1});
+}
+
+// Kernels that were launched there by now may still be running.
+void Storage::unshare(const Owned<Timeline>& timeline) {
+  const auto known = std::find_if(shared_with.begin(), shared_with.end(),
+                                  [&](const auto& each) { return each.first.get() == timeline.get(); });
+  if (--known->second) return;
+  shared_with.erase(known);
+  if (!nbytes) return;
+  add_use(Uses::KERNELS, timeline.get(), true, {0, nbytes, fence_on(timeline)});
+  if (timeline->is_foreign) call_later(nb::getattr(timeline.ptr(), "record_unless_capturing").release().ptr());
+}
+
+void Storage::note_write() const {
+  if (write_notice) call_later(Ref(write_notice).release());
+}
+
 void Storage::drop_user() {
   freed = !--users;
   if (freed && !operations) release();
@@ -132,7 +153,7 @@ void Storage::release() {
   if (Released released{std::move(owner), std::move(deleter), device_work()};
       released.deleter || (released.owner && !released.device_work.empty()))
     queue_deleter(std::move(released));
-  file = {}, foreign = {};
+  file = {}, foreign = {}, write_notice = {};
   uses.clear(), faults.clear();
   update_lists();
 }
@@ -155,12 +176,15 @@ void Storage::touch() {
   if (list_ != DeviceState::LISTS) device->lists[list_].append(link_);
 }
 
-Export::Export(Owned<Storage> exported) : storage(std::move(exported)) {
+Export::Export(Owned<Storage> exported, std::vector<Owned<Timeline>> given)
+    : storage(std::move(exported)), timelines(std::move(given)) {
+  for (const Owned<Timeline>& timeline : timelines) storage->share_with(timeline);
   storage->users++, storage->exports++, storage->freed = false;  // its `use()` block has kept it until now
   storage->update_lists();
 }
 
 Export::~Export() {
+  for (const Owned<Timeline>& timeline : timelines) storage->unshare(timeline);
   storage->exports--, storage->was_exported = true;
   storage->update_lists();
   storage->drop_user();

@@ -71,6 +71,11 @@ struct Storage {
   bool is_foreign = false;  // then `foreign` stands in for `block`
   Place foreign;
   Ref owner, deleter;
+  Ref write_notice;       // called for each write, so that the owner's library can count them
+  bool in_pairs = false;  // the owner's library calls two 4-bit values one element
+
+  // The streams on which other libraries may be using it unannounced, each with the count of those that do.
+  std::vector<std::pair<Owned<Timeline>, i64>> shared_with;
 
   bool unwritten = true;    // it reads as zeros, whatever the block holds
   bool needs_zeros = true;  // False: until it is written, the block may be shown as it is
@@ -117,6 +122,9 @@ struct Storage {
   void arrive(Tier to, Block host_copy, Ref file_copy);
   void begin_write(bool replaces_all);
   void drop_spare_copy();
+  void share_with(const Owned<Timeline>& timeline);
+  void unshare(const Owned<Timeline>& timeline);
+  void note_write() const;
   void drop_user();
   void release();
   void update_lists();
@@ -148,8 +156,9 @@ struct View {
 struct Export {
   Flush flush;
   Owned<Storage> storage;
+  std::vector<Owned<Timeline>> timelines;  // on which that library may use it
 
-  explicit Export(Owned<Storage> exported);
+  Export(Owned<Storage> exported, std::vector<Owned<Timeline>> timelines);
   Export(const Export&) = delete;
   ~Export();
 };
