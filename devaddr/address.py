@@ -50,7 +50,8 @@ class DeviceAddress:
     reference. An address that was never written reads as zeros, and padding is always zero. Every operation,
     from any thread or stream, sees the result of those called before. A call that is refused changes nothing.
     Copies and pickles have memory of their own. With `location` "host" or "file" it starts offloaded, and may be
-    larger than the device.
+    larger than the device. With `shared`, it is on `cpu`, in memory that `multiprocessing` hands to another process
+    with no copy.
 
     `addr[index]`, with NumPy's basic indices, is a view: an address on the same memory, in any format and tier.
     `addr[index] = x` writes an address, a host array or a scalar there, broadcast as in NumPy, and waits.
@@ -70,6 +71,7 @@ class DeviceAddress:
         device: DeviceLike = None,
         name: str | None = None,
         location: Literal["device", "host", "file"] = "device",
+        shared: bool = False,
     ) -> None:
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name={name!r} is not a string")
@@ -77,6 +79,9 @@ class DeviceAddress:
             layout = _cached_layout(shape, dtype, format) if is_shape(shape) else _layout(shape, dtype, format)
         except TypeError:
             layout = _layout(shape, dtype, format)
+        if shared:
+            self._adopt(_shared_view(type(self), layout, device, location), layout, name)
+            return
         self._layout = layout
         self._device = state = state_of(device) if type(device) is Device else registry.state(device)
         stored = strings.unwritten(layout) if layout.dtype is STRING else layout
@@ -97,13 +102,14 @@ class DeviceAddress:
         device: DeviceLike = None,
         name: str | None = None,
         location: Literal["device", "host", "file"] = "device",
+        shared: bool = False,
     ) -> Self:
         """A new address whose values are unspecified until they are written, as an operator's output is.
 
         Nothing is filled, unless the format has padding, which is zero here too.
         """
-        address = object.__new__(cls)
-        cls.__init__(address, shape, dtype, format, device=device, name=name, location=location)  # quicker than cls()
+        address = object.__new__(cls)  # quicker than `cls()`, which packs the keywords
+        cls.__init__(address, shape, dtype, format, device=device, name=name, location=location, shared=shared)
         if address._layout.dtype is not STRING and not address._layout.has_padding:
             address._live().storage.needs_zeros = False
         return address
@@ -131,12 +137,16 @@ class DeviceAddress:
         device: DeviceLike = None,
         name: str | None = None,
         overflow: Overflow = "warn",
+        shared: bool = False,
     ) -> Self:
         """A new address with the shape and the values of `array`, and by default its dtype."""
         source = array if type(array) is np.ndarray else host.as_array(array)
         if dtype is None:
             dtype = STRING if strings.holds_strings(source) else source.dtype
-        address = cls(source.shape, dtype, format, device=device, name=name)
+        if shared:
+            address = cls(source.shape, dtype, format, device=device, name=name, shared=True)
+        else:  # a subclass may not know the keyword
+            address = cls(source.shape, dtype, format, device=device, name=name)
         address.sync_host_to_device(source, overflow=overflow)
         return address
 
@@ -602,6 +612,12 @@ class DeviceAddress:
     def __getstate__(self) -> dict[str, Any]:
         return pickling.state(self._live(), self._layout, self._name)
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        reduced: Any = super().__reduce_ex__(protocol)
+        if len(reduced) < 3:  # a subclass's own
+            return reduced
+        return *reduced[:2], pickling.for_protocol(reduced[2], operator.index(protocol)), *reduced[3:]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._adopt(*pickling.restore(state))
 
@@ -660,6 +676,37 @@ def layout_of(address: DeviceAddress) -> Layout:
 
 def _wrap(cls: type[A], view: View, layout: Layout, name: str | None) -> A:
     return cls.__new__(cls)._adopt(view, layout, name)
+
+
+def _shared_view(cls: type[DeviceAddress], layout: Layout, device: DeviceLike, location: str) -> View:
+    from devaddr.transfer import sharing  # slow to import
+
+    if device is not None and (state := registry.state(device)).name != "cpu":
+        raise DeviceError(f"only an address on cpu can be shared between processes, not one on {state.name}")
+    if location != "device":
+        raise ArgumentError(f"a shared address cannot be offloaded, so it cannot start at location={location!r}")
+    _teach_multiprocessing(cls)
+    return sharing.new_view(_numeric(layout, "be shared"))
+
+
+def _teach_multiprocessing(cls: type[DeviceAddress]) -> None:
+    from multiprocessing.reduction import ForkingPickler
+
+    from devaddr.transfer import sharing
+
+    def reduce(address: DeviceAddress) -> Any:
+        handle = sharing.hand_over(address._live())
+        return (_received, (type(address), handle, address._name)) if handle else address.__reduce_ex__(4)
+
+    for each in (cls, DeviceAddress):  # the class of its views
+        ForkingPickler.register(each, reduce)
+
+
+def _received(cls: type[A], handle: Any, name: str | None) -> A:
+    from devaddr.transfer import sharing
+
+    _teach_multiprocessing(cls)
+    return _wrap(cls, view := sharing.receive(handle), raw.image_layout(view), name)
 
 
 def _counted(view: View) -> View:

@@ -8,7 +8,7 @@ import locale
 import numpy as np
 import oracle
 import pytest
-from support import driver_calls, need_cuda
+from support import driver_calls, need_cuda, run_script
 
 from devaddr import DeviceAddress
 from devaddr.backends.cuda.tiling.jobs import Job, schedule
@@ -155,3 +155,24 @@ def test_an_odd_shape_is_exact_and_takes_one_launch(device, simulated, shape, fo
         assert not simulated or launches() == before + 1
         oracle.assert_same(dst.read_bytes(), oracle.image(values, layout))
         src = dst
+
+
+def test_a_second_process_finds_its_kernel_on_disk(device, tmp_path):
+    need_cuda(device)
+    script = """
+        from cuda.bindings import nvrtc
+        compilations, compile = [], nvrtc.nvrtcCompileProgram
+        nvrtc.nvrtcCompileProgram = lambda *args: compilations.append(1) or compile(*args)
+        print(np.asarray(DeviceAddress.from_host(np.float32([1, 2])).to(dtype="float16")).tolist(), len(compilations))
+    """
+
+    def compilations(folder):
+        done = run_script(script, device, DEVADDR_CACHE_DIR=str(folder))
+        assert (done.stderr, done.stdout[:11]) == ("", "[1.0, 2.0] ")
+        return int(done.stdout[11:])
+
+    assert [compilations(tmp_path / "new"), compilations(tmp_path / "new")] == [1, 0]
+    (file,) = (tmp_path / "new").iterdir()
+    file.write_bytes(file.read_bytes()[:-100])
+    assert [compilations(tmp_path / "new"), compilations(tmp_path / "new")] == [1, 0]
+    assert compilations(file / "no folder can be made here") == 1

@@ -281,6 +281,31 @@ def test_exported_memory_is_not_reused_under_the_consumers_kernels(device):
     assert_holds(successor.result(PATIENCE), 1)
 
 
+@pytest.mark.parametrize("dropped", [False, True])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_read_follows_the_kernels_of_a_consumer(device, named, dropped):
+    need_cuda(device)
+    address = DeviceAddress.from_host(np.zeros(8, np.uint8), device=device)
+    consumer = foreign_stream(device) if named else SimpleNamespace(device=device, handle=1)
+    capsules = [address.__dlpack__(stream=consumer.handle, max_version=(1, 0))]
+    assert_holds(address, 0)
+    fill_kernel(consumer, fields(capsules[0])[0], 9, 8)
+    del capsules[:dropped]
+    assert_holds(address, 9)
+
+
+def test_a_loop_of_exports_does_not_wait_for_the_device(device):
+    need_simulator(device)
+    before, batch = settled(device).reserved, np.ones(MIB, np.uint8)
+    waits = driver_calls("cuCtxSynchronize")["cuCtxSynchronize"]
+    for _ in range(200):
+        address = DeviceAddress.empty(MIB, "uint8", device=device)
+        address.async_host_to_device(batch)
+        address.__dlpack__()
+    assert driver_calls("cuCtxSynchronize")["cuCtxSynchronize"] - waits <= 4
+    assert device.memory_stats().reserved - before <= 3 * device.memory_stats().peak + 82 * MIB
+
+
 def test_the_cuda_array_interface_describes_finished_data(device):
     address = DeviceAddress((2, 3, 4, 5), "float16", "NHWC", device=device)
     task = address.async_host_to_device(ramp(address.shape))
@@ -304,6 +329,7 @@ def test_the_cuda_array_interface_describes_finished_data(device):
 
 STREAM_STYLES = {
     "PyTorch": lambda handle: SimpleNamespace(cuda_stream=handle, wait_event=None),
+    "torch.Stream": lambda handle: SimpleNamespace(native_handle=handle, wait_event=None),
     "CuPy": lambda handle: SimpleNamespace(ptr=handle, wait_event=None),
     "cuda.core": lambda handle: SimpleNamespace(__cuda_stream__=lambda: (0, handle)),
 }

@@ -104,7 +104,7 @@ def check_writable(storage: Storage) -> None:
 def why_immovable(storage: Storage) -> str | None:
     """Why the data must not move without being asked to, if it must not."""
     if storage.is_foreign:
-        return "its memory belongs to another library"
+        return "its memory belongs to another library, or is shared between processes"
     if storage.exports:
         return "it is exported to another library"
     return "its ptr was taken" if storage.is_immovable else None

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from devaddr import _core
 from devaddr._core import Export, Storage, use_one
 from devaddr.backends import cuda
@@ -23,7 +25,7 @@ from devaddr.runtime.residency import ManagedDevice
 from devaddr.runtime.storage import View
 from devaddr.runtime.timeline import Timeline
 from devaddr.runtime.use import lend, pointer_now
-from devaddr.transfer import dlpack, pytorch
+from devaddr.transfer import dlpack, host, pytorch
 
 _NO_ORDERING = -1
 _PERMUTED = {4: ("NHWC", "HWCN"), 5: ("NDHWC", "DHWCN")}
@@ -99,6 +101,8 @@ def from_dlpack(producer: Any) -> View:
         return _from_cuda_array_interface(producer)
     kind, index = dlpack.device_of(producer)
     is_torch = pytorch.is_tensor(producer)
+    if not is_torch and type(producer) is not np.ndarray:
+        host.warn_of_masks(producer)
     if is_torch and pytorch.is_lazy(producer):
         raise ArgumentError("the tensor is lazily conjugated or negated; call resolve_conj() and resolve_neg() first")
     device = registry.state("cpu") if kind == HOST else state_of(registry.from_dlpack(kind, index))

@@ -36,7 +36,7 @@ def as_array(given: Any) -> Array:
     """A view of whatever NumPy or DLPack can view; a new array only for lists and scalars."""
     if type(given) is np.ndarray:
         return given
-    _warn_of_masks(given)
+    warn_of_masks(given)
     if isinstance(given, np.ndarray):
         return given
     if _is_tensor(given):
@@ -86,7 +86,7 @@ def _is_tensor(given: object) -> bool:
     return hasattr(given, "__dlpack__") and (pytorch.is_tensor(given) or not hasattr(given, "__array__"))
 
 
-def _warn_of_masks(given: object) -> None:
+def warn_of_masks(given: object) -> None:
     masked: Any = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
 
     def has_mask(item: Any) -> bool:
@@ -146,10 +146,10 @@ def as_out(out: Any, dtype: DTypeLike) -> Array:
         array = as_array(out)
     elif not _is_tensor(out):
         raise ArgumentError(f"out must be a NumPy array or a CPU tensor, not {type(out).__name__}")
-    elif pytorch.is_lazy(out):
-        raise ArgumentError("out is a lazily conjugated or negated tensor, whose memory holds other values")
     else:
         array = _from_tensor(out)
+        if pytorch.is_lazy(out):
+            raise ArgumentError("out is a lazily conjugated or negated tensor, whose memory holds other values")
     if not (flags := array.flags).writeable:
         raise ArgumentError("out is read-only")
     if dtype is not None and dtype is not array.dtype and dtypes.resolve(dtype) is not dtypes.resolve(array.dtype):

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import Any
 
-import numpy as np
-
 from devaddr._core import Storage
-from devaddr.errors import DeviceError, FileFormatError, check_version, warn
+from devaddr.errors import DeviceError, DTypeError, FileFormatError, check_version, warn
 from devaddr.layout.layout import Layout
 from devaddr.layout.record import holds, layout_from_record, layout_to_record
 from devaddr.runtime import registry
 from devaddr.runtime.storage import View
-from devaddr.transfer import raw
+from devaddr.transfer import host, raw
 
 VERSION = 1
 
@@ -27,13 +26,24 @@ def state(view: View, layout: Layout, name: str | None) -> dict[str, Any]:
     }
 
 
+def for_protocol(state: Any, protocol: int) -> Any:
+    """From protocol 5 on, the bytes can travel out of band. In band, they are stored as before."""
+    if protocol < 5 or not isinstance(state, dict) or not isinstance(state.get("bytes"), bytes):
+        return state
+    return state | {"bytes": pickle.PickleBuffer(state["bytes"])}
+
+
 def restore(state: dict[str, Any]) -> tuple[View, Layout, str | None]:
     check_version("the pickle", state.get("version"), VERSION)
     match state:
-        case {"device": str(place), "name": str() | None as name, "bytes": bytes(image)}:
-            layout, data = layout_from_record(state), np.frombuffer(image, np.uint8)
+        case {"device": str(place), "name": str() | None as name, "bytes": image}:
+            layout = layout_from_record(state)
         case _:
             raise FileFormatError("the pickle is damaged: expected a device, a name and bytes")
+    try:
+        data = host.as_bytes(image)
+    except DTypeError:
+        raise FileFormatError(f"the pickle is damaged: expected bytes, not {type(image).__name__}") from None
     if not holds(layout, data.size):
         raise FileFormatError(f"the pickle holds {data.size} bytes, but its tensor needs {layout.nbytes}")
     try:

@@ -39,7 +39,7 @@ def host_pointer(tensor: Any) -> int:
     `Tensor.__dlpack__` takes several times as long as a small copy does.
     """
     try:
-        if not tensor.is_cpu or tensor.is_neg() or not tensor.is_contiguous():
+        if not tensor.is_cpu or tensor.is_nested or tensor.is_neg() or not tensor.is_contiguous():
             return 0
         storage, pointer = tensor.untyped_storage(), tensor.data_ptr()
         start: int = storage.data_ptr()

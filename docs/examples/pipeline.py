@@ -1,47 +1,44 @@
-"""A double-buffered input pipeline: the next batch is loaded and uploaded while this one is used.
+"""An input pipeline: worker processes load batches into shared addresses, and each is uploaded while the last is used.
 
 Nothing here orders the two streams. An upload waits for the step that still reads its address, and
 a step waits for the upload, because each address knows the work that is pending on it.
 """
+
+import multiprocessing
 
 import numpy as np
 
 import devaddr
 from devaddr import DeviceAddress
 
-BATCH, CHANNELS, SIDE, STEPS = 4, 3, 16, 6
+BATCH, CHANNELS, SIDE, STEPS, WORKERS = 4, 3, 16, 6, 2
+SHAPE = BATCH, CHANNELS, SIDE, SIDE
 
 
-class Slot:
-    """Pinned memory for a batch as the loader makes it, and an address as the model wants it."""
-
-    def __init__(self, device):
-        self.pixels = device.pinned_empty((BATCH, SIDE, SIDE, CHANNELS), "uint8")
-        self.address = DeviceAddress((BATCH, CHANNELS, SIDE, SIDE), "float16", "NC1HWC0", device=device)
-        self.upload = None
-
-    def fill(self, step, stream):
-        if self.upload:
-            self.upload.wait()  # until then, `pixels` is read-only
-        self.pixels[...] = step  # a real loader decodes images into it
-        self.upload = self.address.async_host_to_device(self.pixels, host_format="NHWC", stream=stream, hold=True)
+def load(step):
+    """Runs in a worker. Only a handle goes back through the pipe."""
+    batch = DeviceAddress.empty(SHAPE, "uint8", "NHWC", shared=True)
+    for image in range(BATCH):
+        batch[image] = step  # a real loader decodes into `np.from_dlpack(batch[image])`
+    return batch
 
 
-def batches(device):
+def batches(workers, device):
     """Yield each batch on the device, with the upload of the next one under way."""
-    slots, stream = [Slot(device), Slot(device)], device.stream()
-    slots[0].fill(0, stream)
-    for step in range(STEPS):
-        if step + 1 < STEPS:
-            slots[(step + 1) % 2].fill(step + 1, stream)
-        yield slots[step % 2].address
+    slots, stream = [DeviceAddress(SHAPE, "float16", "NC1HWC0", device=device) for _ in range(2)], device.stream()
+    for step, batch in enumerate(workers.imap(load, range(STEPS))):
+        slots[step % 2].async_device_to_device(batch, stream=stream)
+        if step:
+            yield slots[(step - 1) % 2]
+    yield slots[(STEPS - 1) % 2]
 
 
 def main():
     device = devaddr.device()
     compute = device.stream()
-    # A read stands in for the model, whose kernels would get the batch from `batch.use(compute, "r")`.
-    outputs = [batch.async_device_to_host(stream=compute) for batch in batches(device)]
+    with multiprocessing.get_context("spawn").Pool(WORKERS) as workers:
+        # A read stands in for the model, whose kernels would get the batch from `batch.use(compute, "r")`.
+        outputs = [batch.async_device_to_host(stream=compute) for batch in batches(workers, device)]
     for step, output in enumerate(outputs):
         print(f"step {step}: mean {np.mean(output.wait()):.1f}")
 

@@ -23,6 +23,7 @@ SUITES = {
     "sweep": "sweep",
     "overhead": "overhead",
     "views": "views",
+    "sharing": "sharing",
     "weights": "weights",
     "scaling": "scaling",
     "async": "async_copies",

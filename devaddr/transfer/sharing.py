@@ -1,0 +1,90 @@
+"""Addresses in memory that several processes map, and their hand-over by `multiprocessing`.
+
+The memory is a file with no name, which goes with its last descriptor and mapping, whatever ends the processes.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from multiprocessing import reduction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from devaddr import engine
+from devaddr._core import Descriptor, Storage
+from devaddr.errors import OutOfMemoryError, StateError
+from devaddr.layout import views
+from devaddr.layout.layout import Layout, byte_layout
+from devaddr.layout.record import layout_from_record, layout_to_record
+from devaddr.runtime import registry
+from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.storage import View
+from devaddr.runtime.use import lend
+
+
+class Segment:
+    """This process's mapping of shared memory. It takes over the descriptor."""
+
+    def __init__(self, descriptor: Descriptor, nbytes: int, flags: int = 0) -> None:
+        self.descriptor, self.nbytes = descriptor, nbytes
+        self.pages = np.frombuffer(mmap.mmap(descriptor.number, max(nbytes, 1), mmap.MAP_SHARED | flags), np.uint8)
+        _mapped[os.fstat(descriptor.number).st_ino] = self
+
+    def storage(self) -> Storage:
+        return Storage.wrap(engine.pointer(self.pages), self, None, registry.state("cpu"), self.nbytes)
+
+
+_mapped: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()  # by inode
+
+
+class Handle(NamedTuple):
+    """What another process needs for a view of the same memory."""
+
+    descriptor: Any  # a `DupFd`, which can be detached once
+    nbytes: int
+    start: int
+    record: dict[str, Any]  # of its layout, or of the layout that `restride` makes it from
+    restride: tuple[Any, ...] | None
+    read_only: bool
+
+
+@uninterrupted
+def new_view(layout: Layout) -> View:
+    """It reads as zeros. Its pages are taken at once, which is quicker than a fault for each."""
+    if layout.nbytes > (registry.state("cpu").backend.capacity or layout.nbytes):
+        raise OutOfMemoryError(f"cannot share {layout.nbytes} bytes, which is more than the host's memory")
+    descriptor = Descriptor(os.memfd_create("devaddr"))
+    os.ftruncate(descriptor.number, max(layout.nbytes, 1))
+    return View(Segment(descriptor, layout.nbytes, mmap.MAP_POPULATE).storage(), 0, layout)
+
+
+def hand_over(view: View) -> Handle | None:
+    """Wait for the work that is pending on a view. None if its memory is not shared."""
+    if not isinstance(segment := view.storage.owner, Segment):
+        return None
+    base = layout = view.layout
+    restride = None
+    if isinstance(layout, views.Selection):
+        base, restride = layout.base, (layout.shape, layout.steps, layout.position)
+    elif not layout.in_c_order:
+        base, restride = layout.plain, (layout.shape, layout.steps, layout.offset)
+    with lend(View(view.storage, view.start, byte_layout(view.stop - view.start))):
+        descriptor = reduction.DupFd(segment.descriptor.number)
+    return Handle(descriptor, segment.nbytes, view.start, layout_to_record(base), restride, view.read_only)
+
+
+def receive(handle: Handle) -> View:
+    try:
+        descriptor = Descriptor(handle.descriptor.detach())
+    except (FileNotFoundError, ConnectionError, EOFError) as error:
+        raise StateError("the process that sent a shared address ended before the address was received") from error
+    segment = _mapped.get(os.fstat(descriptor.number).st_ino) or Segment(descriptor, handle.nbytes)
+    layout = layout_from_record(handle.record)
+    view = View(
+        segment.storage(), handle.start, views.restride(layout, *handle.restride)[0] if handle.restride else layout
+    )
+    view.read_only = handle.read_only
+    return view
