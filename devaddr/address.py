@@ -513,6 +513,8 @@ class DeviceAddress:
     def __iter__(self) -> Iterator[DeviceAddress]:
         return map(self.__getitem__, range(len(self)))
 
+    __contains__ = None  # or `in` would compare views with a value, and always say False
+
     def __bool__(self) -> bool:
         return True
 

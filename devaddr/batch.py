@@ -32,6 +32,7 @@ def batch_to_device(
     target = registry.device_of_stream(stream) if device is None else registry.state(device)
     timeline = timeline_for(stream, target)
     scatter, addresses = Scatter(target), _listed(items)
+    strided: list[Pair] = []
     singles: list[tuple[int, Callable[..., Task[None]], object]] = []
     with naming("item") as subject:
         for place, item in enumerate(addresses):
@@ -39,7 +40,10 @@ def batch_to_device(
             if isinstance(item, DeviceAddress):
                 if view_of(item).storage.device is not target:
                     address = DeviceAddress(item.shape, item.dtype, item.format, device=target.handle, name=item.name)
-                    singles.append((place, address.async_device_to_device, item))
+                    if view_of(item).layout.in_c_order:
+                        singles.append((place, address.async_device_to_device, item))
+                    else:
+                        strided.append((view_of(address), view_of(item)))
                     addresses[place] = address
             elif not scatter.add(place, array := host.as_array(item)):
                 dtype = STRING if strings.holds_strings(array) else array.dtype
@@ -48,6 +52,7 @@ def batch_to_device(
     views, tasks = scatter.submit(timeline)
     for place, view in views.items():
         addresses[place] = address_of(view)
+    tasks += [submit(BatchCopy(strided, "ignore", timeline))] if strided else []
     for place, copy, source in singles:
         with naming("item", place):
             tasks.append(copy(source, stream=timeline))

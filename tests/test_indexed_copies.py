@@ -1,5 +1,6 @@
 """`index_copy` and `batch_copy`, against NumPy, between all devices, tiers, dtypes and formats."""
 
+import errno
 import os
 import random
 
@@ -8,7 +9,19 @@ import oracle
 import pytest
 from choices import random_shape, random_view
 from oracle import assert_same
-from support import MIB, assert_holds, driver_calls, held_stream, need_simulator, places, ramp, still_running
+from support import (
+    MIB,
+    assert_holds,
+    driver_calls,
+    held_stream,
+    is_cuda,
+    need_simulator,
+    places,
+    ramp,
+    settled,
+    still_running,
+)
+from test_scale import calls_in
 from test_views import CASTS, SEED, TIERS, Model, holding, random_model
 
 import devaddr
@@ -216,6 +229,11 @@ def test_pages_take_one_launch_and_cross_the_bus_in_one_copy(device):
         assert calls_of(lambda: batch_copy(list(arrays), [cache[:, at] for at in pages])) == [1, 1, 1, 0]  # noqa: B023
         for found in np.asarray(near), np.asarray(far), arrays.swapaxes(0, 1):
             assert_same(found, values[:, pages])
+
+
+def test_a_batch_of_many_sizes_takes_few_copies(device):
+    need_simulator(device)
+    settled(device)  # so that the new addresses share a segment
     small = [ramp((size,)) for size in range(1, 200)]
     addresses = [DeviceAddress(x.shape, x.dtype, device=device) for x in small]
     launches, uploads, *_ = calls_of(lambda: batch_copy(addresses, small))
@@ -237,3 +255,58 @@ def test_pages_on_disk_move_about_their_own_bytes(device, written, monkeypatch):
     cache.index_copy(pool, src_index=pages[::-1]).wait()
     assert values.nbytes <= sum(read) <= 1.15 * values.nbytes
     assert cache.read_bytes() == values[::-1].tobytes()
+
+
+def test_short_runs_on_disk_move_their_sectors_and_cross_the_bus_together(device, written, monkeypatch, simulated):
+    values, pages = oracle.noise((6, 16, 1536), "float32"), np.random.default_rng(0).permutation(120)[:16]
+    pool = DeviceAddress((6, 120, 1536), "float32", device=device, location="file")
+    pool.fill(1).wait()
+    cache = DeviceAddress.from_host(values, device=device)
+    written.clear()
+    out, back = (
+        lambda: pool.index_copy(cache, dst_index=pages, axis=1),
+        lambda: cache.index_copy(pool, src_index=pages[::-1], axis=1),
+    )
+    for copy in out, back:
+        if simulated and is_cuda(device):
+            launches, *copies = calls_of(copy)
+            assert launches == 1 and sum(copies) <= 3
+        else:
+            copy().wait()
+    assert values.nbytes <= sum(written) <= 2.2 * values.nbytes
+    assert cache.read_bytes() == values[:, ::-1].tobytes()
+
+
+def test_a_batch_that_fails_leaves_a_file_as_it_was(any_device, monkeypatch):
+    pool, swap = (DeviceAddress((100, 8), "int8", device=any_device, location=tier) for tier in ("device", "file"))
+    pool.fill(1), swap.fill(2).wait()
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "pwrite", full)
+        batch_copy([pool[0], swap[0], swap[99]], [swap[5], pool[1], pool[2]]).wait()
+    assert_holds(swap, 2)
+    assert_holds(pool[1:], 1)
+
+
+def test_a_batch_reads_first_also_where_two_storages_are_the_same_memory():
+    address = DeviceAddress.from_host([[0, 1], [2, 3]], device="cpu")
+    array = np.from_dlpack(address)
+    for alias, expected in (array, [[2, 3], [0, 1]]), (DeviceAddress.from_dlpack(array), [[0, 1], [2, 3]]):
+        batch_copy([alias[0], alias[1]], [address[1], address[0]]).wait()
+        assert array.tolist() == expected
+
+
+def test_rows_of_a_blocked_table_are_gathered_without_a_plan_for_each():
+    values = ramp((2000, 40))
+    table = DeviceAddress.from_host(values, format="FRACTAL_NZ", device="cpu")
+
+    def cost(count):
+        rows = DeviceAddress((count, 40), "float32", device="cpu")
+        calls = calls_in(lambda: rows.index_copy(table, src_index=np.arange(count)[::-1]).wait())
+        assert_holds(rows, values[:count][::-1])
+        return calls
+
+    assert cost(20) * 2 > cost(2000)

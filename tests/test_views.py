@@ -218,6 +218,8 @@ def test_an_address_is_a_sequence_that_is_always_true():
     assert [np.asarray(row).tolist() for row in address] == ramp((3, 2)).tolist()
     assert len(address) == 3 and address[:0] and address[0, 0] and address[np.int8(-1)].shape == (2,)
     assert len({address[0], address[0], address}) == 3
+    with pytest.raises(TypeError):
+        _ = 2 in address
     for call in (len, list):
         with pytest.raises(TypeError, match="no length"):
             call(address[0, 0])

@@ -125,7 +125,8 @@ class Layout:
     def steps(self) -> Index:
         """What views.py works on: `logical_strides`, or else the strides of logical positions.
 
-        Positions leave a gap between two axes unless the memory has none, so that only such axes can be merged.
+        Positions are in C order, but an axis counts for twice its size unless memory continues evenly into the axis
+        before it. NumPy's rule for reshaping then merges only the axes that do.
         """
         if self.logical_strides is not None:
             return self.logical_strides

@@ -25,21 +25,21 @@ class Group(NamedTuple):
 class Pages(Layout):
     """As a tensor it has one axis: the values of its pages, one page after another. It starts at its lowest byte.
 
-    With `paired`, a page counts for an even number of values, so that each starts a byte in a packed copy.
+    With `whole_bytes`, a page counts for an even number of values, so that each starts a byte in a packed copy.
     """
 
-    __slots__ = ("groups", "paired")
+    __slots__ = ("groups", "whole_bytes")
 
     is_paged = True
     has_padding = dense = False
     lead, logical_strides, steps = -1, None, ()
 
-    def __init__(self, groups: Sequence[Group], paired: bool, nbytes: int) -> None:
+    def __init__(self, groups: Sequence[Group], whole_bytes: bool, nbytes: int) -> None:
         count, element = 0, groups[0].page.element
         for page, offsets in groups:
-            count += _pitch(page.shape, paired) * len(offsets)
+            count += _pitch(page.shape, whole_bytes) * len(offsets)
         super().__init__((count,), PLAIN, element, (), element.dtype)
-        self.groups, self.paired, self.reach = groups, paired, (0, nbytes)
+        self.groups, self.whole_bytes, self.reach = groups, whole_bytes, (0, nbytes)
 
     def same(self, other: Layout) -> bool:
         return self is other
@@ -48,48 +48,52 @@ class Pages(Layout):
         """A layout of one axis, cut into pages like these."""
         groups, start = [], 0
         for page, offsets in self.groups:
-            group, start = _cut(flat, start, page.shape, len(offsets), self.paired)
+            group, start = _cut(flat, start, page.shape, len(offsets), self.whole_bytes)
             groups.append(group)
         return groups
 
 
 @lru_cache(maxsize=16)
-def _cut(flat: Layout, start: int, shape: Index, count: int, paired: bool) -> tuple[Group, int]:
+def _cut(flat: Layout, start: int, shape: Index, count: int, whole_bytes: bool) -> tuple[Group, int]:
     """Pages of a layout of one axis from the byte `start` on, and the byte after them."""
     element, (stride,) = flat.element, flat.strides
     page = host_layout(shape, element, PLAIN, None if flat.in_c_order else c_strides(shape, stride))
-    nbytes = _pitch(shape, paired) * stride // element.per_byte
+    nbytes = _pitch(shape, whole_bytes) * stride // element.per_byte
     return Group(page, start + nbytes * np.arange(count)), start + nbytes * count
 
 
-def paged(groups: Sequence[Group], paired: bool) -> Placed:
+def paged(groups: Sequence[Group], whole_bytes: bool) -> Placed:
     """The layout of these pages, and its first byte."""
     start = min(int(offsets.min()) + page.reach[0] for page, offsets in groups)
     stop = max(int(offsets.max()) + page.reach[1] for page, offsets in groups)
     page, offsets = groups[0]
-    if len(groups) == 1 and (np.diff(offsets) == page.nbytes).all() and (flat := _joined(page, len(offsets), paired)):
+    if (
+        len(groups) == 1
+        and (np.diff(offsets) == page.nbytes).all()
+        and (flat := _joined(page, len(offsets), whole_bytes))
+    ):
         return flat, start
-    return Pages([Group(page, offsets - start) for page, offsets in groups], paired, stop - start), start
+    return Pages([Group(page, offsets - start) for page, offsets in groups], whole_bytes, stop - start), start
 
 
-def along_axis(page: Layout, start: int, stride: int, index: Array | range, paired: bool) -> Placed:
+def along_axis(page: Layout, start: int, stride: int, index: Array | range, whole_bytes: bool) -> Placed:
     """`paged`, for the pages at `start + index * stride`. It turns an array into their offsets, in place."""
     if isinstance(index, range):
-        if stride == page.nbytes and (flat := _joined(page, len(index), paired)):
+        if stride == page.nbytes and (flat := _joined(page, len(index), whole_bytes)):
             return flat, start
         index = np.arange(len(index))
     lowest, highest = _core.scale_indices(index, len(index), stride)
-    return Pages([Group(page, index)], paired, highest - lowest + page.reach[1]), start + lowest
+    return Pages([Group(page, index)], whole_bytes, highest - lowest + page.reach[1]), start + lowest
 
 
 @lru_cache(maxsize=1024)
-def _joined(page: Layout, count: int, paired: bool) -> Layout | None:
+def _joined(page: Layout, count: int, whole_bytes: bool) -> Layout | None:
     """Pages that follow one another as a plain tensor, if they make one."""
-    if page.in_c_order and page.format is PLAIN and page.stored_size == _pitch(page.shape, paired):
+    if page.in_c_order and page.format is PLAIN and page.stored_size == _pitch(page.shape, whole_bytes):
         return host_layout((count * page.stored_size,), page.element, PLAIN)
     return None
 
 
-def _pitch(shape: Index, paired: bool) -> int:
+def _pitch(shape: Index, whole_bytes: bool) -> int:
     size = math.prod(shape)
-    return size + size % 2 if paired else size
+    return size + size % 2 if whole_bytes else size

@@ -14,50 +14,82 @@ from devaddr.layout.layout import Element
 from devaddr.layout.plan import PagedPlan, Plan, Repeat
 
 
-class Piece(NamedTuple):
+class Range(NamedTuple):
     start: int
     stop: int
-    plan: Plan  # the copies that touch it, counted from `start`
-    is_full: bool  # they touch every bit of it
+    staged_at: int  # where it lies in the buffer of its piece
+    is_full: bool  # the plan touches every bit of it
+
+
+class Piece(NamedTuple):
+    """Ranges that do not overlap, packed one after another into a buffer, and the part of a plan for that buffer."""
+
+    ranges: Sequence[Range]
+    plan: Plan
+
+    @property
+    def nbytes(self) -> int:
+        last = self.ranges[-1]
+        return last.staged_at + last.stop - last.start
 
 
 def pieces(whole: Plan, side: Side, gap: int, most: int) -> Iterator[Piece]:
-    """Cut the copies of a plan, in ascending order. Pieces may overlap, but each copy is in one.
+    """Cut the copies of a plan into pieces of at most `most` bytes. Two pieces may overlap, but each copy is in one.
 
-    A piece has at most `most` bytes. It is made of runs: parts of boxes with no gap of more than `gap` bytes.
+    The boxes are first cut into runs, which have no gap of more than `gap` bytes. Runs that close share a range.
     """
     element: Element = getattr(whole, side)
     scale, half = element.per_byte, most // 2
-    runs = [
-        each
+    kinds = [
+        kind
         for page, src, dst in whole.repeats
         for box in page.copies
-        for inner, outer in _split(box, side, element.step, gap * scale, half * scale - 1)
-        for each in _spread(whole, inner, outer, src, dst)
+        for run, outer in _split(box, side, element.step, gap * scale, (half - 1) * scale)
+        for kind in _spread(whole, run, outer, src, dst)
     ]
-    if not runs:
+    if not kinds:
         return
-    # For each run: its kind, its offsets in bytes, and the units of the element that it spans.
-    kinds = np.repeat(np.arange(len(runs)), [len(each.src) for each in runs])
-    offsets = {"src": np.concatenate([each.src for each in runs]), "dst": np.concatenate([each.dst for each in runs])}
-    lows, highs = np.array([each.page.copies[0].reach(side) for each in runs]).T
-    is_solid = highs - lows + element.step == [each.page.size * element.step for each in runs]
-    order = np.argsort(offsets[side] * scale + lows[kinds], kind="stable")
-    kinds, offsets = kinds[order], {name: values[order] for name, values in offsets.items()}
-    starts, stops = offsets[side] * scale + lows[kinds], offsets[side] * scale + highs[kinds] + element.step
+    runs = _table(kinds, side, element)
+    starts, stops = runs[side], -(-runs["high"] // scale)
 
-    apart = (starts[1:] - np.maximum.accumulate(stops)[:-1] > gap * scale) | (np.diff(offsets[side] // half) > 0)
-    cuts = [0, *(np.flatnonzero(apart) + 1).tolist(), len(kinds)]
-    for rows in map(slice, cuts, cuts[1:]):
-        reached = np.maximum.accumulate(stops[rows])
-        low, high = int(starts[rows.start]), int(reached[-1])
-        start, stop = low // scale, -(-high // scale)
-        src, dst = (offsets[name][rows] - start * (name == side) for name in ("src", "dst"))
-        present = {kind: kinds[rows] == kind for kind in set(kinds[rows].tolist())}
-        repeats = [Repeat(runs[kind].page, src[mask], dst[mask]) for kind, mask in present.items()]
-        is_full = not (low % scale or high % scale) and is_solid[list(present)].all()
-        is_full = is_full and (starts[rows][1:] <= reached[:-1]).all()
-        yield Piece(start, stop, PagedPlan(whole.src, whole.dst, repeats), bool(is_full))
+    # With the long gaps taken out, a piece has the runs that start within one half of `most`.
+    gaps = np.append(0, starts[1:] - np.maximum.accumulate(stops)[:-1])
+    packed = starts - np.cumsum(gaps * (gaps > gap))
+    cuts = np.flatnonzero(np.diff((packed - packed[0]) // half)) + 1
+    for own in np.split(runs, cuts):
+        ranges, own[side] = _pack(own, side, scale, gap)
+        groups = (own[own["kind"] == kind] for kind in np.unique(own["kind"]))
+        repeats = [Repeat(kinds[each["kind"][0]].page, each["src"].copy(), each["dst"].copy()) for each in groups]
+        yield Piece(ranges, PagedPlan(whole.src, whole.dst, repeats))
+
+
+def _table(kinds: Sequence[Repeat], side: Side, element: Element) -> Array:
+    """A row for each run, in ascending order. It spans [low, high) on `side`, in the element's unit."""
+    fields = [(name, np.int64) for name in ("kind", "src", "dst", "low", "high")]
+    tables = []
+    for number, kind in enumerate(kinds):
+        (low, high), rows = kind.page.copies[0].reach(side), np.empty(len(kind.src), [*fields, ("is_solid", bool)])
+        rows["kind"], rows["src"], rows["dst"] = number, kind.src, kind.dst
+        start = rows[side] * element.per_byte
+        rows["low"], rows["high"] = start + low, start + high + element.step
+        rows["is_solid"] = high + element.step - low == kind.page.size * element.step
+        tables.append(rows)
+    runs: Array = np.concatenate(tables)
+    return runs.take(np.argsort(runs["low"], kind="stable"))
+
+
+def _pack(runs: Array, side: Side, scale: int, gap: int) -> tuple[list[Range], Array]:
+    """The ranges of some runs, and where each run then lies in the buffer."""
+    lows, reached = runs["low"], np.maximum.accumulate(runs["high"])
+    opens_range = np.append(True, lows[1:] // scale + reached[:-1] // -scale > gap)
+    firsts = np.flatnonzero(opens_range)
+    low, high = lows[firsts], reached[np.append(firsts[1:], len(runs)) - 1]
+    starts, stops = low // scale, -(-high // scale)
+    staged_at = np.cumsum(stops - starts) - (stops - starts)
+    leaves_no_gap = runs["is_solid"] & (opens_range | np.append(True, lows[1:] <= reached[:-1]))
+    is_full = np.logical_and.reduceat(leaves_no_gap, firsts) & (low % scale == 0) & (high % scale == 0)
+    ranges = list(map(Range, starts.tolist(), stops.tolist(), staged_at.tolist(), is_full.tolist()))
+    return ranges, runs[side] + (staged_at - starts)[np.cumsum(opens_range) - 1]
 
 
 def _split(box: Box, side: Side, length: int, gap: int, most: int) -> Iterator[tuple[Box, Sequence[Dim]]]:

@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from devaddr import _core
+from devaddr.dtypes import Array
 from devaddr.errors import ArgumentError, IndexingError, ShapeError
 from devaddr.layout.box import Box, Dim
 from devaddr.layout.format import PLAIN, as_shape
@@ -36,10 +37,12 @@ class Strided(Layout):
         super().__init__(shape, PLAIN, element, strides, element.dtype)
         spans = [(size - 1) * stride for size, stride in zip(shape, strides)]
         below, above = -sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
+        # If the lowest element is a high nibble, the low one of its byte comes before it.
         self.offset = below + (element.packed and below % 2 != is_odd)
         self.reach = 0, (self.offset + above) // element.per_byte + element.step
         if element.packed:
             self.dense &= not self.offset and self.stored_size % 2 == 0
+            # Strides in bytes cannot describe nibbles, so a kernel can only be given a contiguous run of them.
             self.lead = 0 if not self.offset and is_c_order(shape, strides, 1) else -1
         else:
             self.lead = self.offset
@@ -135,7 +138,7 @@ def reshape(layout: Layout, sizes: Index) -> Placed:
             if outer_step != left * step:
                 raise ShapeError(
                     f"shape {layout.shape} cannot be viewed as {shape}, since the axes to be merged are not evenly "
-                    "spaced in memory; reshape a copy() of the view, or addr[...].copy() of a whole address"
+                    "spaced in memory; addr[...].copy() can take any shape"
                 )
             left *= outer_size
         steps.append(step)
@@ -214,12 +217,13 @@ def _unravel(base: Layout) -> Round:
     return Round((math.prod(radices),), (tuple(reversed(digits)),), base.shape)
 
 
-def _locate(base: Layout, position: int) -> int:
+def _locate(base: Layout, position: Any) -> Any:
+    """The offset of a position, or those of an array of them."""
     index = []
     for step in base.steps:
         at, position = divmod(position, step)
         index.append(at)
-    return int(base.locate(index))
+    return base.locate(index)
 
 
 def axis_stride(layout: Layout, axis: int) -> int | None:
@@ -227,7 +231,27 @@ def axis_stride(layout: Layout, axis: int) -> int | None:
     if not isinstance(layout, Selection):
         return layout.axis_strides[axis]
     base, step = layout.base, layout.steps[axis]
-    for own, stride in zip(base.steps, base.axis_strides):
-        if own <= abs(step) and layout.shape[axis] > 1:
-            return None if stride is None else step * stride // own
-    return 0
+    if (within := _base_axis(layout, axis)) is None:
+        return 0
+    stride = base.axis_strides[within]
+    return None if stride is None else step * stride // base.steps[within]
+
+
+def axis_offsets(layout: Layout, axis: int, index: Array) -> Array | None:
+    """The offsets of slices across an axis from the first one, if all are alike. They may fall within a byte."""
+    if (stride := axis_stride(layout, axis)) is not None:
+        return index * stride
+    base, first = (layout.base, layout.position) if isinstance(layout, Selection) else (layout, 0)
+    # In one round, each axis of the base adds its own term to an offset.
+    bases = [_base_axis(layout, other) for other in range(len(layout.shape))]
+    if len(base.rounds) > 1 or (layout.shape[axis] > 1 and bases.count(bases[axis]) > 1):
+        return None
+    offsets: Array = _locate(base, first + index * layout.steps[axis]) - _locate(base, first)
+    return offsets
+
+
+def _base_axis(layout: Layout, axis: int) -> int | None:
+    """The axis of a blocked layout along which an axis of its view moves: the outermost that is not too coarse."""
+    steps = layout.base.steps if isinstance(layout, Selection) else layout.steps
+    move = abs(layout.steps[axis]) * (layout.shape[axis] > 1)
+    return next((at for at, step in enumerate(steps) if step <= move), None)

@@ -14,15 +14,17 @@ import numpy as np
 
 from devaddr._core import Block
 from devaddr.dtypes import Array
-from devaddr.errors import FileFormatError
+from devaddr.errors import FileFormatError, OutOfMemoryError
 from devaddr.runtime.allocator import aligned
 from devaddr.runtime.memory import FileMemory, OwnedFile
 from devaddr.runtime.signals import uninterrupted
 from devaddr.runtime.spill import CHUNK, Disk
 from devaddr.runtime.waiting import in_parallel
 
-SECTOR = 32 << 10  # the least that is read or written: each has a checksum
+SECTOR = 8 << 10  # the least that is read or written: each has a checksum
 _SECTORS = CHUNK // SECTOR
+_DIGEST = 16  # bytes of a checksum
+_UNKNOWN = bytes(_DIGEST)
 _MOST_SPACE = 3  # times its size, that a chunk takes in the spill file
 
 
@@ -69,20 +71,20 @@ class _Run:
 
 
 class _Chunk(NamedTuple):
-    """For each sector: its run, or None for zeros; and its checksum, or None until a checkpoint is first read."""
+    """For each sector: its run, or None for zeros; and its checksum, which is unknown until a checkpoint is read."""
 
     runs: tuple[_Run | None, ...]
-    checksums: list[int | None]
+    checksums: bytearray
 
 
-_ZEROS = _Chunk((None,) * _SECTORS, [None] * _SECTORS)
+_ZEROS = _Chunk((None,) * _SECTORS, bytearray(_UNKNOWN * _SECTORS))
 
 
-def _checksums(data: Array) -> list[int | None]:
-    from xxhash import xxh3_128_intdigest
+def _checksums(data: Array) -> bytes:
+    from xxhash import xxh3_128_digest
 
     view = data.data
-    return [xxh3_128_intdigest(view[at : at + SECTOR]) for at in range(0, data.size, SECTOR)]
+    return b"".join([xxh3_128_digest(view[at : at + SECTOR]) for at in range(0, data.size, SECTOR)])
 
 
 class Extent:
@@ -92,13 +94,16 @@ class Extent:
 
     def __init__(self, nbytes: int, disk: Disk) -> None:
         self.nbytes, self.disk = nbytes, disk
-        self._chunks = [_ZEROS] * -(-nbytes // CHUNK)
+        try:
+            self._chunks = [_ZEROS] * -(-nbytes // CHUNK)
+        except MemoryError:
+            raise OutOfMemoryError(f"no host memory to keep track of {nbytes} bytes in a file") from None
 
     @classmethod
     def within(cls, checkpoint: Checkpoint, offset: int, nbytes: int, disk: Disk) -> Extent:
         extent = cls(nbytes, disk)
         runs = (_Run(FileMemory(checkpoint, offset + at), 0) for at in range(0, nbytes, CHUNK))
-        extent._chunks = [_Chunk((run,) * _SECTORS, [None] * _SECTORS) for run in runs]
+        extent._chunks = [_Chunk((run,) * _SECTORS, bytearray(_ZEROS.checksums)) for run in runs]
         return extent
 
     @property
@@ -126,12 +131,15 @@ class Extent:
             part, first, skipped, size = self._part(index, offset, data)
             sectors = part if part.size == size else np.empty(size, np.uint8)
             if sectors is not part:
-                ragged = [0] * bool(skipped) + [(size - 1) // SECTOR] * (skipped + part.size < size)
-                for at in set(ragged):
+                starts_within, ends_within = skipped > 0, skipped + part.size < size
+                for at in {
+                    *[0] * starts_within,
+                    *[(size - 1) // SECTOR] * ends_within,
+                }:  # sectors that it writes in part
                     self._load(index, first + at, sectors[at * SECTOR : (at + 1) * SECTOR])
                 sectors[skipped : skipped + part.size] = part
             checksums = _checksums(sectors)
-            if checksums != self._chunks[index].checksums[first : first + len(checksums)]:
+            if not self._chunks[index].checksums.startswith(checksums, first * _DIGEST):
                 self._store(index, first, sectors, checksums)
                 self._compact(index)
 
@@ -147,13 +155,14 @@ class Extent:
         left = self.nbytes - index * CHUNK - first * SECTOR
         return part, first, skipped, min(aligned(skipped + part.size, SECTOR), left)
 
-    def _store(self, index: int, first: int, data: Array, checksums: list[int | None]) -> None:
-        file, (runs, old), last = self.disk.file, self._chunks[index], first + len(checksums)
+    def _store(self, index: int, first: int, data: Array, checksums: bytes) -> None:
+        file, (runs, old), last = self.disk.file, self._chunks[index], first + len(checksums) // _DIGEST
         block = file.allocate(data.size)
         file.write(block.offset, data)
         run = _Run(FileMemory(file, block.offset - first * SECTOR), data.size, block)
         self._chunks[index] = _Chunk(
-            (*runs[:first], *(run,) * len(checksums), *runs[last:]), old[:first] + checksums + old[last:]
+            (*runs[:first], *(run,) * (last - first), *runs[last:]),
+            old[: first * _DIGEST] + checksums + old[last * _DIGEST :],
         )
 
     def _compact(self, index: int) -> None:
@@ -170,20 +179,24 @@ class Extent:
             count = len(list(sectors))
             data = into[(at - first) * SECTOR : (at - first + count) * SECTOR]
             if run:
-                checksums[at : at + count] = _read(run.place.at(at * SECTOR), data, checksums[at : at + count])
+                own = slice(at * _DIGEST, (at + count) * _DIGEST)
+                checksums[own] = _read(run.place.at(at * SECTOR), data, checksums[own])
             else:
                 data.fill(0)
             at += count
         return into
 
 
-def _read(place: FileMemory, into: Array, expected: list[int | None]) -> list[int | None]:
+def _read(place: FileMemory, into: Array, expected: bytearray) -> bytes:
     """Read sectors, and return their checksums."""
     file, offset = place
     for _ in range(2):  # direct I/O into private memory can be lost when another thread forks
         file.read(offset, into)
         found = _checksums(into)
-        if found == expected or not (wrong := [at for at, own in enumerate(expected) if own not in (None, found[at])]):
+        if found == expected or expected == bytes(len(found)):
+            return found
+        places = (slice(at, at + _DIGEST) for at in range(0, len(found), _DIGEST))
+        if not (wrong := [at for at, own in enumerate(places) if expected[own] not in (_UNKNOWN, found[own])]):
             return found
     problem = "has changed since it was loaded" if isinstance(file, Checkpoint) else "is corrupt"
     raise FileFormatError(f"{file.name} {problem}: the checksum fails at byte {offset + wrong[0] * SECTOR}")

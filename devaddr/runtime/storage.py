@@ -58,7 +58,7 @@ class View(_core.View):
 
     def check_writable(self) -> None:
         if self.read_only:
-            raise StateError("the address is a broadcast view, so it is read-only; take a copy() of it")
+            raise StateError("the address is a view whose elements may repeat, so it is read-only; take a copy() of it")
         check_writable(self.storage)
 
     def check_usable(self, writes: bool) -> None:

@@ -29,7 +29,7 @@ class _Axis(NamedTuple):
 
 def ends(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> tuple[View, View]:
     axis = views.as_axis(axis, len(dst.layout.shape))
-    written, read, paired = _axes(dst.layout, src.layout, axis)
+    written, read, whole_bytes = _axes(dst.layout, src.layout, axis)
     to, of = _indices("dst_index", dst_index, written.size, True), _indices("src_index", src_index, read.size, False)
     if len(to) != len(of):
         raise ShapeError(f"{len(of)} slices of src cannot fill {len(to)} of the destination along axis {axis}")
@@ -37,19 +37,20 @@ def ends(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> tup
         return _nothing(dst), _nothing(src)
     if written.stride is not None and read.stride is not None:
         return (
-            dst.part(*along_axis(written.page, written.start, written.stride, to, paired)),
-            src.part(*along_axis(read.page, read.start, read.stride, of, paired)),
+            dst.part(*along_axis(written.page, written.start, written.stride, to, whole_bytes)),
+            src.part(*along_axis(read.page, read.start, read.stride, of, whole_bytes)),
         )
     (dst_pages, dst_kinds, dst_offsets), (src_pages, src_kinds, src_offsets) = (
-        _slices(dst.layout, axis, written, to),
-        _slices(src.layout, axis, read, of),
+        _slices(dst.layout, axis, np.asarray(to)),
+        _slices(src.layout, axis, np.asarray(of)),
     )
     dst_groups, src_groups = [], []
-    for dst_kind, src_kind in np.unique([dst_kinds, src_kinds], axis=1).T:
+    for both in np.unique(dst_kinds * len(src_pages) + src_kinds).tolist():
+        dst_kind, src_kind = divmod(both, len(src_pages))
         rows = (dst_kinds == dst_kind) & (src_kinds == src_kind)
         dst_groups.append(Group(dst_pages[dst_kind], dst_offsets[rows]))
         src_groups.append(Group(src_pages[src_kind], src_offsets[rows]))
-    return dst.part(*paged(dst_groups, paired)), src.part(*paged(src_groups, paired))
+    return dst.part(*paged(dst_groups, whole_bytes)), src.part(*paged(src_groups, whole_bytes))
 
 
 def _nothing(view: View) -> View:
@@ -58,7 +59,7 @@ def _nothing(view: View) -> View:
 
 @lru_cache(maxsize=1024)
 def _axes(dst: Layout, src: Layout, axis: int) -> tuple[_Axis, _Axis, bool]:
-    """Also whether their pages are `paired`."""
+    """Also whether their `Pages` need `whole_bytes`."""
     if len(src.shape) != len(dst.shape) or _without(src.shape, axis) != _without(dst.shape, axis):
         raise ShapeError(f"src has shape {src.shape}, which must be {dst.shape} but for axis {axis}")
 
@@ -98,10 +99,13 @@ def _indices(name: str, given: Any, size: int, are_distinct: bool) -> Array | ra
     return index
 
 
-def _slices(layout: Layout, axis: int, along: _Axis, index: Array | range) -> tuple[list[Layout], Array, Array]:
+def _slices(layout: Layout, axis: int, index: Array) -> tuple[list[Layout], Array, Array]:
     """The layouts of the slices; and for each slice, which of those it has, and where it starts."""
-    if along.stride is not None:
-        return [along.page], np.zeros(len(index), np.int64), along.start + np.asarray(index) * along.stride
+    if (offsets := views.axis_offsets(layout, axis, index)) is not None:
+        per_byte = layout.element.per_byte
+        _, firsts, kinds = np.unique(offsets % per_byte, return_index=True, return_inverse=True)
+        pages, starts = zip(*(_slice(layout, axis, int(index[first])) for first in firsts))
+        return list(pages), kinds, np.array(starts)[kinds] + (offsets - offsets[firsts][kinds]) // per_byte
     distinct, places = np.unique(index, return_inverse=True)
     alike: dict[Hashable, tuple[int, Layout]] = {}
     found = []
@@ -109,5 +113,5 @@ def _slices(layout: Layout, axis: int, along: _Axis, index: Array | range) -> tu
         page, start = _slice(layout, axis, at)
         kind, _ = alike.setdefault(footprint(page), (len(alike), page))
         found.append((kind, start))
-    kinds, starts = np.array(found, np.int64)[places].T
-    return [page for _, page in alike.values()], kinds, starts
+    table = np.array(found, np.int64)[places]
+    return [page for _, page in alike.values()], table[:, 0], table[:, 1]

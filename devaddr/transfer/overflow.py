@@ -11,13 +11,13 @@ from devaddr import engine
 from devaddr.dtypes import DType
 from devaddr.errors import CastOverflowError, CastOverflowWarning
 from devaddr.layout.format import PLAIN
-from devaddr.layout.layout import Element, Layout, byte_layout, host_layout
+from devaddr.layout.layout import Element, Layout, host_layout
 from devaddr.layout.plan import Plan, plan, window
 from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.pipeline import Pipeline
 from devaddr.runtime.state import DeviceMemory
 from devaddr.runtime.storage import View
-from devaddr.transfer.route import WINDOW, Route, cut, host_scratch
+from devaddr.transfer.route import WINDOW, cut, gather, host_scratch
 
 
 def warning(src: DType, dst: DType) -> CastOverflowWarning:
@@ -51,10 +51,9 @@ def _on_host(pipeline: Pipeline, src: View, whole: Plan) -> Iterator[tuple[int, 
         yield memory.pointer, whole
         return
     staging = host_scratch(pipeline, min(WINDOW, src.layout.reach[1]), memory)
-    for start, stop, part, _ in cut(whole, "src", src.layout, memory, WINDOW):
+    for ranges, part in cut(whole, "src", src.layout, memory, WINDOW):
         if part.size:
-            raw = byte_layout(stop - start)
-            Route(View.of(staging, raw), View.of(memory.at(start), raw)).run(pipeline, saturate=False)
+            pipeline.start(gather(pipeline, staging, memory, ranges))
             pipeline.drain()
             yield staging.pointer, part
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -30,7 +31,7 @@ from devaddr.transfer.transfer import Drafts
 Pair: TypeAlias = tuple[View, View]  # the destination and the source
 _Row: TypeAlias = tuple[int, int]  # where the two start
 
-_WORTH_A_COPY = 1 << 20  # bytes of a pair that travels alone
+_LARGE = 1 << 20  # bytes of a pair that travels alone
 _MOST_LAYOUTS = 16  # among pairs that travel together; past that, plain ones are cut into pages of common sizes
 
 
@@ -46,14 +47,14 @@ class BatchCopy(Operation):
         self._written = _by_storage([dst for dst, _ in self._pairs.values()])
         for views in self._written.values():
             _refuse_overlap(views)
-            if len(views) > 1:  # a copy may read and write back what lies between them
+            device = views[0].storage.device
+            if len(views) > 1 and not (device.on_host or device.backend.convert):
+                # With no kernel, what lies between them is read and written back.
                 self.add(*_hull(views), "patch")
             for view in views:
                 self.access(view, "w")
-        read = _by_storage([src for _, src in self._pairs.values()])
-        for views in read.values():
+        for views in _by_storage([src for _, src in self._pairs.values()]).values():
             self.add(*_hull(views), "r")
-        self._rewritten = {storage for storage in read if storage in self._written}
         self.writes_callers_memory = any(not dst.storage.device for dst, _ in pairs)
         self.backlog = MOST_STAGED_AHEAD + sum(src.layout.nbytes for _, src in pairs if not src.storage.device)
 
@@ -72,10 +73,10 @@ class BatchCopy(Operation):
                 with naming("pair", number):
                     overflows.refuse(pipeline, src.values(), dst.layout.dtype)
         together: dict[tuple[Hashable, bool], list[Pair]] = {}
-        for number, (dst, src) in self._pairs.items():
-            target, source = self._drafts.target(dst), src.values()
-            key = _company(target, dst.storage, source, src.storage) or number
-            together.setdefault((key, src.storage in self._rewritten), []).append((target, source))
+        ends = [(self._drafts.target(dst), src.values()) for dst, src in self._pairs.values()]
+        for (number, (dst, src)), (target, source), is_rewritten in zip(self._pairs.items(), ends, _rewritten(ends)):
+            key = _group_key(target, dst.storage, source, src.storage) or number
+            together.setdefault((key, is_rewritten), []).append((target, source))
         copies = []
         for (_, is_rewritten), pairs in together.items():
             dst, src = pairs[0] if len(pairs) == 1 else _as_pages(pairs)
@@ -95,7 +96,7 @@ class BatchCopy(Operation):
             self.outcome.warning = PendingWarning(overflows.warning(*self._overflowed))
 
     def close(self) -> None:
-        self._pairs, self._written, self._rewritten, self._drafts = {}, {}, set(), Drafts()
+        self._pairs, self._written, self._drafts = {}, {}, Drafts()
 
 
 def _by_storage(views: Sequence[View]) -> dict[Storage, list[View]]:
@@ -117,18 +118,41 @@ def _refuse_overlap(views: Sequence[View]) -> None:
             raise ArgumentError("two destinations overlap, so which values are kept is undefined")
 
 
-def _company(dst: View, written: Storage, src: View, read: Storage) -> Hashable | None:
+def _rewritten(pairs: Sequence[Pair]) -> Iterator[bool]:
+    """For each source, whether a destination lies within its range. Two storages may be the same memory."""
+    written: dict[Hashable, list[tuple[int, int]]] = {}
+    for space, start, stop in (_range(dst) for dst, _ in pairs):
+        written.setdefault(space, []).append((start, stop))
+    for ranges in written.values():
+        ranges.sort()
+    reached = {space: list(accumulate((stop for _, stop in ranges), max)) for space, ranges in written.items()}
+    for space, start, stop in (_range(src) for _, src in pairs):
+        before = bisect_left(written.get(space, []), (stop,))
+        yield before > 0 and reached[space][before - 1] > start
+
+
+def _range(view: View) -> tuple[Hashable, int, int]:
+    """The address space of a view, and its bytes there."""
+    memory, (low, high) = view.memory, view.layout.reach
+    space, start = _origin(memory)
+    if isinstance(memory, DeviceMemory) and (pointer := memory.device.backend.pointer(memory.position.buffer)):
+        space, start = memory.device, pointer + start
+    return space, start + low, start + high
+
+
+def _group_key(dst: View, written: Storage, src: View, read: Storage) -> Hashable | None:
     """What is equal for pairs that can travel together, or None for a pair that is better off alone."""
     to, source = dst.memory, src.memory
-    if dst.layout.nbytes >= _WORTH_A_COPY or type(to) is type(source) is HostMemory:
+    if dst.layout.nbytes >= _LARGE or type(to) is type(source) is HostMemory:
         return None
     if dst.layout.has_padding and not converts(to):  # only values are written by pieces
         return None
-    # Without a kernel, the bytes between pages are copied too, so they must be the same storage's.
-    ends = (to, written, dst), (source, read, src)
-    return tuple(
-        (_origin(memory)[0], converts(memory) or storage, view.layout.element) for memory, storage, view in ends
-    )
+
+    def key(memory: Memory, storage: Storage, layout: Layout) -> Hashable:
+        # With no kernel, the bytes between pages are copied too, so they must be the same storage's.
+        return _origin(memory)[0], None if converts(memory) else storage, layout.element
+
+    return key(to, written, dst.layout), key(source, read, src.layout)
 
 
 def _origin(memory: Memory) -> tuple[Hashable, int]:
@@ -139,13 +163,13 @@ def _origin(memory: Memory) -> tuple[Hashable, int]:
 
 
 def _as_pages(pairs: Sequence[Pair]) -> Pair:
-    paired = 4 in (pairs[0][0].layout.dtype.bits, pairs[0][1].layout.dtype.bits)
+    whole_bytes = 4 in (pairs[0][0].layout.dtype.bits, pairs[0][1].layout.dtype.bits)
     alike: dict[Hashable, Layout] = {}
     kinds = [
         [alike.setdefault((view.layout.element, footprint(view.layout)), view.layout) for view in pair]
         for pair in pairs
     ]
-    many = not paired and len(set(map(tuple, kinds))) > _MOST_LAYOUTS
+    many = not whole_bytes and len(set(map(tuple, kinds))) > _MOST_LAYOUTS
     rows: dict[tuple[Layout, Layout], list[_Row]] = {}
     for (dst, src), (written, read) in zip(pairs, kinds):
         to, source = _origin(dst.memory)[1], _origin(src.memory)[1]
@@ -154,7 +178,7 @@ def _as_pages(pairs: Sequence[Pair]) -> Pair:
     tables = {layouts: np.array(each, np.int64).T for layouts, each in rows.items()}
 
     def end(side: int) -> View:
-        layout, start = paged([Group(layouts[side], table[side]) for layouts, table in tables.items()], paired)
+        layout, start = paged([Group(layouts[side], table[side]) for layouts, table in tables.items()], whole_bytes)
         memory = pairs[0][side].memory
         return View.of(memory.at(start - _origin(memory)[1]), layout)
 

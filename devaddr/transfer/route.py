@@ -6,19 +6,19 @@ produces the window, it is copied, and the destination consumes it. An end that 
 wire layout skips its step. So extra memory is a few windows, whatever the tensor's size.
 
 A file, or a device with no kernel, can only copy ranges of bytes. If a view there has gaps, its own layout is the
-wire, and the windows are the pieces that it touches. A piece with gaps is read before it is written.
+wire, and only the ranges that it touches are copied. A range with gaps is read before it is written.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from devaddr._core import Block
 from devaddr.backends.protocol import Backend
 from devaddr.layout.box import Side
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, device_layout
-from devaddr.layout.pieces import Piece, pieces
+from devaddr.layout.pieces import Piece, Range, pieces
 from devaddr.layout.plan import Plan, plan, window
 from devaddr.layout.views import broadcast, without_repeats
 from devaddr.runtime import registry
@@ -35,7 +35,7 @@ _WORTH_A_KERNEL = 16 << 10  # bytes saved on the bus
 _NOT_WORTH_ASKING = 16 << 10  # bytes that are staged sooner than the driver says whether they are pinned
 MOST_STAGED_AHEAD = 32 << 20  # by a download that is queued whole
 _MOST_STAGED_AT_ONCE = 256 << 10  # by an upload that may not keep its caller
-_WORTH_A_COPY = 256 << 10  # bytes that cross a bus in the time that it takes to start another copy
+_LONGEST_GAP = 256 << 10  # bytes that cross a bus in the time that it takes to start another copy
 _HOST = HostMemory(0)
 
 
@@ -83,7 +83,8 @@ class Route:
 
     def run(self, pipeline: Pipeline, saturate: bool) -> None:
         if self._overlap():
-            if _distance(self.dst, self.src) or not _verbatim(self.src_layout, self.dst_layout):
+            is_onto_itself = _distance(self.dst, self.src) == 0 and _verbatim(self.src_layout, self.dst_layout)
+            if not is_onto_itself:
                 copy = aside(pipeline, View.of(self.src, self.src_layout))
                 Route(View.of(self.dst, self.dst_layout), copy, self._in_place).run(pipeline, saturate)
         elif self.local:
@@ -126,16 +127,55 @@ class Route:
                 pipeline.start(self._cross(pipeline, first, last, dst, start, stop - start, saturate), _IN_FLIGHT)
 
     def _read_pieces(self, pipeline: Pipeline, consume: Plan, dst: Memory, saturate: bool) -> None:
+        def read(piece: Piece) -> Routine:
+            staging, blocks = _staged(pipeline, piece.nbytes, _device_of(dst, self.src))
+            yield from gather(pipeline, staging, self.src, piece.ranges)
+            source = staging
+            if isinstance(dst, DeviceMemory):
+                blocks.append(_scratch(pipeline, piece.nbytes, dst, staging))
+                pipeline.copy(source := block_memory(blocks[-1]), staging, piece.nbytes)
+            pipeline.began |= self._in_place
+            pipeline.convert(piece.plan, dst, source, saturate)
+            if isinstance(dst, DeviceMemory):
+                yield dst.device
+            for block in blocks:
+                pipeline.release(block)
+
         if consume.has_zeros:
             pipeline.began |= self._in_place
             pipeline.convert(consume.only_zeros, dst, dst)
-        for start, stop, part, _ in pieces(consume, "src", _longest_gap(self.src), WINDOW):
-            pipeline.start(self._cross(pipeline, None, part, dst, start, stop - start, saturate), _IN_FLIGHT)
+        for piece in pieces(consume, "src", _longest_gap(self.src), WINDOW):
+            pipeline.start(read(piece), _IN_FLIGHT)
 
     def _write_pieces(self, pipeline: Pipeline, produce: Plan, saturate: bool) -> None:
-        for start, stop, part, is_full in pieces(produce, "dst", _longest_gap(self.dst), WINDOW):
-            routine = self._cross(pipeline, part, None, self.dst, start, stop - start, saturate, not is_full)
-            pipeline.start(routine, in_flight=1)  # pieces may overlap
+        def write(piece: Piece) -> Routine:
+            staging, blocks = _staged(pipeline, piece.nbytes, _device_of(src, self.dst))
+            with_gaps = [each for each in piece.ranges if not each.is_full]
+            yield from gather(pipeline, staging, self.dst, with_gaps)
+            if isinstance(src, DeviceMemory):
+                blocks.append(_scratch(pipeline, piece.nbytes, src, staging))
+                target = block_memory(blocks[-1])
+                if with_gaps:
+                    pipeline.copy(target, staging, piece.nbytes)
+                pipeline.convert(piece.plan, target, src, saturate)
+                pipeline.copy(staging, target, piece.nbytes)
+                yield src.device
+            else:
+                pipeline.convert(piece.plan, staging, src, saturate)
+            yield from self._scatter(pipeline, staging, piece.ranges)
+            for block in blocks:
+                pipeline.release(block)
+
+        src = self.src
+        for piece in pieces(produce, "dst", _longest_gap(self.dst), WINDOW):
+            pipeline.start(write(piece), in_flight=1)  # pieces may overlap
+
+    def _scatter(self, pipeline: Pipeline, staging: Memory, ranges: Sequence[Range]) -> Routine:
+        pipeline.began |= self._in_place
+        for start, stop, staged_at, _ in ranges:
+            pipeline.copy(self.dst.at(start), staging.at(staged_at), stop - start)
+        if isinstance(self.dst, DeviceMemory):
+            yield self.dst.device
 
     def _cross(
         self,
@@ -146,7 +186,6 @@ class Route:
         start: int,
         nbytes: int,
         saturate: bool,
-        has_gaps: bool = False,
     ) -> Routine:
         """Take one window across."""
         src, via, blocks = self.src, _device_of(dst, self.src), []
@@ -156,8 +195,6 @@ class Route:
             return block_memory(blocks[-1])
 
         here = scratch(src, dst) if produce else src.at(start)
-        if has_gaps and (busy := (yield from pipeline.carry(here, dst.at(start), nbytes, via))):
-            yield busy
         if produce:
             pipeline.convert(produce, here, src, saturate)
             if isinstance(src, DeviceMemory) and isinstance(dst, DeviceMemory):
@@ -180,17 +217,15 @@ class Route:
         """Neither end converts, so the host does, one large window of the destination at a time."""
         layout, whole = self.dst_layout, plan(self.src_layout, self.dst_layout)
         staging = host_scratch(pipeline, min(layout.reach[1], _RELAY_WINDOW), self.dst)
-        for start, stop, part, is_full in cut(whole, "dst", layout, self.dst, _RELAY_WINDOW):
-            if not is_full:
-                pipeline.copy(staging, self.dst.at(start), stop - start)
-                pipeline.drain()
+        for ranges, part in cut(whole, "dst", layout, self.dst, _RELAY_WINDOW):
+            pipeline.start(gather(pipeline, staging, self.dst, [each for each in ranges if not each.is_full]))
+            pipeline.drain()
             if layout.dense and self.src_layout.dense:
                 self._stream(pipeline, None, part, staging, self.src_layout, saturate)
             else:
                 self._read_pieces(pipeline, part, staging, saturate)
             pipeline.drain()
-            pipeline.began |= self._in_place
-            pipeline.copy(self.dst.at(start), staging, stop - start)
+            pipeline.start(self._scatter(pipeline, staging, ranges))
             pipeline.drain()
 
 
@@ -246,14 +281,27 @@ def aside(pipeline: Pipeline, view: View) -> View:
 
 def _longest_gap(memory: Memory) -> int:
     """The most bytes between two runs that are better copied along than passed over."""
-    return SECTOR if isinstance(memory, FileMemory) else _WORTH_A_COPY
+    return SECTOR if isinstance(memory, FileMemory) else _LONGEST_GAP
 
 
 def cut(whole: Plan, side: Side, layout: Layout, memory: Memory, most: int) -> Iterator[Piece]:
     """A plan in parts, each of which touches at most `most` bytes of the `layout` on one side."""
     if not layout.dense:
         return pieces(whole, side, _longest_gap(memory), most)
-    return (Piece(start, stop, window(whole, side, start, stop), True) for start, stop in windows(layout, most))
+    return (Piece([Range(*ends, 0, True)], window(whole, side, *ends)) for ends in windows(layout, most))
+
+
+def gather(pipeline: Pipeline, staging: Memory, src: Memory, ranges: Sequence[Range]) -> Routine:
+    """Copy the ranges of a piece to its buffer on the host."""
+    for start, stop, staged_at, _ in ranges:
+        pipeline.copy(staging.at(staged_at), src.at(start), stop - start)
+    if ranges and isinstance(src, DeviceMemory):
+        yield src.device
+
+
+def _staged(pipeline: Pipeline, nbytes: int, device: DeviceState) -> tuple[Memory, list[Block]]:
+    block = pipeline.scratch(nbytes, device, on_host=True)
+    return block_memory(block), [block]
 
 
 def windows(layout: Layout, most: int) -> Iterator[tuple[int, int]]:

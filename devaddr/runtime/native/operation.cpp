@@ -155,7 +155,8 @@ void Operation::finish(Ref failure, bool damaged, bool repairs) {
   if (failure) fence->sequence = 0;
   for (const auto& [storage, start, stop, mode] : std::exchange(accesses, {})) {
     if (mode != READ && mode < OFFLOAD) {
-      if (failure || damaged) storage->faults.push_back({start, stop, failure, damaged});
+      const bool is_damaged = damaged && storage->tier != FILE_TIER;  // where a write goes to a draft
+      if (failure || damaged) storage->faults.push_back({start, stop, failure, is_damaged});
       else if (mode == WRITE && repairs)  // the damaged ranges that it has replaced whole
         for (Fault& fault : storage->faults) fault.damaged &= fault.start < start || stop < fault.stop;
     }
