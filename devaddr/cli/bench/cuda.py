@@ -11,7 +11,7 @@ from devaddr import DeviceAddress, device
 from devaddr.cli.bench import peers
 from devaddr.cli.bench.engine import CONVERSIONS, Conversion, operands
 from devaddr.cli.bench.gpu import STREAM, Gpu, Peer
-from devaddr.cli.bench.measure import Call, Case, Options, Result, best_of_each, bytes_of, check, excusing
+from devaddr.cli.bench.measure import Call, Case, Options, Result, best_of_each, best_times, bytes_of, check, excusing
 from devaddr.cli.bench.shapes import AWKWARD
 from devaddr.dtypes import Array
 from devaddr.runtime.registry import probe
@@ -44,9 +44,13 @@ def transform(case: Conversion, packing: bool, options: Options) -> Result:
         ways["device copy"] = [partial(gpu.copy, gpu.empty(nbytes).ptr, noise.ptr, nbytes)]
         clock, rounds = gpu.clock(), range(1 if options.quick else _ROUNDS)
         laps = [{name: [*map(clock, calls)] for name, calls in ways.items()} for _ in rounds]
-        times = {name: float(np.median([lap[name] for lap in laps], axis=0).min()) for name in ways}
+        medians = {name: np.median([lap[name] for lap in laps], axis=0) for name in ways}
+        times = {name: float(medians[name].min()) for name in ways}
+        fastest = {name: calls[medians[name].argmin()] for name, calls in ways.items() if name != "device copy"}
+        host = _host_times(gpu, fastest, options)
         blocking = best_of_each({"call": [partial(dst.sync_device_to_device, src)]}, options)["call"]
-    return _result(times, absent, {"GB/s": 2 * nbytes / times["devaddr"] / 1e9, "us a blocking call": blocking * 1e6})
+    figures = {"GB/s": 2 * nbytes / times["devaddr"] / 1e9, **host, "us a blocking call": blocking * 1e6}
+    return _result(times, absent, figures)
 
 
 def copy(pinned: bool, upload: bool, options: Options) -> Result:
@@ -73,7 +77,10 @@ def copy(pinned: bool, upload: bool, options: Options) -> Result:
         bare = partial(gpu.copy, *ends, values.nbytes)
         (verify if upload else partial(check_on_host, out=locked))("the driver", bare)
         times = _wall_times(gpu, ways | {"pinned cuMemcpyAsync": [bare]}, options)
-    result = _result(times, absent, {"GB/s": values.nbytes / times["devaddr"] / 1e9})
+        queue: Callable[[Array], object]
+        queue = partial(address.async_host_to_device, hold=True) if upload else address.async_device_to_host
+        host = _host_times(gpu, {"devaddr": partial(queue, array)}, options)
+    result = _result(times, absent, {"GB/s": values.nbytes / times["devaddr"] / 1e9, **host})
     return result if pinned else _noting_threads(result, options)
 
 
@@ -96,7 +103,8 @@ def upload_and_convert(options: Options) -> Result:
 
         ours, verify = partial(address.sync_host_to_device, values), partial(_check_on_device, gpu, address, expected)
         ways, absent = _checked(gpu, ours, lambda peer: list(theirs(peer)), verify)
-        return _noting_threads(_result(_wall_times(gpu, ways, options), absent, {}), options)
+        host = _host_times(gpu, {"devaddr": partial(address.async_host_to_device, values, hold=True)}, options)
+        return _noting_threads(_result(_wall_times(gpu, ways, options), absent, host), options)
 
 
 def _checked(
@@ -133,6 +141,12 @@ def _wall_times(gpu: Gpu, ways: dict[str, list[Call]], options: Options) -> dict
         name: [partial(_in_turn, call, gpu.synchronize) for call in calls] for name, calls in ways.items()
     }
     return best_of_each(whole, options)
+
+
+def _host_times(gpu: Gpu, calls: dict[str, Call], options: Options) -> dict[str, float]:
+    """As figures: how long each call keeps its thread, when it only queues work for an idle device."""
+    times = best_times(calls, options, settle=partial(_in_turn, gpu.device.synchronize, gpu.synchronize))
+    return {"us on the host" + f" in {name}" * (name != "devaddr"): seconds * 1e6 for name, seconds in times.items()}
 
 
 def _result(times: dict[str, float], absent: dict[str, str], figures: dict[str, float]) -> Result:
