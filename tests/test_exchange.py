@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import pickle
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -292,6 +293,19 @@ def test_a_read_follows_the_kernels_of_a_consumer(device, named, dropped):
     fill_kernel(consumer, fields(capsules[0])[0], 9, 8)
     del capsules[:dropped]
     assert_holds(address, 9)
+
+
+def test_a_stream_that_cupy_names_lives_as_long_as_the_export(device, monkeypatch):
+    need_cuda(device)
+
+    class Stream:
+        ptr = foreign_stream(device).handle
+
+    streams = [Stream()]
+    alive, address = weakref.ref(streams[0]), DeviceAddress.from_host([1], device=device)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(get_current_stream=streams.pop)))
+    capsule = address.__dlpack__(stream=Stream.ptr)
+    assert capsule and not streams and alive()
 
 
 def test_a_loop_of_exports_does_not_wait_for_the_device(device):

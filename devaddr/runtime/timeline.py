@@ -33,6 +33,7 @@ class Timeline(_core.Timeline):
         self.callbacks = Worker(f"{self.name} callbacks")
         self.host_writers: set[object] = set()  # its unfinished operations that write the caller's arrays
         self.last_task: weakref.ref[object] | None = None  # if that has no event yet
+        self.owner: object = None  # another library's object, which keeps the queue valid
         self.is_lent = is_foreign  # others have its queue, so they may capture a graph on it
         self._watched = 0
 

@@ -90,6 +90,12 @@ def has_cuda_array_interface(value: object) -> bool:
     return hasattr(type(value), name) or name in getattr(value, "__dict__", ())
 
 
+def cupy_stream(handle: int) -> object:
+    """CuPy's current stream, if it has this handle. CuPy destroys a stream with its last reference."""
+    stream = (cupy := sys.modules.get("cupy")) and cupy.cuda.get_current_stream()
+    return stream if stream and stream.ptr == handle else None
+
+
 def is_capturing() -> bool:
     """Whether PyTorch or CuPy is capturing a graph on its current stream, which an import would make ours join."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")

@@ -211,6 +211,8 @@ def to_dlpack(view: View, stream: Any, max_version: tuple[int, int] | None, copi
         consumer = None if stream in (None, _NO_ORDERING) else timeline_for(stream, device)
     except Error as error:
         raise BufferError(str(error)) from None
+    if consumer and consumer.is_foreign:
+        consumer.owner = dlpack.cupy_stream(stream) or consumer.owner
     sharers = (*_legacy_timelines(device), consumer) if consumer else _legacy_timelines(device)
     fields = dlpack.in_pairs(fields) if storage.in_pairs else fields
     with lend(view, consumer) as pointer:
