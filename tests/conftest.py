@@ -1,9 +1,11 @@
 import functools
 import os
 import signal
+import sys
 
 import plugins
 import pytest
+import support
 from hypothesis import HealthCheck, settings
 
 import devaddr
@@ -24,6 +26,26 @@ def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="test this device; by default, the first of each kind")
     parser.addoption("--large", action="store_true", help="also run the tests that need several GiB")
     parser.addoption("--ranks", action="store_true", help="also launch jobs of several ranks, which need MPI")
+    parser.addoption("--fake-cuda", action="store_true", help="run the tests of a device on a fake CUDA driver")
+
+
+def pytest_configure(config):
+    if not config.getoption("fake_cuda"):
+        return
+    sys.path.insert(0, support.FAKE_CUDA)
+    import fake_driver
+
+    fake_driver.install()
+    os.environ["PYTHONPATH"] = support.python_path(os.environ.get("PYTHONPATH"))
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    config.addinivalue_line("filterwarnings", f"ignore:{fake_driver.HOST_CONVERTS}:RuntimeWarning")
+    config.option.device = config.option.device or ["cuda:0"]
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("fake_cuda"):
+        config.hook.pytest_deselected(items=[item for item in items if "device" not in item.fixturenames])
+        items[:] = [item for item in items if "device" in item.fixturenames]
 
 
 def pytest_generate_tests(metafunc):
@@ -43,13 +65,16 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def device(request):
-    return devaddr.device(request.param)
+    yield devaddr.device(request.param)
+    if fake := support.fake_driver():
+        faults, fake.faults[:] = fake.faults[:], []
+        assert not faults
 
 
 @pytest.fixture
 def simulated():
-    """Whether CUDA is a simulator, whose kernels are slow and which counts and fails calls on request."""
-    return os.environ.get("CUDASIM") == "1"  # which the simulator sets; outside it, this may be its path
+    """Whether CUDA is the simulator, whose kernels are slow, or the fake. Both count and fail calls on request."""
+    return support.is_simulated()
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ MIB = 1 << 20
 PATIENCE = 60  # seconds, after which a wait counts as a hang
 GLANCE = 0.02  # seconds given to something that must not happen
 OUT_OF_MEMORY = 2  # the CUDA driver's code
+FAKE_CUDA = os.path.join(os.path.dirname(os.path.abspath(__file__)), "fake_cuda")
 
 _libc = ctypes.CDLL(None)
 _semaphores = []  # the driver may use one after its test has ended
@@ -73,9 +74,29 @@ def byte_number(address):
     return getattr(where := whereabouts(address), "offset", where)
 
 
+def fake_driver():
+    """The module of the fake CUDA driver, if this process runs on it."""
+    return sys.modules.get("fake_driver")
+
+
+def is_simulated():
+    # The simulator sets CUDASIM to 1; outside it, that may be its path.
+    return os.environ.get("CUDASIM") == "1" or bool(fake_driver())
+
+
 def need_simulator(device):
-    if not (is_cuda(device) and os.environ.get("CUDASIM") == "1"):
-        pytest.skip("needs the CUDA simulator")
+    if not (is_cuda(device) and is_simulated()):
+        pytest.skip("needs the CUDA simulator, or --fake-cuda")
+
+
+def need_fake(device):
+    if not (is_cuda(device) and fake_driver()):
+        pytest.skip("needs --fake-cuda")
+
+
+def need_kernels(device):
+    if is_cuda(device) and fake_driver():
+        pytest.skip("the fake CUDA driver runs no kernels")
 
 
 def places(device):
@@ -97,7 +118,7 @@ def opencl():
 
 
 def driver_calls(*names):
-    """How often the simulator has seen each of these calls."""
+    """How often the simulator or the fake has seen each of these calls."""
     return {name: libcuda().cudasimCalls(name.encode()) for name in names}
 
 
@@ -236,9 +257,16 @@ def held(stats):
     return [size for name, size in vars(stats).items() if name != "peak"]
 
 
+def python_path(path):
+    """A PYTHONPATH under which a new process has the fake driver too."""
+    return os.pathsep.join(filter(None, [FAKE_CUDA, path and str(path)]))
+
+
 def run_python(*args, device, **environment):
     """Run Python with `device` as its default, and return the finished process."""
     environment = {**os.environ, "DEVADDR_DEVICE": str(device), **environment}
+    if fake_driver():
+        environment["PYTHONPATH"] = python_path(environment.get("PYTHONPATH"))
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE)
 

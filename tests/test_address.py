@@ -9,7 +9,7 @@ import numpy as np
 import oracle
 import pytest
 from oracle import assert_same
-from support import need_pointers, whereabouts
+from support import need_kernels, need_pointers, whereabouts
 
 import devaddr
 from devaddr import DeviceAddress
@@ -192,6 +192,7 @@ def test_each_call_works_on_a_fresh_thread(device):
 
 
 def test_conversion_on_a_gpu_never_visits_the_host(cuda, calls):
+    need_kernels(cuda)
     start = calls()
     source = DeviceAddress.from_host(np.ones((2, 20, 6, 6), "float32"), format="NHWC", device=cuda)
     target = DeviceAddress(source.shape, "float16", "FRACTAL_Z", device=cuda)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from support import need_kernels
 
 import devaddr
 from devaddr import DeviceAddress, Format, cli, dtypes, engine
@@ -364,6 +365,7 @@ def test_the_scaling_suite_sees_a_temporary(run, device, monkeypatch):
 
 
 def test_the_cuda_suite_runs_on_a_gpu_and_is_skipped_elsewhere(run, device):
+    need_kernels(device)
     cases = "--case small_5hd --case pinned --case pageable --case host_f64"
     suites = run(f"bench --quick {cases} --device {device} --json")["suites"]
     on_gpu = str(device).startswith("cuda")

@@ -61,7 +61,7 @@ def test_a_gpu_that_nvrtc_dropped_and_that_refuses_pools_still_works(device):
         from cuda.bindings import nvrtc
         nvrtc.nvrtcVersion, nvrtc.nvrtcGetSupportedArchs = lambda: (0, 13, 0), lambda: (0, [1000])
         ctypes.CDLL("libcuda.so.1").cudasimFail(b"cuMemPoolCreate", 1, 801)
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True, action="always") as caught:
             print(np.asarray(DeviceAddress.from_host([1.5, 2]).to(dtype="int8")))
         print(*(warning.message for warning in caught))
     """

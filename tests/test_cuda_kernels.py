@@ -8,7 +8,7 @@ import locale
 import numpy as np
 import oracle
 import pytest
-from support import driver_calls, need_cuda, run_script
+from support import driver_calls, need_cuda, need_kernels, run_script
 
 from devaddr import DeviceAddress
 from devaddr.backends.cuda.tiling.jobs import Job, schedule
@@ -141,6 +141,8 @@ def test_a_job_has_no_more_tiles_than_a_launch_can_number() -> None:
     ids=str,
 )
 def test_an_odd_shape_is_exact_and_takes_one_launch(device, simulated, shape, format, dtype):
+    need_kernels(device)
+
     def launches():
         return driver_calls("cuLaunchKernel")["cuLaunchKernel"] if simulated else 0
 
@@ -159,6 +161,7 @@ def test_an_odd_shape_is_exact_and_takes_one_launch(device, simulated, shape, fo
 
 def test_a_second_process_finds_its_kernel_on_disk(device, tmp_path):
     need_cuda(device)
+    need_kernels(device)
     script = """
         from cuda.bindings import nvrtc
         compilations, compile = [], nvrtc.nvrtcCompileProgram

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import is_cuda, run_python
+from support import is_cuda, need_kernels, run_python
 
 EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
 
@@ -37,6 +37,7 @@ def first_losses():
 
 
 def test_the_tensor_class_trains_with_its_own_kernels(device):
+    need_kernels(device)
     if device != "cpu" and not is_cuda(device):
         pytest.skip("the example has kernels for cpu and CUDA")
     arrays, addresses = (re.search(r"from (\S+) to (\S+),", line).groups() for line in output("tensor.py", device, 2))

@@ -15,6 +15,7 @@ from support import (
     driver_calls,
     held_stream,
     is_cuda,
+    need_kernels,
     need_simulator,
     places,
     ramp,
@@ -216,6 +217,7 @@ def test_a_bad_pair_is_named_and_nothing_is_written(device):
 
 def test_pages_take_one_launch_and_cross_the_bus_in_one_copy(device):
     need_simulator(device)
+    need_kernels(device)
     values, pages = ramp((2, 100, 16, 20)), list(range(99, 35, -1))
     for format in "DefaultFormat", "FRACTAL_NZ":
         cache = DeviceAddress.from_host(values, format=format, device=device)
@@ -233,6 +235,7 @@ def test_pages_take_one_launch_and_cross_the_bus_in_one_copy(device):
 
 def test_a_batch_of_many_sizes_takes_few_copies(device):
     need_simulator(device)
+    need_kernels(device)
     settled(device)  # so that the new addresses share a segment
     small = [ramp((size,)) for size in range(1, 200)]
     addresses = [DeviceAddress(x.shape, x.dtype, device=device) for x in small]
@@ -258,6 +261,7 @@ def test_pages_on_disk_move_about_their_own_bytes(device, written, monkeypatch):
 
 
 def test_short_runs_on_disk_move_their_sectors_and_cross_the_bus_together(device, written, monkeypatch, simulated):
+    need_kernels(device)
     values, pages = oracle.noise((6, 16, 1536), "float32"), np.random.default_rng(0).permutation(120)[:16]
     pool = DeviceAddress((6, 120, 1536), "float32", device=device, location="file")
     pool.fill(1).wait()

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from support import MIB, assert_holds, need_cuda, ramp, run_script
+from support import MIB, assert_holds, need_cuda, need_kernels, ramp, run_script
 
 import devaddr
 from devaddr import DeviceAddress
@@ -20,6 +20,7 @@ def events(path, kind=None):
 
 
 def test_a_trace_shows_allocations_copies_and_kernels_by_stream(device, tmp_path):
+    need_kernels(device)
     values, first, second = ramp((2, 5, 3, 2)), device.stream(), device.stream()
     with devaddr.trace(path := tmp_path / "trace.json"):
         src = DeviceAddress(values.shape, "float32", device=device, name="input")
@@ -57,6 +58,7 @@ def test_the_spans_of_a_track_never_overlap(device, tmp_path):
 @pytest.mark.parametrize(("host", "own"), [("float32", "float16"), ("float16", "float32")])
 def test_the_smaller_representation_crosses_the_bus(device, tmp_path, host, own):
     need_cuda(device)
+    need_kernels(device)
     values = ramp(40_000, host)
     with devaddr.trace(path := tmp_path / "trace.json"):
         result = DeviceAddress.from_host(values, own, device=device).sync_device_to_host(dtype=host)

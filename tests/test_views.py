@@ -16,6 +16,7 @@ from support import (
     byte_number,
     driver_calls,
     held_stream,
+    need_kernels,
     need_pointers,
     need_simulator,
     places,
@@ -260,6 +261,7 @@ def test_fill_writes_the_values_of_a_view(any_device, tier, dtype):
 
 
 def test_fill_takes_no_memory_of_the_tensors_size(device):
+    need_kernels(device)
     before = settled(device)
     address = DeviceAddress((6 * MIB,), "uint8", device=device)
     address.fill(7).wait()
@@ -475,6 +477,7 @@ def test_many_partial_writes_do_not_fill_the_disk(tmp_path):
 
 def test_a_strided_copy_is_one_launch_and_crosses_the_bus_in_one_copy(device):
     need_simulator(device)
+    need_kernels(device)
     names = "cuLaunchKernel", "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyDtoDAsync"
     values = ramp((576, 96))
     source, target = (DeviceAddress.from_host(values, device=device) for _ in "ab")

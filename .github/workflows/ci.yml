@@ -22,6 +22,7 @@ jobs:
         steps:
           - readme workflow
           - tools simd nccl types plugin wheel installs lint
+          - tools fake-cuda
           - asan tsan qemu-fuzz
           - oldest newest
     steps:
