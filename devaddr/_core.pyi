@@ -92,6 +92,7 @@ class Fence:
     def unsubscribe(self, callback: Callable[[], object], /) -> None: ...
 
 class Timeline:
+    is_permanent: bool
     submitted: int
     completed: int
     backlog: int

@@ -29,6 +29,11 @@ def pytest_addoption(parser):
     parser.addoption("--fake-cuda", action="store_true", help="run the tests of a device on a fake CUDA driver")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_kernel_cache(tmp_path_factory):
+    os.environ.setdefault("DEVADDR_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
 def pytest_configure(config):
     if not config.getoption("fake_cuda"):
         return

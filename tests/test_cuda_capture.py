@@ -142,7 +142,6 @@ def test_an_export_may_be_dropped_during_a_capture(address, stream):
     assert_unharmed(address, stream, 7)
 
 
-@pytest.mark.xfail(raises=devaddr.DeviceError, strict=True, reason="an allocation polls the capturing stream")
 def test_memory_whose_export_was_dropped_during_a_capture_is_not_reused_under_its_consumer(device, stream):
     address = DeviceAddress.from_host(np.zeros(MIB, np.uint8), device=device)
     pointer, capsule = address.ptr, address.__dlpack__(stream=stream.handle)
@@ -152,6 +151,14 @@ def test_memory_whose_export_was_dropped_during_a_capture_is_not_reused_under_it
         successor = DeviceAddress.from_host(np.ones(MIB, np.uint8), device=device)
     cuda(device, "cuStreamSynchronize", stream.handle)
     assert_holds(successor, 1)
+
+
+def test_the_device_is_not_waited_for_while_a_stream_of_ours_captures(device):
+    DeviceAddress.from_host(np.ones(MIB, np.uint8), device=device).__dlpack__()
+    with capturing(device.stream()):
+        device.empty_cache()
+        kept = device.memory_stats().reserved
+    assert settled(device).reserved <= kept - MIB
 
 
 def test_an_import_is_refused_before_its_producer_makes_our_stream_join(device, address, monkeypatch):

@@ -340,12 +340,14 @@ def test_exported_and_foreign_memory_is_refused_with_the_reason(device):
     assert address.location == "host"
 
 
-def test_the_cuda_array_interface_anchors_an_address_for_good(device):
+def test_the_cuda_array_interface_keeps_an_address_in_place_as_ptr_does(device):
     need_cuda(device)
     address = placed(device, ramp(4), "host")
-    assert address.__cuda_array_interface__["data"][0] == address.ptr
-    with pytest.raises(StateError, match="exported"):
-        address.offload()
+    assert address.__cuda_array_interface__["data"][0]
+    with pytest.raises(OutOfMemoryError, match="ptr was taken"):
+        device.set_memory_limit(0)
+    address.offload().wait(PATIENCE)
+    assert address.location == "host"
 
 
 @both_tiers

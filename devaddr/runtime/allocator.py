@@ -77,7 +77,8 @@ class Allocator(_core.Pool):
 
     def _reclaim(self, wait: bool) -> None:
         """Find out when the kernels on freed memory end, so that it can be merged and given to any stream."""
-        outstanding = [fence for fence in self.busy() if (wait or not _was_exported(fence)) and not poll(fence)]
+        wanted = (fence for fence in self.busy() if wait or not _was_exported(fence))
+        outstanding = [fence for fence in wanted if not (fence.timeline.is_out_of_reach(fence.sequence) or poll(fence))]
         if wait:
             wait_all(outstanding, _PATIENCE, raises=False)
 

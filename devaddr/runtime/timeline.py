@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
+from collections.abc import Sequence
 from functools import partial
 
 from devaddr import _core
@@ -37,8 +38,15 @@ class Timeline(_core.Timeline):
         self.is_lent = is_foreign  # others have its queue, so they may capture a graph on it
         self._watched = 0
 
+    def is_capturing(self) -> bool:
+        return self.is_lent and self.backend.is_capturing(self.queue)
+
+    def is_out_of_reach(self, sequence: int) -> bool:
+        """Whether finding out when `sequence` ends would break a capture."""
+        return not self.first_event(sequence) and self.is_capturing()
+
     def refuse_capture(self) -> None:
-        if self.is_lent and self.backend.is_capturing(self.queue):
+        if self.is_capturing():
             raise DeviceError(f"{self.name} is capturing a CUDA graph, which devaddr's work cannot be part of")
 
     def record_unless_capturing(self) -> None:
@@ -98,9 +106,13 @@ class Timeline(_core.Timeline):
 class Consumers(_core.Timeline):
     """Stands for all streams of the libraries that memory was exported to, whose kernels may outlive their tensors."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, own: Sequence[Timeline]) -> None:
         super().__init__(False)
-        self._backend = backend
+        self._backend, self._own = backend, own
+
+    def is_out_of_reach(self, sequence: int) -> bool:
+        """As far as can be known: another library's stream may be gone, so it is not asked."""
+        return any(timeline.is_capturing() for timeline in self._own)
 
     def watch(self, sequence: int) -> None:
         """They offer no events, so this waits for the whole device, here and now."""

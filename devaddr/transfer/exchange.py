@@ -88,7 +88,11 @@ def _legacy_timelines(device: ManagedDevice) -> tuple[Timeline, ...]:
     """That of the stream on which other libraries work by default, if the device has one."""
     handle = dlpack.DEFAULT_STREAMS.get(device.backend.dlpack_type or 0)
     adopts = type(device.backend).adopt_queue is not Backend.adopt_queue
-    return (device.adopt(handle),) if handle is not None and adopts else ()
+    if handle is None or not adopts:
+        return ()
+    timeline = device.adopt(handle)
+    timeline.is_permanent = True
+    return (timeline,)
 
 
 def _share_with_legacy_stream(storage: Storage) -> None:

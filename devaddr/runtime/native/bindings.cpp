@@ -88,6 +88,7 @@ void bind_timeline(nb::module_& m) {
   nb::class_<Timeline>(m, "Timeline")
       .def(nb::init<bool, bool>(), nb::arg(), nb::arg() = false)
       .def_ro("is_foreign", &Timeline::is_foreign)
+      .def_rw("is_permanent", &Timeline::is_permanent)
       .def_ro("submitted", &Timeline::submitted)
       .def_ro("completed", &Timeline::completed)
       .def_ro("backlog", &Timeline::backlog)

@@ -134,7 +134,8 @@ void Storage::unshare(const Owned<Timeline>& timeline) {
   shared_with.erase(known);
   if (!nbytes) return;
   add_use(Uses::KERNELS, timeline.get(), true, {0, nbytes, fence_on(timeline)});
-  if (timeline->is_foreign) call_later(nb::getattr(timeline.ptr(), "record_unless_capturing").release().ptr());
+  if (timeline->is_foreign && !timeline->is_permanent)
+    call_later(nb::getattr(timeline.ptr(), "record_unless_capturing").release().ptr());
 }
 
 void Storage::note_write() const {

@@ -45,7 +45,8 @@ struct Timeline {
 
   Flush flush;
   const bool has_queue;
-  const bool is_foreign;  // another library's stream, which may be destroyed by the time of a late event
+  const bool is_foreign;      // another library's stream, which may be destroyed by the time of a late event
+  bool is_permanent = false;  // it is foreign, but CUDA's legacy stream is never destroyed
   const u64 id = ++count;
   u64 submitted = 0, completed = 0;
   std::deque<Event> events;  // that the host has not waited for, oldest first
