@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import gc
+import operator
 import os
 import pickle
 import re
@@ -13,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 import oracle
 import support
+from choices import random_index, random_view
 from hazards import INJECTED
-from model import PERIOD, Model, Wrong, pattern
+from model import PERIOD, Model, Part, Wrong, numbered, pattern
 
 import devaddr
 from devaddr import DeviceAddress
@@ -23,10 +26,12 @@ from devaddr import DeviceAddress
 TINY, SMALL, LARGE, HUGE = (2, 5, 3, 2), (4, 17, 8, 9), (2, 20, 32, 40), (2, 1, 525, 1001)
 DTYPES, FORMATS = ("float32", "float16"), ("NCHW", "NCHW", "NHWC", "NC1HWC0")
 LIMITS = (1 << 20, 1 << 20, 6 << 20)
+MOST_VIEWS = 3  # that a tensor keeps
 
 _EXCUSES = re.compile(
     f"{INJECTED}|CUDA_ERROR_UNKNOWN|checksum fails|cannot allocate|cannot limit|cannot offload|failed midway|deadlock: "
 )
+_LRU_CACHE = type(functools.lru_cache(len))
 _operations = {}
 
 
@@ -64,12 +69,35 @@ class Result(NamedTuple):
     def task(self):
         return self.value if isinstance(self.value, devaddr.Task) else None
 
+    @property
+    def refused(self):
+        return "failed midway" in self.message
+
+
+class View(NamedTuple):
+    address: DeviceAddress
+    part: Part | None  # None: it is the tensor's own address
+    writable: bool = True
+
 
 class Tensor:
     """An address and its model. The lock keeps the order of calls the same for both; their work still overlaps."""
 
-    def __init__(self, address, model):
-        self.address, self.model, self.lock = address, model, threading.Lock()
+    def __init__(self, address, model, views=()):
+        self.address, self.model, self.views, self.lock = address, model, views, threading.Lock()
+
+    @property
+    def whole(self):
+        return View(self.address, None)
+
+    def view(self, address, numbers, writable=True):
+        return View(address, Part.of(self.address, numbers), writable)
+
+    def __getitem__(self, index):
+        return self.view(self.address[index], numbered(self.address.shape)[index])
+
+    def written(self, source, result, part=None):
+        self.model = self.model.written(source, result, part, self.address.shape)
 
 
 class Litter:
@@ -84,7 +112,9 @@ class Litter:
             self.actor.verify(self.tensor)
             if self.actor.random.random() < 0.5:
                 self.actor.attempt(self.tensor.address.offload, "file")
-        self.tensor.address.free()
+            self.tensor.address.free()
+            for view in self.tensor.views:
+                self.actor.verify(self.tensor, view)
 
 
 class Actor:
@@ -153,14 +183,54 @@ class Actor:
     def blank(self, shape=None):
         shape = shape or self.shape()
         device = self.device if self.random.random() < 0.85 else self.pick(*self.world.devices)
-        address = DeviceAddress(
-            shape, self.dtype(shape), "NCHW" if shape == HUGE else self.pick(*FORMATS), device=device
-        )
+        dtype, format = self.dtype(shape), "NCHW" if shape == HUGE else self.pick(*FORMATS)
+        location = self.pick("device", "device", "device", "host", "file")
+        address = self.insist(DeviceAddress, shape, dtype, format, device=device, location=location)
+        if address.location not in {"device": ["none"], "host": ["host", "file"], "file": ["file"]}[location]:
+            raise Wrong(f"{address!r} was to start in {location!r}")
         return Tensor(address, Model.of(np.zeros(shape, "int8")))
 
     def anyone(self):
         """For calls that change no values, and so may race with any other."""
-        return self.pick(*self.world.tensors).address
+        tensor = self.pick(*self.world.tensors)
+        return self.pick(tensor.whole, *tensor.views).address
+
+    def can_slice(self, address):
+        return address.shape != HUGE or not support.is_cuda(self.device)  # a simulator's kernels are slow
+
+    def index(self, shape):
+        """One that selects something."""
+        while not numbered(shape)[index := random_index(self.random, shape)].size:
+            pass
+        return index
+
+    def view(self, tensor, to_write=False):
+        """One that `tensor` has kept, or a new one of it or of those."""
+        kept = [view for view in tensor.views if view.writable or not to_write]
+        if kept and self.random.random() < 0.5:
+            return self.pick(*kept)
+        base = self.pick(tensor.whole, tensor.whole, *kept)
+        numbers = base.part.numbers if base.part else numbered(base.address.shape)
+        address, numbers = self.need(random_view, self.random, base.address, numbers)
+        if address is base.address or not numbers.size:
+            return self.view(tensor, to_write)
+        if to_write or numbers.size > 5000 or self.random.random() < 0.7:
+            return tensor.view(address, numbers, base.writable)
+        shape = (2, *numbers.shape)
+        return tensor.view(self.need(address.broadcast_to, shape), np.broadcast_to(numbers, shape), writable=False)
+
+    def whole_or_view(self, tensor):
+        return self.view(tensor) if self.can_slice(tensor.address) and self.random.random() < 0.3 else tensor.whole
+
+    @contextlib.contextmanager
+    def own_two(self):
+        """Two tensors of one shape to take views of, or one twice."""
+        with self.own(self.can_slice) as first:
+            if self.random.random() < 0.3:
+                yield first, first
+            else:
+                with self.own(lambda address: address.shape == first.address.shape) as second:
+                    yield first, second
 
     @contextlib.contextmanager
     def own(self, wanted=lambda address: True):
@@ -177,25 +247,32 @@ class Actor:
                     tensor.lock.release()
         raise _Skip
 
-    def check(self, model, result, what):
+    def check(self, model, result, what, part=None):
         """The model after a read that has ended."""
-        if result.succeeded or "failed midway" in result.message:
+        if result.succeeded or result.refused:
             model = model.narrowed(lambda task: succeeded(task, wait=True))
         if result.succeeded:
             self.world.counts["reads checked"] += 1
-            return model.confirm(result.value, what)
-        if "failed midway" in result.message and not model.may_be_damaged:
-            raise Wrong(f"{what} is refused as damaged, but no write of it has failed")
+            return model.confirm(result.value, what, part)
+        if result.refused:
+            model.refused(what, part)
         return model
 
-    def verify(self, tensor):
-        tensor.model = self.check(tensor.model, self.attempt(tensor.address.sync_device_to_host), repr(tensor.address))
+    def verify(self, tensor, view=None):
+        address, part, _ = view or tensor.whole
+        what = f"a view {address!r} of {tensor.address!r}" if part else repr(address)
+        result = self.attempt(address.sync_device_to_host)
+        tensor.model = self.check(tensor.model, result, what, part)
+        # The first refusal may only report an earlier copy from a damaged source, which has changed nothing.
+        if result.refused and self.attempt(address.sync_device_to_host).refused:
+            tensor.model = tensor.model.refused(what, part)
+            self.world.counts["refusals checked"] += 1
 
-    def verify_copy(self, tensor, address):
-        self.check(tensor.model, self.attempt(address.sync_device_to_host), f"a copy of {tensor.address!r}")
+    def verify_copy(self, tensor, address, part=None):
+        self.check(tensor.model, self.attempt(address.sync_device_to_host), f"a copy of {tensor.address!r}", part)
 
-    def store(self, tensor, values, rows=..., address=None):
-        address, array = address or tensor.address, self.host_array(values)
+    def store(self, tensor, values, view=None):
+        (address, part, _), array = view or tensor.whole, self.host_array(values)
         if self.random.random() < 0.4:
             result = self.attempt(address.sync_host_to_device, array)
         elif self.random.random() < 0.5:
@@ -204,8 +281,24 @@ class Actor:
         else:
             self.world.held.append(array) if array.size < 1000 else None
             result = self.attempt(address.async_host_to_device, array, stream=self.stream(address), hold=True)
-        tensor.model = tensor.model.written(Model.of(values), result, rows)
+        tensor.written(Model.of(values), result, part)
         return result
+
+    def patch(self, tensor):
+        """Write a part of `tensor` from the host."""
+        if not self.can_slice(tensor.address):
+            return
+        if self.random.random() < 0.3:
+            view = tensor[index := self.index(tensor.address.shape)]
+            values = self.values(view.address.shape[self.pick(0, 0, 1, 9) :])
+            value = self.host_array(values) if values.ndim else int(values)
+            tensor.written(Model.of(values), self.attempt(tensor.address.__setitem__, index, value), view.part)
+        elif self.random.random() < 0.4:
+            (address, part, _), value = self.view(tensor, to_write=True), self.values(())
+            tensor.written(Model.of(value), self.attempt(address.fill, int(value), stream=self.stream(address)), part)
+        else:
+            view = self.view(tensor, to_write=True)
+            self.store(tensor, self.values(view.address.shape), view)
 
     @operation(20)
     def write(self):
@@ -227,12 +320,13 @@ class Actor:
     @operation(10)
     def read(self):
         with self.own() as tensor:
-            self.verify(tensor)
+            self.verify(tensor, self.whole_or_view(tensor))
 
     @operation(12)
     def read_later(self):
         with self.own() as tensor:
-            address, model = tensor.address, tensor.model
+            address, part, _ = self.whole_or_view(tensor)
+            model = tensor.model.read(part)
             out = self.pick(None, np.empty(address.shape, self.dtype(address.shape)))
             task = self.need(address.async_device_to_host, out, stream=self.stream(address))
         if self.random.random() < 0.5:
@@ -249,7 +343,7 @@ class Actor:
             else:
                 stream = self.stream(self.pick(src, dst).address)
                 result = self.attempt(dst.address.async_device_to_device, src.address, stream=stream)
-            dst.model = dst.model.written(src.model, result)
+            dst.written(src.model, result)
 
     @operation(3)
     def race(self):
@@ -267,14 +361,104 @@ class Actor:
     def views(self):
         with self.own(lambda address: address.format != "NC1HWC0") as tensor:
             address, (count, *rest) = tensor.address, tensor.address.shape
-            self.verify(tensor)
-            if len(tensor.model) > 1 or tensor.model.may_be_damaged:
-                return
             for row in self.random.sample(range(count), 2):
                 view = self.need(address.view, (1, *rest), format=address.format, offset=row * address.nbytes // count)
-                self.store(tensor, self.values(view.shape), slice(row, row + 1), view)
+                self.store(tensor, self.values(view.shape), tensor.view(view, numbered(address.shape)[row : row + 1]))
                 if self.random.random() < 0.5:
                     self.attempt(view.free)
+
+    @operation(4)
+    def keep_a_view(self):
+        with self.own(self.can_slice) as tensor:
+            view = self.view(tensor)
+            if any(view is kept for kept in tensor.views):
+                return
+            tensor.views, dropped = (view, *tensor.views[: MOST_VIEWS - 1]), tensor.views[MOST_VIEWS - 1 :]
+        if dropped and self.random.random() < 0.5:
+            self.attempt(dropped[0].address.free)
+
+    @operation(8)
+    def write_a_part(self):
+        with self.own(self.can_slice) as tensor:
+            self.patch(tensor)
+            if self.random.random() < 0.3:
+                self.verify(tensor, self.view(tensor))
+
+    @operation(4)
+    def write_until_it_fails(self):
+        """Then only a write without gaps, over all that was damaged, makes the tensor readable."""
+        with self.own(lambda address: address.shape != HUGE) as tensor:
+            view = self.view(tensor, to_write=True)
+            for _ in range(6 if self.world.faults.rate else 1):
+                result = self.store(tensor, self.values(view.address.shape), view)
+                if not result.succeeded or (result.task and not self.attempt(result.task.wait).succeeded):
+                    break
+                tensor.model = tensor.model.narrowed(succeeded)
+            else:
+                return
+            for repair in (view, self.view(tensor, to_write=True), tensor[...]):
+                self.verify(tensor)
+                self.verify(tensor, self.view(tensor))
+                self.store(tensor, self.values(repair.address.shape), repair)
+            self.verify(tensor)
+
+    @operation(1)
+    def fill(self):
+        with self.own(self.can_slice) as tensor:
+            address, value = tensor.address, self.random.randrange(PERIOD)
+            result = self.attempt(address.fill, value, stream=self.stream(address))
+            tensor.written(Model.of(np.full(address.shape, value, "int8")), result)
+
+    @operation(4)
+    def copy_a_part(self):
+        with self.own_two() as (src, dst):
+            shape = src.address.shape
+            index, flip = self.index(shape), tuple(slice(None, None, self.pick(1, -1)) for _ in shape)
+            target, source = dst[index], src.view(src.address[flip][index], numbered(shape)[flip][index])
+            if self.random.random() < 0.5:
+                stream = self.stream(self.pick(src, dst).address)
+                result = self.attempt(target.address.async_device_to_device, source.address, stream=stream)
+            else:
+                if source.address.ndim and self.random.random() < 0.5:  # to be broadcast
+                    source = src.view(source.address[:1], source.part.numbers[:1])
+                result = self.attempt(dst.address.__setitem__, index, source.address)
+            dst.written(src.model.read(source.part), result, target.part)
+
+    @operation(4)
+    def index_copy(self):
+        with self.own_two() as (src, dst):
+            index = self.pick(..., self.index(src.address.shape))
+            (target, written, _), (source, read, _) = dst[index], src[index]
+            if index is ...:
+                target, source = dst.address, src.address
+            if not target.ndim:
+                return
+            size = target.shape[axis := self.random.randrange(target.ndim)]
+            to = self.random.sample(range(size), self.random.randint(1, min(size, 6)))
+            of = self.random.choices(range(-size, size), k=len(to))
+            stream = self.stream(self.pick(target, source))
+            result = self.attempt(target.index_copy, source, dst_index=to, src_index=of, axis=axis, stream=stream)
+            pages = src.model.read(Part.of(src.address, read.numbers.take(of, axis)))
+            dst.written(pages, result, Part.of(dst.address, written.numbers.take(to, axis)))
+
+    @operation(3)
+    def batch_copy(self):
+        """Two parts change places on the way to `dst`, while one of `src` is replaced and one of `dst` is read."""
+        with self.own_two() as (src, dst):
+            (count, *rest), before = dst.address.shape, dst.model
+            index, rows = self.index(tuple(rest)), self.random.sample(range(count), 2)
+            (a, b), (c, d) = ([tensor[(row, *index)] for row in rows] for tensor in (dst, src))
+            values, out = self.values(a.address.shape), np.empty(a.address.shape, self.dtype(dst.address.shape))
+            array = self.host_array(values)
+            pairs = [(a.address, d.address), (b.address, c.address), (out, a.address)]
+            pairs += [(c.address, array)] if src is not dst else []
+            result = self.attempt(devaddr.batch_copy, *zip(*pairs), stream=self.stream(self.pick(src, dst).address))
+            array.fill(-1)
+            dst.written(src.model.read(d.part.beside(c.part)), result, a.part.beside(b.part))
+            if src is not dst:
+                src.written(Model.of(values), result, c.part)
+        if result.task and self.attempt(result.task.wait).succeeded:
+            self.check(before, Result(True, out), "an array of a batch_copy", a.part)
 
     @operation(4)
     def raw_bytes(self):
@@ -285,7 +469,7 @@ class Actor:
                 result = self.attempt(address.write_bytes, image)
             else:
                 result = self.attempt(address.sync_host_to_device, self.host_array(values))
-            tensor.model = tensor.model.written(Model.of(values), result)
+            tensor.written(Model.of(values), result)
             if result.succeeded and self.need(address.read_bytes) != image:
                 raise Wrong(f"wrong bytes in {address!r}")
 
@@ -319,14 +503,14 @@ class Actor:
                 with address.use(stream, self.pick("r", "rw")) as source, twin.use(stream, "w") as target:
                     return kernel(source, target)
 
-            src.model = Model([*src.model, (None, ())]) if self.world.faults.rate else src.model  # its event can fail
+            src.model = src.model.or_damaged() if self.world.faults.rate else src.model  # its event can fail
             self.need(launch)
             self._skip_if_a_write_failed(src)
-            self.check(Model([*src.model, (None, ())]), self.attempt(twin.sync_device_to_host), "a kernel's copy")
+            self.check(src.model.or_damaged(), self.attempt(twin.sync_device_to_host), "a kernel's copy")
 
     def _skip_if_a_write_failed(self, tensor):
         """The caller's kernels are queued behind a write before anyone can know that it will fail."""
-        if not all(succeeded(task, wait=True) for _, conditions in tensor.model for task, _ in conditions):
+        if not all(succeeded(task, wait=True) for each in tensor.model for task, _ in each.conditions):
             raise _Skip
 
     @contextlib.contextmanager
@@ -341,7 +525,7 @@ class Actor:
     def export(self):
         with self.own(lambda address: address.device in self.world.with_pointers) as tensor:
             address = tensor.address
-            tensor.model = Model([*tensor.model, (None, ())]) if self.world.faults.rate else tensor.model
+            tensor.model = tensor.model.or_damaged() if self.world.faults.rate else tensor.model
             if self.random.random() < 0.3:
                 self.attempt(lambda: address.ptr)
                 self.insist(address.offload, also="exported")  # which lets it move again
@@ -371,14 +555,14 @@ class Actor:
             ]
             world.deleters.add(id(memory))
             result = self.attempt(dst.address.async_device_to_device, wrapped[0], stream=self.stream(dst.address))
-            dst.model = dst.model.written(Model.of(values), result)
+            dst.written(Model.of(values), result)
         self.attempt(self.pick(wrapped.clear, wrapped[0].free))
 
     @operation(8)
     def replace(self):
         with self.own() as tensor:
-            old, new = [Tensor(tensor.address, tensor.model)], self.blank()
-            tensor.address, tensor.model = new.address, new.model
+            old, new = [Tensor(tensor.address, tensor.model, tensor.views)], self.blank()
+            tensor.address, tensor.model, tensor.views = new.address, new.model, ()
         if (choice := self.random.random()) < 0.4:
             Litter(self.helper(), old.pop())
         else:
@@ -388,8 +572,10 @@ class Actor:
     def duplicate(self):
         with self.own(lambda address: address.shape != HUGE) as tensor:
             to = {"dtype": self.pick(*DTYPES), "format": self.pick(*FORMATS), "device": self.pick(*self.world.devices)}
-            call = self.pick(copy.copy, lambda address: address.to(**to), lambda x: pickle.loads(pickle.dumps(x)))
-            self.verify_copy(tensor, self.need(call, tensor.address))
+            convert = operator.methodcaller("to", **to)
+            call = self.pick(copy.copy, convert, lambda x: pickle.loads(pickle.dumps(x)))
+            address, part, _ = tensor.whole if call is convert else self.whole_or_view(tensor)
+            self.verify_copy(tensor, self.need(call, address), part)
 
     @operation(2)
     def files(self):
@@ -401,7 +587,7 @@ class Actor:
             else:
                 self.need(devaddr.save_weights, path, {"a": tensor.address, "b": tensor.address})
                 loaded = self.need(devaddr.load_weights, path, device=self.device)[self.pick("a", "b")]
-            tensor.address = loaded
+            tensor.address, tensor.views = loaded, ()
 
     @operation(3)
     def batch(self):
@@ -409,7 +595,11 @@ class Actor:
         stream = self.pick(*self.world.streams[self.device])
         addresses = self.need(self.need(devaddr.batch_to_device, map(self.host_array, values), stream=stream).wait)
         with self.own() as tensor:
-            model, task = tensor.model, self.need(devaddr.batch_to_host, [*addresses, tensor.address], stream=stream)
+            address, part, _ = self.whole_or_view(tensor)
+            model, task = (
+                tensor.model.read(part),
+                self.need(devaddr.batch_to_host, [*addresses, address], stream=stream),
+            )
         for expected, found in zip([*map(Model.of, values), model], self.need(task.wait), strict=True):
             self.check(expected, Result(True, found), "a batch")
 
@@ -448,6 +638,9 @@ class Actor:
             self.attempt(self.need(tensor.address.offload, "file", also="cannot be offloaded").wait)
             if not (child := os.fork()):
                 self.helper().be_a_child(tensor)
+            with contextlib.suppress(_Skip):
+                self.patch(tensor)
+            self.verify(tensor)
             for _ in range(2):
                 self.store(tensor, self.values(tensor.address.shape))
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -465,11 +658,14 @@ class Actor:
             for tensor in own:
                 self.store(tensor, self.values(tensor.address.shape))
                 self.attempt(tensor.address.offload, "file")
+                self.patch(tensor)
             for tensor in own:
                 self.verify(tensor)
             self.world.faults.rate = 0
             if "checksum" in self.attempt(inherited.address.sync_device_to_host).message:
                 raise Wrong("a forked child's offloaded data was overwritten")
+            self.verify(inherited)
+            self.patch(inherited)
             self.verify(inherited)
         os._exit(0)
 
@@ -502,6 +698,15 @@ class Actor:
 
     def limit(self, nbytes):
         self.device.set_memory_limit(nbytes, nbytes, directory=self.world.directory)
+        if not nbytes:  # the end of a round
+            _clear_bounded_caches()
+
+
+def _clear_bounded_caches():
+    """Random views take minutes to fill the caches of layouts and plans, which until then would look like a leak."""
+    for cache in gc.get_objects():
+        if type(cache) is _LRU_CACHE and cache.__module__.startswith("devaddr.") and cache.cache_info().maxsize:
+            cache.cache_clear()
 
 
 class _Skip(Exception):
