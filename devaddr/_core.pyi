@@ -206,7 +206,7 @@ class Storage:
     def set_write_notice(self, notice: Callable[[], object], /) -> None: ...
     def note_write(self) -> None:
         """Call the write notice, if there is one."""
-    def share_with(self, timeline: Timeline, /) -> None:
+    def add_outside_stream(self, timeline: Timeline, /) -> None:
         """From now on, each operation also follows whatever is on that stream."""
 
 class View:
@@ -234,6 +234,8 @@ class Operation:
     def __init__(self, timeline: Timeline | None, /) -> None: ...
     def add(self, storage: Storage, start: int, stop: int, mode: _Mode, /) -> None: ...
     def accesses(self, faulty_only: bool = False) -> list[tuple[Storage, int, int, _Mode]]: ...
+    def outside_streams(self) -> list[Any]:
+        """The timelines on which other libraries may be using its storages."""
     def pin(self, storage: Storage, /) -> None: ...
     def enter(
         self, requires: str = "", after: tuple[Fence, ...] = (), backlog: int = 0, is_barrier: bool = False, /

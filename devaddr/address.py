@@ -140,7 +140,7 @@ class DeviceAddress:
         shared: bool = False,
     ) -> Self:
         """A new address with the shape and the values of `array`, and by default its dtype."""
-        source = array if type(array) is np.ndarray else host.as_array(array)
+        source = array if type(array) is np.ndarray else np.asarray(host.as_array(array))
         if dtype is None:
             dtype = STRING if strings.holds_strings(source) else source.dtype
         if shared:
@@ -616,7 +616,7 @@ class DeviceAddress:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         reduced: Any = super().__reduce_ex__(protocol)
-        if len(reduced) < 3:  # a subclass's own
+        if isinstance(reduced, str) or len(reduced) < 3:  # a subclass's own
             return reduced
         return *reduced[:2], pickling.for_protocol(reduced[2], operator.index(protocol)), *reduced[3:]
 
@@ -687,11 +687,11 @@ def _shared_view(cls: type[DeviceAddress], layout: Layout, device: DeviceLike, l
         raise DeviceError(f"only an address on cpu can be shared between processes, not one on {state.name}")
     if location != "device":
         raise ArgumentError(f"a shared address cannot be offloaded, so it cannot start at location={location!r}")
-    _teach_multiprocessing(cls)
+    _register_reducer(cls)
     return sharing.new_view(_numeric(layout, "be shared"))
 
 
-def _teach_multiprocessing(cls: type[DeviceAddress]) -> None:
+def _register_reducer(cls: type[DeviceAddress]) -> None:
     from multiprocessing.reduction import ForkingPickler
 
     from devaddr.transfer import sharing
@@ -700,14 +700,14 @@ def _teach_multiprocessing(cls: type[DeviceAddress]) -> None:
         handle = sharing.hand_over(address._live())
         return (_received, (type(address), handle, address._name)) if handle else address.__reduce_ex__(4)
 
-    for each in (cls, DeviceAddress):  # the class of its views
+    for each in (cls, DeviceAddress):  # the views of a subclass's address are plain addresses
         ForkingPickler.register(each, reduce)
 
 
 def _received(cls: type[A], handle: Any, name: str | None) -> A:
     from devaddr.transfer import sharing
 
-    _teach_multiprocessing(cls)
+    _register_reducer(cls)
     return _wrap(cls, view := sharing.receive(handle), raw.image_layout(view), name)
 
 

@@ -111,7 +111,7 @@ def _pair(target: Any, source: Any) -> Pair:
     if any(isinstance(end, DeviceAddress) and layout_of(end).dtype is STRING for end in (target, source)):
         raise DTypeError("a string tensor cannot be in a batch_copy: its size changes with each write")
     dst = view_of(target) if isinstance(target, DeviceAddress) else host.of_any_shape(host.as_out(target, None), BYTE)
-    dst.check_writable()
+    host.with_notice(dst, target).check_writable()
     shape, dtype = dst.layout.shape, dst.layout.dtype
     if not isinstance(source, DeviceAddress):
         src = host.view(np.array(host.as_array(source), order="C"), shape, None, dtype, "the source")

@@ -9,7 +9,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import assert_holds, cuda, driver_calls, is_cuda, libcuda, need_cuda, need_simulator, ramp, settled, tiled
+from support import (
+    assert_holds,
+    cuda,
+    driver_calls,
+    is_cuda,
+    libcuda,
+    need_cuda,
+    need_kernels,
+    need_simulator,
+    ramp,
+    settled,
+    tiled,
+)
 
 import devaddr
 from devaddr import DeviceAddress
@@ -66,6 +78,7 @@ class Exchange:
     @pytest.fixture
     def client(self, device, side):
         need_cuda(device)
+        need_kernels(device)
         with self.connect(device, side) as client:
             # Loading a kernel or growing a pool may wait for the whole device, which would hide a missing wait.
             client.increment(tensor := client.tensor(VALUES))

@@ -7,7 +7,7 @@ import os
 import numpy as np
 import pytest
 from clients import VALUES, Exchange, delay, index_of
-from support import assert_holds, cuda, need_cuda
+from support import assert_holds, cuda, need_cuda, need_kernels
 
 from devaddr import DeviceAddress
 
@@ -138,6 +138,7 @@ class TestCudaCore(Exchange):
 
     def test_a_consumer_may_close_its_stream_once_it_has_dropped_its_tensor(self, device):
         need_cuda(device)
+        need_kernels(device)
         address = DeviceAddress.from_host(VALUES, device=device)
         with self.connect(device, side=True) as client:
             delay(device, client.handle)

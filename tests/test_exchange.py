@@ -295,6 +295,17 @@ def test_a_read_follows_the_kernels_of_a_consumer(device, named, dropped):
     assert_holds(address, 9)
 
 
+def test_a_consumer_may_destroy_its_stream_just_before_it_drops_its_tensor(device):
+    need_cuda(device)
+    address, consumer = DeviceAddress.from_host(np.zeros(8, np.uint8), device=device), foreign_stream(device)
+    capsule = address.__dlpack__(stream=consumer.handle, max_version=(1, 0))
+    fill_kernel(consumer, fields(capsule)[0], 9, 8)
+    cuda(device, "cuStreamDestroy", consumer.handle)
+    del capsule
+    assert address.async_device_to_host().wait().tolist() == [9] * 8
+    device.synchronize(PATIENCE)
+
+
 def test_a_stream_that_cupy_names_lives_as_long_as_the_export(device, monkeypatch):
     need_cuda(device)
 

@@ -34,6 +34,7 @@ DOORS = {
     "assignment": lambda x: written(lambda address: address.__setitem__(..., x)),
     "write_bytes": lambda x: written(lambda address: address.write_bytes(x)),
     "list": lambda x: DeviceAddress.from_host([x], device="cpu")[0],
+    "nested list": lambda x: DeviceAddress.from_host([[VALUES], [x]], device="cpu")[1, 0],
     "pack": lambda x: devaddr.pack(x, "ND"),
     "batch": lambda x: devaddr.batch_to_device([x], "cpu").wait()[0],
     "batch_copy": lambda x: written(lambda address: devaddr.batch_copy([address], [x])),
@@ -105,6 +106,11 @@ def test_a_mask_is_not_dropped_in_silence(door):
         DOORS[door](np.ma.array(VALUES.copy(), mask=VALUES == 3))
 
 
+def refused_as_out(tensor):
+    with pytest.raises(devaddr.ShapeError):
+        blank()[0].sync_device_to_host(tensor)
+
+
 @pytest.mark.parametrize(
     ("use", "writes"),
     [
@@ -116,6 +122,7 @@ def test_a_mask_is_not_dropped_in_silence(door):
         (lambda x: DeviceAddress.from_dlpack(x)[:, 1].sync_device_to_device(blank()[:, 0]), True),
         (lambda x: DeviceAddress.from_dlpack(x).use(mode="w")(lambda: None)(), True),
         (lambda x: np.from_dlpack(DeviceAddress.from_dlpack(x)), False),
+        (refused_as_out, False),
         (lambda x: blank().sync_device_to_device(DeviceAddress.from_dlpack(x)), False),
         (lambda x: DeviceAddress.from_dlpack(x).ptr, False),
     ],
@@ -145,13 +152,19 @@ def test_every_dtype_that_is_imported_from_pytorch_goes_back(torch):
     with warnings.catch_warnings(action="ignore"):
         for dtype in dtypes - {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}:
             try:
-                address = DeviceAddress.from_dlpack(codes.view(dtype))
+                address = DeviceAddress.from_dlpack(codes[:, :16].view(dtype))
             except devaddr.Error:
                 continue
-            back = torch.from_dlpack(address[1:])
-            assert back.view(torch.uint8).equal(codes[1:])
+            back = torch.from_dlpack(address)[1:]
+            assert back.view(torch.uint8).equal(codes[1:, :16])
             taken |= {dtype} & {back.dtype}  # PyTorch itself exports some as uint8
     assert {torch.float4_e2m1fn_x2, torch.bfloat16, torch.complex32, torch.float8_e8m0fnu} <= taken
+
+
+def test_a_list_that_holds_itself_is_refused():
+    (cycle := []).append(cycle)
+    with pytest.raises(devaddr.ShapeError, match="nested"):
+        DeviceAddress.from_host(cycle)
 
 
 def test_a_capsule_is_refused_with_advice_that_works():

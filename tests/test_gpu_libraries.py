@@ -7,7 +7,7 @@ import os
 import numpy as np
 import pytest
 from clients import VALUES, Exchange, delay, index_of, uploaded_late
-from support import PATIENCE, assert_holds, background, need_cuda, ramp, settled
+from support import PATIENCE, assert_holds, background, need_cuda, need_kernels, ramp, settled
 
 import devaddr
 from devaddr import DeviceAddress
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings(r"default:::(torch|cupy|jax)")  # what t
 
 def library(name, device):
     need_cuda(device)
+    need_kernels(device)
     if os.environ.get("CUDASIM") == "1":
         pytest.skip("needs a real GPU")
     return pytest.importorskip(name)

@@ -1,6 +1,7 @@
 """`index_copy` and `batch_copy`, against NumPy, between all devices, tiers, dtypes and formats."""
 
 import errno
+import mmap
 import os
 import random
 
@@ -15,6 +16,7 @@ from support import (
     driver_calls,
     held_stream,
     is_cuda,
+    libcuda,
     need_kernels,
     need_simulator,
     places,
@@ -314,3 +316,31 @@ def test_rows_of_a_blocked_table_are_gathered_without_a_plan_for_each():
         return calls
 
     assert cost(20) * 2 > cost(2000)
+
+
+def test_a_batch_may_have_its_temporary_between_its_destinations():
+    swap = DeviceAddress((2, 4), "float32", device="cpu", location="file")
+    swap[:] = [[1], [2]]
+    on_heap, mapped = np.empty(4, "float32"), np.frombuffer(mmap.mmap(-1, 16), "float32")
+    batch_copy([on_heap, mapped, swap[0]], [swap[0], swap[1], np.full(4, 3)]).wait()
+    pages = DeviceAddress((2, 4), "float32", device="cpu", location="host")
+    batch_copy([on_heap, mapped, *pages], [*swap, on_heap, mapped]).wait()
+    assert (on_heap[0], mapped[0], np.asarray(pages)[:, 0].tolist()) == (3, 2, [1, 2])
+
+
+def test_any_write_that_leaves_no_gap_repairs_a_failed_one(device):
+    need_simulator(device)
+    source = DeviceAddress.from_host(ramp((4, 8)), device=device)
+    for write, expected in [
+        (lambda address: address[::-1].sync_device_to_device(source), ramp((4, 8))[::-1]),
+        (lambda address: address.index_copy(source, dst_index=[1, 0, 2, 3]).wait(), ramp((4, 8))[[1, 0, 2, 3]]),
+    ]:
+        address = source.copy()
+        libcuda().cudasimFail(b"cuMemcpyHtoDAsync", 1, 999)
+        with pytest.raises(devaddr.DeviceError):
+            address.sync_host_to_device(ramp((4, 8)))
+        address[:, ::7] = 0
+        with pytest.raises(devaddr.StateError, match="failed midway"):
+            address[0].sync_device_to_host()
+        write(address)
+        assert_holds(address, expected)

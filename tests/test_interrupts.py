@@ -445,3 +445,24 @@ def test_ctrl_c_as_a_block_on_a_foreign_stream_ends_is_not_lost(device):
                 time.sleep(0.001)
         finally:
             sys.setprofile(None)
+
+
+def test_a_finalizer_just_before_a_driver_call_leaves_its_context_current(device):
+    need_cuda(device)
+    address, on_disk = (
+        DeviceAddress.from_host(OLD, device=device),
+        DeviceAddress(4, "int8", device="cpu", location="file"),
+    )
+    nested = []
+
+    def finalize(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "call" and frame.f_code.co_filename.endswith("driver.py"):
+            is_copy = "Memcpy" in getattr(frame.f_locals.get("function"), "__name__", "")
+            nested.extend([on_disk.sync_device_to_host(dtype="int16")] if is_copy else [])
+
+    sys.setprofile(finalize)
+    try:
+        assert_holds(address, OLD)
+    finally:
+        sys.setprofile(None)
+    assert nested

@@ -32,8 +32,8 @@ def test_two_processes_see_the_same_bytes(method, tmp_path):
         import multiprocessing, numpy as np
         from devaddr import DeviceAddress
 
-        def work(given, queue, done):
-            given[1] = 7
+        def work(given, part, queue, done):
+            part[0] = 7
             made = DeviceAddress.from_host([1.5, 2.5], shared=True, name="made")
             queue.put((made, given, DeviceAddress.from_host([3], device="cpu")))
             done.wait()
@@ -42,7 +42,7 @@ def test_two_processes_see_the_same_bytes(method, tmp_path):
         if __name__ == "__main__":
             context = multiprocessing.get_context({method!r})
             mine, queue, done = DeviceAddress(3, "int8", shared=True), context.Queue(), context.Event()
-            worker = context.Process(target=work, args=(mine, queue, done))
+            worker = context.Process(target=work, args=(mine, mine[1:], queue, done))
             worker.start()
             made, back, plain = queue.get()
             made[0] = back[2] = -1

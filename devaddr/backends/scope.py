@@ -12,6 +12,7 @@ class _Scope(threading.local):
     depth = 0
     current: object = None
     undo: Callable[[], object] | None = None
+    resume: Callable[[], object] | None = None  # sets up again for a driver call that a finalizer has interrupted
 
     def __enter__(self) -> None:
         self.depth += 1
@@ -20,6 +21,8 @@ class _Scope(threading.local):
         self.depth -= 1
         if not self.depth:
             self.restore()
+        elif self.resume:
+            self.resume()
 
     def restore(self) -> None:
         """Give the thread its own context back, as code that is not ours expects."""

@@ -33,7 +33,7 @@ def on_host(x: Any) -> Any:
             return x.float().asnumpy().astype(dtypes.resolve("bfloat16").numpy)
         return x.asnumpy()
     if is_instance(x, "torch", "Tensor"):
-        if not (x.is_nested or x.is_quantized or x.layout != sys.modules["torch"].strided):
+        if x.is_meta or not (x.is_nested or x.is_quantized or x.layout != sys.modules["torch"].strided):
             pytorch.check_memory(x)
         x = x.detach()
         x = x.to_padded_tensor(0) if x.is_nested else x.dequantize() if x.is_quantized else x.to_dense()

@@ -149,6 +149,11 @@ class Layout:
         return sum(map(operator.mul, index, self.strides), self.offset)
 
     @cached_property
+    def fills_range(self) -> bool:
+        """Whether a write to it replaces every byte that it lies within, in whatever order."""
+        return self.dense or math.prod(self.shape) * self.element.step == self.reach[1] * self.element.per_byte
+
+    @cached_property
     def dense(self) -> bool:
         """Whether the elements, in whatever order, fill the `nbytes` that start at the first one."""
         if self.in_c_order:

@@ -41,6 +41,13 @@ class Pages(Layout):
         super().__init__((count,), PLAIN, element, (), element.dtype)
         self.groups, self.whole_bytes, self.reach = groups, whole_bytes, (0, nbytes)
 
+    @property
+    def fills_range(self) -> bool:
+        if self.nbytes < self.reach[1]:
+            return False
+        count = sum(math.prod(page.shape) * len(offsets) for page, offsets in self.groups)
+        return count * self.element.step == self.reach[1] * self.element.per_byte
+
     def same(self, other: Layout) -> bool:
         return self is other
 

@@ -41,7 +41,7 @@ class Operation(_core.Operation):
         if mode != "r":
             view.check_writable()
             view.storage.note_write()
-        self.add(view.storage, view.start, view.stop, "patch" if mode == "w" and not view.layout.dense else mode)
+        self.add(view.storage, view.start, view.stop, "patch" if mode == "w" and not view.layout.fills_range else mode)
 
     def prepare(self) -> None:
         """Take the device memory that `run` will need. Here, before the operation enters, that may wait."""
@@ -68,6 +68,8 @@ class Operation(_core.Operation):
     def start(self, after: tuple[Fence, ...] = (), backlog: int = 0, is_barrier: bool = False) -> None:
         """Take the next place in the order of its storages and of its stream."""
         check_faults(self)
+        for timeline in self.outside_streams():
+            timeline.refuse_capture()
         while storage := self.enter(self.requires, after, backlog, is_barrier):
             check_alive(storage)
             self.on_refusal(storage)

@@ -45,7 +45,7 @@ class DeviceState(_core.DeviceState):
         self._recent_foreign: deque[Timeline] = deque(maxlen=256)  # so that each call does not start new threads
         super().__init__(
             self.memory,
-            Consumers(backend, self.timelines) if waits_for_consumers else None,
+            Consumers(name, backend, self.timelines) if waits_for_consumers else None,
             f"{name} tensors",
             self.on_host,
         )

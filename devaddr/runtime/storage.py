@@ -45,7 +45,7 @@ class View(_core.View):
 
     @property
     def is_whole(self) -> bool:
-        return self.stop - self.start == self.storage.nbytes and self.layout.dense
+        return self.stop - self.start == self.storage.nbytes and self.layout.fills_range
 
     def as_bytes(self) -> View:
         assert self.layout.dense

@@ -6,7 +6,6 @@ queue or the host has to wait for a number, and covers everything queued until t
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -48,10 +47,6 @@ class Timeline(_core.Timeline):
     def refuse_capture(self) -> None:
         if self.is_capturing():
             raise DeviceError(f"{self.name} is capturing a CUDA graph, which devaddr's work cannot be part of")
-
-    def record_unless_capturing(self) -> None:
-        with contextlib.suppress(DeviceError):  # then it gets a late event
-            self.record()
 
     @uninterrupted
     def record(self, sequence: int | None = None) -> None:
@@ -103,19 +98,20 @@ class Timeline(_core.Timeline):
             self._watched = sequence
 
 
-class Consumers(_core.Timeline):
+class Consumers(Timeline):
     """Stands for all streams of the libraries that memory was exported to, whose kernels may outlive their tensors."""
 
-    def __init__(self, backend: Backend, own: Sequence[Timeline]) -> None:
-        super().__init__(False)
-        self._backend, self._own = backend, own
+    def __init__(self, device: str, backend: Backend, own: Sequence[Timeline]) -> None:
+        super().__init__(device, backend, None)
+        self._own = own
 
-    def is_out_of_reach(self, sequence: int) -> bool:
+    def is_capturing(self) -> bool:
         """As far as can be known: another library's stream may be gone, so it is not asked."""
         return any(timeline.is_capturing() for timeline in self._own)
 
-    def watch(self, sequence: int) -> None:
+    def record(self, sequence: int | None = None) -> None:
         """They offer no events, so this waits for the whole device, here and now."""
-        covered = self.submitted
-        self._backend.synchronize_all()
-        self.complete(covered)
+        if (covered := self.submitted) > self.completed and (sequence is None or sequence > self.completed):
+            self.refuse_capture()
+            self.backend.synchronize_all()
+            self.complete(covered)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 from typing import Any, NamedTuple, TypeAlias
 
@@ -90,10 +91,12 @@ def has_cuda_array_interface(value: object) -> bool:
     return hasattr(type(value), name) or name in getattr(value, "__dict__", ())
 
 
-def cupy_stream(handle: int) -> object:
-    """CuPy's current stream, if it has this handle. CuPy destroys a stream with its last reference."""
-    stream = (cupy := sys.modules.get("cupy")) and cupy.cuda.get_current_stream()
-    return stream if stream and stream.ptr == handle else None
+def stream_object(handle: int, index: int) -> object:
+    """The current stream of PyTorch or CuPy that has this handle, if there is one. It keeps the handle valid."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and torch.cuda.is_initialized() and (stream := torch.cuda.current_stream(index)).cuda_stream == handle:
+        return stream
+    return stream if cupy and (stream := cupy.cuda.get_current_stream()).ptr == handle else None
 
 
 def is_capturing() -> bool:
@@ -132,7 +135,8 @@ def from_cuda_array_interface(interface: Any) -> tuple[int, Fields, int | None]:
             tuple(interface["shape"]),
             interface["data"],
         )
-        strides = tuple(interface.get("strides") or c_strides(shape, dtype.itemsize))
+        strides = tuple(map(operator.index, interface.get("strides") or c_strides(shape, dtype.itemsize)))
+        pointer = operator.index(pointer or 0)
     except (KeyError, TypeError, ValueError) as error:
         raise SharingError(f"the __cuda_array_interface__ is malformed: {error!r}") from None
     if interface.get("mask") is not None:
@@ -142,7 +146,7 @@ def from_cuda_array_interface(interface: Any) -> tuple[int, Fields, int | None]:
     if len(strides) != len(shape) or any(stride % dtype.itemsize for stride in strides):
         raise SharingError(f"strides {strides} are not whole elements of {dtype}, one for each axis of {shape}")
     steps = tuple(stride // dtype.itemsize for stride in strides)
-    return pointer or 0, (*_CODES[dtype.name], 1, shape, steps, READ_ONLY * bool(read_only)), interface.get("stream")
+    return pointer, (*_CODES[dtype.name], 1, shape, steps, READ_ONLY * bool(read_only)), interface.get("stream")
 
 
 def in_pairs(fields: tuple[Any, ...]) -> tuple[Any, ...]:

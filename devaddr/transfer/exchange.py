@@ -66,7 +66,7 @@ def wrap(
     if deleter is not None and not callable(deleter):
         raise ArgumentError(f"deleter={deleter!r} is not callable")
     storage = _foreign(pointer, layout, device, nbytes, owner, deleter and partial(deleter, pointer))
-    _share_with_legacy_stream(storage)
+    _follow_legacy_stream(storage)
     return storage
 
 
@@ -85,7 +85,7 @@ def _foreign(
 
 @cache
 def _legacy_timelines(device: ManagedDevice) -> tuple[Timeline, ...]:
-    """That of the stream on which other libraries work by default, if the device has one."""
+    """The timeline of the stream on which other libraries work by default, if the device has such a stream."""
     handle = dlpack.DEFAULT_STREAMS.get(device.backend.dlpack_type or 0)
     adopts = type(device.backend).adopt_queue is not Backend.adopt_queue
     if handle is None or not adopts:
@@ -95,9 +95,9 @@ def _legacy_timelines(device: ManagedDevice) -> tuple[Timeline, ...]:
     return (timeline,)
 
 
-def _share_with_legacy_stream(storage: Storage) -> None:
+def _follow_legacy_stream(storage: Storage) -> None:
     for timeline in _legacy_timelines(storage.device):
-        storage.share_with(timeline)
+        storage.add_outside_stream(timeline)
 
 
 def from_dlpack(producer: Any) -> View:
@@ -106,7 +106,7 @@ def from_dlpack(producer: Any) -> View:
     kind, index = dlpack.device_of(producer)
     is_torch = pytorch.is_tensor(producer)
     if not is_torch and type(producer) is not np.ndarray:
-        host.warn_of_masks(producer)
+        host.warn_of_mask(producer)
     if is_torch and pytorch.is_lazy(producer):
         raise ArgumentError("the tensor is lazily conjugated or negated; call resolve_conj() and resolve_neg() first")
     device = registry.state("cpu") if kind == HOST else state_of(registry.from_dlpack(kind, index))
@@ -140,14 +140,15 @@ def _imported(
         raise SharingError(f"the tensor has no memory for its {layout.nbytes} bytes")
     storage = _foreign(pointer + start, layout, device, layout.reach[1], owner, None)
     view = View(storage, 0, layout)
-    if after:
+    if after:  # an empty block makes that work the storage's last write
         with use_one(after, view.part(byte_layout(view.stop), 0), "rw"):
             pass
         after.record()  # now, or a blocking call would wait for whatever is put on that stream meanwhile
     if not device.on_host:
-        _share_with_legacy_stream(storage)
+        _follow_legacy_stream(storage)
     if read_only or overlaps_itself or layout.element.packed:
-        storage.read_only, view.read_only, storage.in_pairs = read_only, overlaps_itself, fields[2] == 2
+        _, _, lanes, *_ = fields
+        storage.read_only, view.read_only, storage.in_pairs = read_only, overlaps_itself, lanes == 2
     return view
 
 
@@ -210,17 +211,23 @@ def to_dlpack(view: View, stream: Any, max_version: tuple[int, int] | None, copi
         raise BufferError(f"stream={stream!r} is not a DLPack stream of {device.name}")
     if read_only and not versioned:
         raise BufferError("the address is read-only, which a capsule from before DLPack 1.0 cannot say")
+    layout, (first, nibble) = view.layout, divmod(view.layout.offset, view.layout.element.per_byte)
+    if not layout.in_c_order:
+        if nibble or layout.logical_strides is None:
+            raise BufferError("no pointer and strides describe this view; take a copy() of it")
+        view = view.part(byte_layout(view.stop - view.start), 0)
+    legacy = _legacy_timelines(device)
     try:
-        view.check_usable(writes=False)
         consumer = None if stream in (None, _NO_ORDERING) else timeline_for(stream, device)
     except Error as error:
         raise BufferError(str(error)) from None
-    if consumer and consumer.is_foreign:
-        consumer.owner = dlpack.cupy_stream(stream) or consumer.owner
-    sharers = (*_legacy_timelines(device), consumer) if consumer else _legacy_timelines(device)
+    if consumer and consumer.is_foreign and not consumer.is_permanent:
+        consumer.owner = dlpack.stream_object(stream, device.backend.index)
+        consumer.is_permanent = consumer.owner is not None
+    streams = (*legacy, consumer) if consumer else legacy
     fields = dlpack.in_pairs(fields) if storage.in_pairs else fields
     with lend(view, consumer) as pointer:
-        return _core.wrap_dlpack(Export(storage, *sharers), pointer, fields, versioned)
+        return _core.wrap_dlpack(Export(storage, *streams), pointer + first, fields, versioned)
 
 
 @lru_cache(maxsize=4096)
@@ -245,7 +252,7 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
         raise AttributeError(str(error)) from None
     (shape, strides), read_only = _exported_shape(layout), storage.read_only or view.read_only
     pointer = pointer_now(view)
-    _share_with_legacy_stream(storage)
+    _follow_legacy_stream(storage)
     return {
         "version": 3,
         "shape": shape,

@@ -22,12 +22,14 @@ from devaddr.errors import (
     SharingError,
     warn,
 )
+from devaddr.layout.catalogue import MAX_RANK
 from devaddr.layout.format import PLAIN, Format, FormatLike, as_format, stored_shape
 from devaddr.layout.layout import Element, Layout, host_layout, may_overlap_itself
 from devaddr.layout.pattern import Index
 from devaddr.runtime.storage import View
 from devaddr.transfer import dlpack, pytorch
 
+_SCALARS = {bool, int, float, complex, str}
 _ON_A_DEVICE = "the tensor is not in host memory; wrap it with DeviceAddress.from_dlpack, and copy that"
 _LIKELY_FORMATS = {4: ("NHWC", "HWCN", "NC1HWC0", "FRACTAL_Z"), 5: ("NDHWC", "DHWCN", "NDC1HWC0")}
 
@@ -36,19 +38,17 @@ def as_array(given: Any) -> Array:
     """A view of whatever NumPy or DLPack can view; a new array only for lists and scalars."""
     if type(given) is np.ndarray:
         return given
-    warn_of_masks(given)
     if isinstance(given, np.ndarray):
+        warn_of_mask(given)
         return given
     if _is_tensor(given):
         return _from_tensor(given)
     is_on_gpu = dlpack.has_cuda_array_interface(given)
     if is_on_gpu and not hasattr(given, "__array__"):
         raise DeviceError(_ON_A_DEVICE)
-    for item in given if isinstance(given, list | tuple) and given and pytorch.is_tensor(given[0]) else ():
-        if pytorch.is_tensor(item):
-            pytorch.check_memory(item)
+    items = _viewed_items(given)
     try:
-        array = np.asarray(given)
+        array = np.asarray(items)
     except ValueError as error:
         raise ShapeError(f"the host data is not a rectangular array: {error}") from None
     except (TypeError, RuntimeError) as error:
@@ -58,7 +58,7 @@ def as_array(given: Any) -> Array:
             raise DeviceError(_ON_A_DEVICE) from None
         raise DTypeError(f"NumPy cannot view the host data ({error}); stack a list of tensors first") from None
     guessed = given is None or isinstance(given, list | tuple | str | int)
-    return _as_written(given, array) if guessed and array.size else array
+    return _as_written(items, array) if guessed and array.size else array
 
 
 def _as_written(given: object, array: Array) -> Array:
@@ -86,18 +86,18 @@ def _is_tensor(given: object) -> bool:
     return hasattr(given, "__dlpack__") and (pytorch.is_tensor(given) or not hasattr(given, "__array__"))
 
 
-def warn_of_masks(given: object) -> None:
-    masked: Any = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
-
-    def has_mask(item: Any) -> bool:
-        if isinstance(item, list | tuple):  # the types first, since most lists hold only numbers
-            return any(issubclass(kind, (masked, list, tuple)) for kind in set(map(type, item))) and any(
-                map(has_mask, item)
-            )
-        return isinstance(item, masked) and bool(np.ma.is_masked(item))
-
-    if masked and has_mask(given):
+def warn_of_mask(given: object) -> None:
+    if isinstance(given, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())) and np.ma.is_masked(given):
         warn(RuntimeWarning("the mask of a masked array is ignored, and what lies under it is used; call filled()"))
+
+
+def _viewed_items(given: Any, depth: int = 0) -> Any:
+    """Nested lists with an array for each tensor in them, which NumPy would read without looking at its memory."""
+    if not isinstance(given, list | tuple):
+        return as_array(given) if isinstance(given, np.ndarray) or pytorch.is_tensor(given) else given
+    if depth > MAX_RANK:
+        raise ShapeError(f"the host data is nested more than {MAX_RANK} deep")
+    return given if set(map(type, given)) <= _SCALARS else [_viewed_items(item, depth + 1) for item in given]
 
 
 def _from_tensor(tensor: Any) -> Array:
@@ -156,8 +156,6 @@ def as_out(out: Any, dtype: DTypeLike) -> Array:
         raise DTypeError(f"out has dtype {array.dtype}, but dtype={dtypes.resolve(dtype)} was asked for")
     if not flags.c_contiguous and may_overlap_itself(array.shape, array.strides, array.itemsize):
         raise ArgumentError(f"the elements of out overlap: its strides are {array.strides} for shape {array.shape}")
-    if array is not out and pytorch.is_tensor(out):
-        pytorch.write_notice(out)()
     return array
 
 
@@ -198,7 +196,15 @@ def target(source: Layout, out: Any, dtype: DTypeLike, format: FormatLike | None
         out = array = empty(shape if format is None else stored_shape(as_format(format), shape, own), wanted)
     else:
         array = as_out(out, dtype)
-    return out, view(array, shape, format, own, "out")
+    written = view(array, shape, format, own, "out")
+    return out, written if out is array else with_notice(written, out)
+
+
+def with_notice(written: View, out: object) -> View:
+    """`written` is the view of `out`. If that is a PyTorch tensor, autograd will hear of a write."""
+    if pytorch.is_tensor(out):
+        written.storage.set_write_notice(pytorch.write_notice(out))
+    return written
 
 
 @lru_cache(maxsize=4096)

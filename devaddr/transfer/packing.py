@@ -51,7 +51,7 @@ def _convert(
         result = host.as_out(out, dtype)
     dst = View.of_host_data(result, result, _layout("out", shape, to, result.shape, result.strides, result.dtype))
     src = View.of_host_data(source, source, _layout("the array", shape, of, source.shape, source.strides, source.dtype))
-    copy_now(dst, src, overflow, out is None)
+    copy_now(dst if result is out else host.with_notice(dst, out), src, overflow, out is None)
     return result if out is None else out
 
 

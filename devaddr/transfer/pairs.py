@@ -55,6 +55,8 @@ class BatchCopy(Operation):
                 self.access(view, "w")
         for views in _by_storage([src for _, src in self._pairs.values()]).values():
             self.add(*_hull(views), "r")
+        for dst, _ in pairs:
+            dst.storage.note_write()
         self.writes_callers_memory = any(not dst.storage.device for dst, _ in pairs)
         self.backlog = MOST_STAGED_AHEAD + sum(src.layout.nbytes for _, src in pairs if not src.storage.device)
 
@@ -85,7 +87,7 @@ class BatchCopy(Operation):
             pipeline.begin_write(storage, replaces_all=views[0].is_whole and len(views) == 1)
         for dst, src in copies:
             pipeline.drain()  # whatever was queued for another device, or on the same bytes
-            Route(dst, src, in_place=True).run(pipeline, self._overflow == "saturate")
+            Route(dst, src, in_place=True).run_apart(pipeline, self._overflow == "saturate")
             if dtypes.can_overflow(*(cast := (src.layout.dtype, dst.layout.dtype))) and not self._overflowed:
                 pipeline.drain()
                 self._overflowed = cast if pipeline.overflowed else None

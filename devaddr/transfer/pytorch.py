@@ -14,7 +14,7 @@ from devaddr.errors import DTypeError, SharingError
 
 # PyTorch's own classes, as opposed to subclasses, which may keep their values elsewhere.
 _PLAIN_CLASS_NAMES = ("torch", "Tensor"), ("torch.nn.parameter", "Parameter")
-plain_classes: set[type] = set()  # those that have been seen
+plain_classes: set[type] = set()  # those that `is_plain_class` has met, for callers that cannot afford a call
 
 
 def is_tensor(value: object) -> bool:
@@ -34,7 +34,7 @@ def is_lazy(value: Any) -> bool:
 
 
 def host_pointer(tensor: Any) -> int:
-    """That of a tensor of a plain class, if it is contiguous host memory that holds its values; else 0.
+    """The pointer of a tensor of a plain class, if that is contiguous host memory that holds its values; else 0.
 
     `Tensor.__dlpack__` takes several times as long as a small copy does.
     """
@@ -50,7 +50,7 @@ def host_pointer(tensor: Any) -> int:
 
 @lru_cache(maxsize=256)
 def plain_dtype(dtype: object) -> DType | None:
-    """Of a tensor, unless its values are packed, quantized or complex, which may be lazily conjugated."""
+    """Our dtype for PyTorch's, unless its values are packed, quantized or complex, which may be lazily conjugated."""
     with contextlib.suppress(DTypeError):
         return own if (own := dtypes.resolve(dtype)).bits >= 8 and own.kind != "complex" else None
     return None
@@ -58,7 +58,11 @@ def plain_dtype(dtype: object) -> DType | None:
 
 def check_memory(tensor: Any) -> None:
     """Raise unless the tensor's values lie in memory of its own. PyTorch exports others too, with a bad pointer."""
-    if reason := _why_no_memory(tensor):
+    try:
+        reason = _why_no_memory(tensor)
+    except (TypeError, RuntimeError) as error:
+        reason = f"its class, {type(tensor).__name__}, refuses to describe it ({error})"
+    if reason:
         raise SharingError(f"the tensor is not a plain array: {reason}")
 
 

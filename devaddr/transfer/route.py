@@ -82,12 +82,15 @@ class Route:
         return _on(runner, backend) and staged <= MOST_STAGED_AHEAD and (runner is src or not self.produce)
 
     def run(self, pipeline: Pipeline, saturate: bool) -> None:
-        if self._overlap():
-            is_onto_itself = _distance(self.dst, self.src) == 0 and _verbatim(self.src_layout, self.dst_layout)
-            if not is_onto_itself:
-                copy = aside(pipeline, View.of(self.src, self.src_layout))
-                Route(View.of(self.dst, self.dst_layout), copy, self._in_place).run(pipeline, saturate)
-        elif self.local:
+        if not self._overlap():
+            self.run_apart(pipeline, saturate)
+        elif _distance(self.dst, self.src) or not _verbatim(self.src_layout, self.dst_layout):  # else it is in place
+            copy = aside(pipeline, View.of(self.src, self.src_layout))
+            Route(View.of(self.dst, self.dst_layout), copy, self._in_place).run_apart(pipeline, saturate)
+
+    def run_apart(self, pipeline: Pipeline, saturate: bool) -> None:
+        """For ends that have no element in common, even if one lies between the pages of the other."""
+        if self.local:
             self._run_local(pipeline, saturate)
         elif not self.wire:
             self._relay(pipeline, saturate)
@@ -274,7 +277,7 @@ def aside(pipeline: Pipeline, view: View) -> View:
     layout = values if values.dense else values.plain
     beside = memory if converts(memory) or (isinstance(memory, DeviceMemory) and layout is view.layout) else _HOST
     copy = View.of(block_memory(_scratch(pipeline, layout.nbytes, beside, memory)), layout)
-    Route(copy, view.part(values, 0)).run(pipeline, saturate=False)
+    Route(copy, view.part(values, 0)).run_apart(pipeline, saturate=False)
     pipeline.drain()
     return copy if values is view.layout else copy.part(*broadcast(layout, view.layout.shape))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
-from multiprocessing import reduction
+from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,8 +72,14 @@ def hand_over(view: View) -> Handle | None:
     elif not layout.in_c_order:
         base, restride = layout.plain, (layout.shape, layout.steps, layout.offset)
     with lend(View(view.storage, view.start, byte_layout(view.stop - view.start))):
-        descriptor = reduction.DupFd(segment.descriptor.number)
+        descriptor = _duplicate(segment.descriptor.number)
     return Handle(descriptor, segment.nbytes, view.start, layout_to_record(base), restride, view.read_only)
+
+
+def _duplicate(number: int) -> Any:
+    if child := context.get_spawning_popen():  # which inherits descriptors by number, each at most once
+        weakref.finalize(child, os.close, number := os.dup(number))
+    return reduction.DupFd(number)
 
 
 def receive(handle: Handle) -> View:

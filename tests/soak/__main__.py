@@ -11,6 +11,7 @@ import collections
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import logging
 import os
@@ -173,7 +174,16 @@ def expect(condition, problem, patience=10):
         time.sleep(0.05)
 
 
+def clear_bounded_caches():
+    """Random views take minutes to fill the caches of layouts and plans, which until then would look like a leak."""
+    lru_cache = type(functools.cache(id))
+    for cache in gc.get_objects():
+        if type(cache) is lru_cache and cache.__module__.startswith("devaddr.") and cache.cache_info().maxsize:
+            cache.cache_clear()
+
+
 def footprint():
+    clear_bounded_caches()
     gc.collect()
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import operator
 import os
@@ -31,7 +30,6 @@ MOST_VIEWS = 3  # that a tensor keeps
 _EXCUSES = re.compile(
     f"{INJECTED}|CUDA_ERROR_UNKNOWN|checksum fails|cannot allocate|cannot limit|cannot offload|failed midway|deadlock: "
 )
-_LRU_CACHE = type(functools.lru_cache(len))
 _operations = {}
 
 
@@ -698,15 +696,6 @@ class Actor:
 
     def limit(self, nbytes):
         self.device.set_memory_limit(nbytes, nbytes, directory=self.world.directory)
-        if not nbytes:  # the end of a round
-            _clear_bounded_caches()
-
-
-def _clear_bounded_caches():
-    """Random views take minutes to fill the caches of layouts and plans, which until then would look like a leak."""
-    for cache in gc.get_objects():
-        if type(cache) is _LRU_CACHE and cache.__module__.startswith("devaddr.") and cache.cache_info().maxsize:
-            cache.cache_clear()
 
 
 class _Skip(Exception):

@@ -84,15 +84,20 @@ class Context:
             raise DeviceError(f"the device is lost until the process restarts: {self._lost}")
         try:
             with scope:
-                if scope.current is not self:
-                    self._enter()
-                return call(function, *args)
+                outer, scope.resume = scope.resume, self._make_current
+                try:
+                    self._make_current()
+                    return call(function, *args)
+                finally:
+                    scope.resume = outer
         except DriverError as error:
             if error.code in _STICKY:
                 self._lost = str(error)
             raise
 
-    def _enter(self) -> None:
+    def _make_current(self) -> None:
+        if scope.current is self:
+            return
         scope.restore()
         own = call(cu.cuCtxGetCurrent)
         # In any other mode, a call here would break a graph capture in another thread.

@@ -333,9 +333,9 @@ void bind_storage(nb::module_& m) {
       .def("note_write", &Storage::note_write, flushed)
       .def("set_write_notice", [](Storage& self, nb::handle notice) { self.write_notice = Ref(notice); })
       .def(
-          "share_with",
+          "add_outside_stream",
           [](Storage& self, nb::handle timeline) {
-            self.share_with(Owned<Timeline>(timeline)), self.was_exported = true;
+            self.add_outside_stream(Owned<Timeline>(timeline)), self.was_exported = true;
           },
           flushed);
 
@@ -371,6 +371,13 @@ void bind_operation(nb::module_& m) {
             return found;
           },
           "faulty_only"_a = false, flushed)
+      .def("outside_streams",
+           [](const Operation& self) {
+             std::vector<Ref> found;
+             for (const Access& access : self.accesses)
+               for (const auto& [timeline, count] : access.storage->outside_streams) found.push_back(timeline);
+             return to_list(std::move(found));
+           })
       .def("pin", [](Operation& self, nb::handle storage) { self.pin(Owned<Storage>(storage)); })
       .def(
           "enter",

@@ -53,7 +53,7 @@ template <class Visit> void Operation::for_each_dependency(Visit visit) {
   for (const Access& access : accesses) {
     access.storage->prune();
     if (access.start == access.stop) continue;
-    for (const auto& [shared, count] : access.storage->shared_with)
+    for (const auto& [shared, count] : access.storage->outside_streams)
       if (shared.get() != timeline.get()) follow(fence_on(shared));
     if (access.storage->uses.empty()) continue;
     const auto [storage, start, stop, mode] = claim(access);

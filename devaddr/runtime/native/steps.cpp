@@ -58,12 +58,12 @@ nb::object view_of_host_data(PyObject* type, Arguments arguments) {
 
 void measure(View& view) {
   static const nb::handle IN_C_ORDER = PyUnicode_InternFromString("in_c_order"),
-                          REACH = PyUnicode_InternFromString("reach"), DENSE = PyUnicode_InternFromString("dense"),
-                          LEAD = PyUnicode_InternFromString("lead");
+                          REACH = PyUnicode_InternFromString("reach"),
+                          FILLS = PyUnicode_InternFromString("fills_range"), LEAD = PyUnicode_InternFromString("lead");
   const nb::handle layout = view.layout.ptr();
   if (nb::getattr(layout, IN_C_ORDER).ptr() == Py_True) return void(view.stop = view.start + nbytes_of(layout));
   view.stop = view.start + nb::cast<i64>(nb::handle(PyTuple_GetItem(nb::getattr(layout, REACH).ptr(), 1)));
-  view.dense = nb::getattr(layout, DENSE).ptr() == Py_True;
+  view.fills_range = nb::getattr(layout, FILLS).ptr() == Py_True;
   view.lead = nb::cast<i64>(nb::getattr(layout, LEAD));
 }
 
@@ -114,7 +114,7 @@ struct UseBlock : Operation {
   void add(nb::handle given, Mode mode, bool lent = false) {
     const View& view = instance<View>(given);
     if (view.lead < 0 || (view.read_only && mode != READ)) given.attr("check_usable")(mode != READ);
-    Operation::add(view.storage, view.start, view.stop, mode == WRITE && !view.dense ? PATCH : mode);
+    Operation::add(view.storage, view.start, view.stop, mode == WRITE && !view.fills_range ? PATCH : mode);
     if (mode != READ && !lent) view.storage->note_write();
     if (view.lead) leads.resize(accesses.size()), leads.back() = view.lead;
   }
@@ -129,7 +129,11 @@ struct UseBlock : Operation {
 nb::object use_one(PyObject*, Arguments arguments) {
   const Owned<UseBlock> block = make<UseBlock>(arguments[0], true);
   const char* mode = nb::borrow<nb::str>(arguments[2]).c_str();
-  block->add(arguments[1], !std::strcmp(mode, "r") ? READ : !std::strcmp(mode, "w") ? WRITE : UPDATE, mode[0] == 'l');
+  block->add(arguments[1],
+             !std::strcmp(mode, "r")   ? READ
+             : !std::strcmp(mode, "w") ? WRITE
+                                       : UPDATE,
+             !std::strcmp(mode, "lend"));
   return block.object();
 }
 
@@ -197,7 +201,7 @@ template <class Runnable> nb::object run_in_one_step(const Runnable& program, Ar
     return nb::none();
   Operation operation;
   operation.add(src.storage, src.start, src.stop, READ);
-  operation.add(dst.storage, dst.start, dst.stop, dst.dense ? WRITE : PATCH);
+  operation.add(dst.storage, dst.start, dst.stop, dst.fills_range ? WRITE : PATCH);
   if (dst.read_only || !operation.try_start(false)) return nb::none();
   dst.storage->note_write();
   char *to = reinterpret_cast<char*>(first(dst)), *from = reinterpret_cast<char*>(first(src));

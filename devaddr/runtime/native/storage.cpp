@@ -120,22 +120,21 @@ void Storage::drop_spare_copy() {
   if (tier == DEVICE) host.release(), update_lists();
 }
 
-void Storage::share_with(const Owned<Timeline>& timeline) {
-  for (auto& [known, count] : shared_with)
+void Storage::add_outside_stream(const Owned<Timeline>& timeline) {
+  for (auto& [known, count] : outside_streams)
     if (known.get() == timeline.get()) return void(count++);
-  shared_with.push_back({timeline, 1});
+  outside_streams.push_back({timeline, 1});
 }
 
 // Kernels that were launched there by now may still be running.
-void Storage::unshare(const Owned<Timeline>& timeline) {
-  const auto known = std::find_if(shared_with.begin(), shared_with.end(),
+void Storage::remove_outside_stream(const Owned<Timeline>& timeline) {
+  const auto known = std::find_if(outside_streams.begin(), outside_streams.end(),
                                   [&](const auto& each) { return each.first.get() == timeline.get(); });
   if (--known->second) return;
-  shared_with.erase(known);
-  if (!nbytes) return;
-  add_use(Uses::KERNELS, timeline.get(), true, {0, nbytes, fence_on(timeline)});
-  if (timeline->is_foreign && !timeline->is_permanent)
-    call_later(nb::getattr(timeline.ptr(), "record_unless_capturing").release().ptr());
+  outside_streams.erase(known);
+  // If the stream may be destroyed by now or later, only a wait for the whole device is safe.
+  const Owned<Timeline>& last = timeline->is_foreign && !timeline->is_permanent ? device->consumers : timeline;
+  if (nbytes && last) add_use(Uses::KERNELS, last.get(), true, {0, nbytes, fence_on(last)});
 }
 
 void Storage::note_write() const {
@@ -179,13 +178,13 @@ void Storage::touch() {
 
 Export::Export(Owned<Storage> exported, std::vector<Owned<Timeline>> given)
     : storage(std::move(exported)), timelines(std::move(given)) {
-  for (const Owned<Timeline>& timeline : timelines) storage->share_with(timeline);
+  for (const Owned<Timeline>& timeline : timelines) storage->add_outside_stream(timeline);
   storage->users++, storage->exports++, storage->freed = false;  // its `use()` block has kept it until now
   storage->update_lists();
 }
 
 Export::~Export() {
-  for (const Owned<Timeline>& timeline : timelines) storage->unshare(timeline);
+  for (const Owned<Timeline>& timeline : timelines) storage->remove_outside_stream(timeline);
   storage->exports--, storage->was_exported = true;
   storage->update_lists();
   storage->drop_user();

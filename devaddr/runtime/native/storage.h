@@ -75,7 +75,7 @@ struct Storage {
   bool in_pairs = false;  // the owner's library calls two 4-bit values one element
 
   // The streams on which other libraries may be using it unannounced, each with the count of those that do.
-  std::vector<std::pair<Owned<Timeline>, i64>> shared_with;
+  std::vector<std::pair<Owned<Timeline>, i64>> outside_streams;
 
   bool unwritten = true;    // it reads as zeros, whatever the block holds
   bool needs_zeros = true;  // False: until it is written, the block may be shown as it is
@@ -122,8 +122,8 @@ struct Storage {
   void arrive(Tier to, Block host_copy, Ref file_copy);
   void begin_write(bool replaces_all);
   void drop_spare_copy();
-  void share_with(const Owned<Timeline>& timeline);
-  void unshare(const Owned<Timeline>& timeline);
+  void add_outside_stream(const Owned<Timeline>& timeline);
+  void remove_outside_stream(const Owned<Timeline>& timeline);
   void note_write() const;
   void drop_user();
   void release();
@@ -143,10 +143,10 @@ struct View {
   const u64 serial = ++count;
   Owned<Storage> storage;
   Ref layout;
-  i64 start, stop;         // the bytes of the storage that it lies within
-  bool read_only = false;  // even if the storage is not
-  bool dense = true;       // as in its layout
-  i64 lead = 0;            // likewise
+  i64 start, stop;          // the bytes of the storage that it lies within
+  bool read_only = false;   // even if the storage is not
+  bool fills_range = true;  // as in its layout
+  i64 lead = 0;             // likewise
 
   View(Owned<Storage> storage, i64 start, nb::handle layout, i64 nbytes)
       : storage(std::move(storage)), layout(layout), start(start), stop(start + nbytes) {}

@@ -46,7 +46,7 @@ struct Timeline {
   Flush flush;
   const bool has_queue;
   const bool is_foreign;      // another library's stream, which may be destroyed by the time of a late event
-  bool is_permanent = false;  // it is foreign, but CUDA's legacy stream is never destroyed
+  bool is_permanent = false;  // it is foreign, but known to outlive this object
   const u64 id = ++count;
   u64 submitted = 0, completed = 0;
   std::deque<Event> events;  // that the host has not waited for, oldest first
