@@ -5,9 +5,11 @@ The memory is a file with no name, which goes with its last descriptor and mappi
 
 from __future__ import annotations
 
+import json
 import mmap
 import os
 import weakref
+from functools import lru_cache
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
@@ -46,7 +48,7 @@ class Handle(NamedTuple):
     descriptor: Any  # a `DupFd`, which can be detached once
     nbytes: int
     start: int
-    record: dict[str, Any]  # of its layout, or of the layout that `restride` makes it from
+    record: str  # of its layout, or of the layout that `restride` makes it from
     restride: tuple[Any, ...] | None
     read_only: bool
 
@@ -73,7 +75,17 @@ def hand_over(view: View) -> Handle | None:
         base, restride = layout.plain, (layout.shape, layout.steps, layout.offset)
     with lend(View(view.storage, view.start, byte_layout(view.stop - view.start))):
         descriptor = _duplicate(segment.descriptor.number)
-    return Handle(descriptor, segment.nbytes, view.start, layout_to_record(base), restride, view.read_only)
+    return Handle(descriptor, segment.nbytes, view.start, _to_json(base), restride, view.read_only)
+
+
+@lru_cache(maxsize=256)
+def _to_json(layout: Layout) -> str:
+    return json.dumps(layout_to_record(layout))
+
+
+@lru_cache(maxsize=256)
+def _from_json(text: str) -> Layout:
+    return layout_from_record(json.loads(text))
 
 
 def _duplicate(number: int) -> Any:
@@ -88,7 +100,7 @@ def receive(handle: Handle) -> View:
     except (FileNotFoundError, ConnectionError, EOFError) as error:
         raise StateError("the process that sent a shared address ended before the address was received") from error
     segment = _mapped.get(os.fstat(descriptor.number).st_ino) or Segment(descriptor, handle.nbytes)
-    layout = layout_from_record(handle.record)
+    layout = _from_json(handle.record)
     view = View(
         segment.storage(), handle.start, views.restride(layout, *handle.restride)[0] if handle.restride else layout
     )

@@ -8,6 +8,8 @@ namespace devaddr {
 // A fence that nobody has kept is used again: making one is a fifth of the cost of a `use()` block.
 static std::vector<Owned<Fence>>& spare_fences = *new std::vector<Owned<Fence>>;
 
+static std::vector<std::vector<Access>>& spare_lists = *new std::vector<std::vector<Access>>;  // likewise
+
 static Owned<Fence> new_fence() {
   if (spare_fences.empty()) return make<Fence>();
   Owned<Fence> fence = std::move(spare_fences.back());
@@ -25,7 +27,9 @@ Operation::~Operation() {
 }
 
 void Operation::add(Owned<Storage> storage, i64 start, i64 stop, Mode mode) {
-  if (storage->device) accesses.push_back({std::move(storage), start, stop, mode});
+  if (!storage->device) return;
+  if (!accesses.capacity() && !spare_lists.empty()) accesses.swap(spare_lists.back()), spare_lists.pop_back();
+  accesses.push_back({std::move(storage), start, stop, mode});
 }
 
 void Operation::pin(Owned<Storage> storage) {
@@ -153,7 +157,7 @@ void Operation::finish(Ref failure, bool damaged, bool repairs) {
   if (!failure && fence->failure) failure = fence->failure, damaged = true;
   fence->finished = true, fence->failure = failure;
   if (failure) fence->sequence = 0;
-  for (const auto& [storage, start, stop, mode] : std::exchange(accesses, {})) {
+  for (const auto& [storage, start, stop, mode] : accesses) {
     if (mode != READ && mode < OFFLOAD) {
       const bool is_damaged = damaged && storage->tier != FILE_TIER;  // where a write goes to a draft
       if (failure || damaged) storage->faults.push_back({start, stop, failure, is_damaged});
@@ -165,6 +169,8 @@ void Operation::finish(Ref failure, bool damaged, bool repairs) {
     storage->prune();
     if (!--storage->operations && storage->freed) storage->release();
   }
+  accesses.clear();
+  if (accesses.capacity() <= 16 && spare_lists.size() < 16) spare_lists.push_back(std::move(accesses));
   if (is_async()) {
     auto& operations = timeline->operations;
     while (!operations.empty() && operations.front().second->finished) operations.pop_front();

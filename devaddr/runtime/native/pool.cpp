@@ -136,13 +136,16 @@ void Pool::add_hole(Span* span) {
     segment.smallest_block = segment.takes_any_size ? 0 : smallest_block(segment.size);
   }
   span->is_hole = true;
-  if (span->size >= segment.smallest_block) holes_.insert(span);
+  if (span->size >= segment.smallest_block) {
+    if (spare_node_) spare_node_.value() = span, holes_.insert(std::move(spare_node_));
+    else holes_.insert(span);
+  }
   if (span->last_use) busy_holes_.insert(span);
 }
 
 void Pool::remove_hole(Span* span) {
   span->is_hole = false;
-  holes_.erase(span);
+  if (auto node = holes_.extract(span)) spare_node_ = std::move(node);
   if (span->last_use) busy_holes_.erase(span);
 }
 

@@ -103,8 +103,9 @@ class Pool {
 
   std::list<Segment> used_, idle_;  // the idle ones are a single hole each, oldest first
   std::map<const Segment*, Span*> first_spans_;
-  std::set<Span*, ByFit> holes_;  // those large enough for a block of their segment
-  std::set<Span*> busy_holes_;    // those with a `last_use`
+  std::set<Span*, ByFit> holes_;            // those large enough for a block of their segment
+  decltype(holes_)::node_type spare_node_;  // of the last hole that was removed, which saves an allocation
+  std::set<Span*> busy_holes_;              // those with a `last_use`
   std::vector<std::pair<Span*, std::vector<Owned<Fence>>>> contended_;  // freed while several timelines use them
   u64 serials_ = 0;
 };

@@ -140,7 +140,6 @@ nb::object use_one(PyObject*, Arguments arguments) {
 nb::object use_all(PyObject*, Arguments arguments) {
   const Owned<UseBlock> block = make<UseBlock>(arguments[0], false);
   const Py_ssize_t count = PyList_Size(arguments[1]), reads = PyLong_AsSsize_t(arguments[2]);
-  block->accesses.reserve(count);
   for (Py_ssize_t i = 0; i < count; i++) block->add(PyList_GetItem(arguments[1], i), i < reads ? READ : WRITE);
   return block.object();
 }
