@@ -32,6 +32,7 @@ from devaddr.public import publish as _publish
 from devaddr.runtime import process as _process
 from devaddr.runtime.device import Device, MemoryStats, Stream
 from devaddr.runtime.registry import device, devices
+from devaddr.runtime.signals import uninterrupted as _uninterrupted
 from devaddr.runtime.task import Task
 from devaddr.runtime.trace import trace
 from devaddr.transfer.packing import pack, unpack
@@ -96,7 +97,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_LAZY.get(name, name)}")
+    # Ctrl-C could leave the import half done for other threads, or the import lock held.
+    module = _uninterrupted(importlib.import_module)(f"{__name__}.{_LAZY.get(name, name)}")
     globals()[name] = getattr(module, name) if name in _LAZY else module
     _publish(globals())
     return globals()[name]

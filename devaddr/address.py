@@ -545,6 +545,7 @@ class DeviceAddress:
         """Bring offloaded data back to the device. Room for it is made before this returns."""
         return self._device.move(self._live(), "device")
 
+    @uninterrupted  # also its import, which Ctrl-C could leave half done for other threads
     def dump(self, path: PathLike, *, raw: bool = False, dtype: DTypeLike = None) -> Path:
         """Write a .npy file of the logical values, or with `raw` of the device bytes, and return its path.
 
@@ -680,6 +681,7 @@ def _wrap(cls: type[A], view: View, layout: Layout, name: str | None) -> A:
     return cls.__new__(cls)._adopt(view, layout, name)
 
 
+@uninterrupted
 def _shared_view(cls: type[DeviceAddress], layout: Layout, device: DeviceLike, location: str) -> View:
     from devaddr.transfer import sharing  # slow to import
 

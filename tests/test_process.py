@@ -315,3 +315,21 @@ def test_exit_finishes_the_copies_of_a_later_exit_handler():
         address = devaddr.DeviceAddress((1 << 25,), "uint8", device="cpu", location="file")
     """
     assert oracle.run_python(script) == "0"
+
+
+def test_no_operation_imports_a_module(device):
+    """A finalizer that holds the import lock may be waiting for that operation."""
+    script = """
+        import sys, threading
+        address, other = (DeviceAddress.from_host(np.ones((8, 9), "float32")) for _ in "ab")
+        other.index_copy(address, src_index=range(8)).wait()  # a GPU's compiler
+        importers = set()
+        sys.addaudithook(lambda event, args: event == "import" and importers.add(threading.current_thread().name))
+        address.offload("file").wait()
+        address[:, ::2].fill(2).wait()
+        address.index_copy(other, dst_index=[5, 1], src_index=[0, 0]).wait()
+        devaddr.batch_copy([address[0], other[1]], [other[2], address[3]]).wait()
+        address.prefetch().wait()
+        print(importers)
+    """
+    assert output(script, device) == ["{'MainThread'}"]

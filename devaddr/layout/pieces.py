@@ -58,7 +58,7 @@ def pieces(whole: Plan, side: Side, gap: int, most: int) -> Iterator[Piece]:
     cuts = np.flatnonzero(np.diff((packed - packed[0]) // half)) + 1
     for own in np.split(runs, cuts):
         ranges, own[side] = _pack(own, side, scale, gap)
-        groups = (own[own["kind"] == kind] for kind in np.unique(own["kind"]))
+        groups = (own[own["kind"] == kind] for kind in np.flatnonzero(np.bincount(own["kind"])))
         repeats = [Repeat(kinds[each["kind"][0]].page, each["src"].copy(), each["dst"].copy()) for each in groups]
         yield Piece(ranges, PagedPlan(whole.src, whole.dst, repeats))
 

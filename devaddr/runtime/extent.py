@@ -18,7 +18,7 @@ from devaddr.errors import FileFormatError, OutOfMemoryError
 from devaddr.runtime.allocator import aligned
 from devaddr.runtime.memory import FileMemory, OwnedFile
 from devaddr.runtime.signals import uninterrupted
-from devaddr.runtime.spill import CHUNK, Disk
+from devaddr.runtime.spill import CHUNK, Disk, import_file_modules
 from devaddr.runtime.waiting import in_parallel
 
 SECTOR = 8 << 10  # the least that is read or written: each has a checksum
@@ -93,6 +93,7 @@ class Extent:
     name = "offloaded data"
 
     def __init__(self, nbytes: int, disk: Disk) -> None:
+        import_file_modules()
         self.nbytes, self.disk = nbytes, disk
         try:
             self._chunks = [_ZEROS] * -(-nbytes // CHUNK)

@@ -7,6 +7,7 @@ from devaddr.runtime.extent import Extent
 from devaddr.runtime.memory import FileMemory
 from devaddr.runtime.operation import Operation, reserve
 from devaddr.runtime.pipeline import Pipeline
+from devaddr.runtime.spill import import_file_modules
 from devaddr.runtime.state import DeviceState, Memory, block_memory, one_hop
 from devaddr.runtime.storage import NO_VIEW, Tier, memory_of
 from devaddr.runtime.timeline import Timeline
@@ -18,6 +19,7 @@ class Move(Operation):
     """The storage changes only in `conclude`, so a move that fails leaves the data where it was."""
 
     def __init__(self, storage: Storage, to: Tier, timeline: Timeline | None = None) -> None:
+        import_file_modules()
         super().__init__(timeline)
         self.add(storage, 0, storage.nbytes, "prefetch" if to == "device" else "offload")
         self.name, self._storage, self._to = storage.name, storage, to

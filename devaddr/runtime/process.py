@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import importlib
 import os
 import sys
 import threading
@@ -21,11 +20,11 @@ from devaddr.backends import scope
 from devaddr.errors import StateError, warn
 from devaddr.runtime import deleters, registry, signals, trace, use, waiting
 from devaddr.runtime.failures import Failure
+from devaddr.runtime.spill import import_file_modules
 from devaddr.runtime.threads import ForkAware, finish_submitted_calls
 
 _EXIT_PATIENCE = 10.0  # seconds without progress, after which the exit goes ahead
 _FORK_PATIENCE = 1.0
-_IMPORTED_BY_WORKERS = "tempfile", "xxhash"
 
 before_exit: list[Callable[[], object]] = []  # for work that may take longer than the exit's patience
 _until_exit = contextlib.ExitStack()
@@ -104,8 +103,8 @@ def _before_fork() -> None:
     me, devices = threading.get_ident(), registry.opened()
     pending = [fence for fence, _ in _core.unfinished() if not fence.is_use and fence.thread != me]
     waiting.wait_all(pending, _FORK_PATIENCE, raises=False)
-    for name in _IMPORTED_BY_WORKERS if devices else ():  # an import that the fork cuts short would hang the child
-        importlib.import_module(name)
+    if devices:
+        import_file_modules()
     for owner in ForkAware.instances:
         owner.before_fork()
 

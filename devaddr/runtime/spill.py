@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import importlib
 import mmap
 import os
 import select
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +23,24 @@ from devaddr.caching import cached_property
 from devaddr.dtypes import Array
 from devaddr.runtime.allocator import aligned
 from devaddr.runtime.memory import OwnedFile
+from devaddr.runtime.signals import uninterrupted
 from devaddr.runtime.threads import ForkAware, WeakSet
 
 CHUNK = 2 << 20  # the most that is read or written at once
 _PAGE = 4096  # what direct I/O must be aligned to, at most
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _ENDLESS = 1 << 61
+
+
+@cache
+@uninterrupted
+def import_file_modules() -> None:
+    """They are slow to import, so that is put off until a file may be needed, but not into an operation.
+
+    A finalizer may wait for that operation while its thread holds the import lock, and a fork may cut an import short.
+    """
+    for name in "tempfile", "xxhash":
+        importlib.import_module(name)
 
 
 def default_directory() -> str:

@@ -45,7 +45,7 @@ def ends(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> tup
         _slices(src.layout, axis, np.asarray(of)),
     )
     dst_groups, src_groups = [], []
-    for both in np.unique(dst_kinds * len(src_pages) + src_kinds).tolist():
+    for both in set((dst_kinds * len(src_pages) + src_kinds).tolist()):
         dst_kind, src_kind = divmod(both, len(src_pages))
         rows = (dst_kinds == dst_kind) & (src_kinds == src_kind)
         dst_groups.append(Group(dst_pages[dst_kind], dst_offsets[rows]))

@@ -218,6 +218,7 @@ def main():
     parser.add_argument("--plant", choices=BUGS, help="put a bug into devaddr, which the soak must find")
     options = parser.parse_args()
     faulthandler.enable()
+    devaddr.formats()  # which imports tomllib: CPython's imports are not safe against Ctrl-C
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(-8, 1)  # one arena: glibc trims no other, and each would keep some megabytes
     sys.setswitchinterval(2e-4)

@@ -76,7 +76,7 @@ class Kernels:
         self._functions: dict[Variant, Any] = {}
 
     def launch(
-        self, stream: int, plan: Plan, dst: int, src: int, saturate: bool, flag: int, table: int, pages: int
+        self, stream: int, plan: Plan, dst: int, src: int, saturate: bool, flag: int, table: int = 0, pages: int = 1
     ) -> None:
         """Queue a plan on `stream`. If `dst` is 0, nothing is written but the flag.
 
