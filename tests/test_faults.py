@@ -199,3 +199,19 @@ def test_after_a_sticky_error_every_call_says_so_and_cpu_still_works(device):
     """
     result = run_script(script, device)
     assert (result.returncode, result.stdout, result.stderr) == (0, "True\nTrue\nTrue\n[1 2]\n", "")
+
+
+def test_a_copy_that_fails_behind_a_failed_event_does_not_run_after_later_writes(device):
+    need_simulator(device)
+    stream = device.stream()
+    source, first, second, target = (DeviceAddress.from_host(ramp(3), device=device) for _ in range(4))
+    task = first.async_device_to_device(source, stream=stream)
+    second.async_device_to_device(source, stream=stream)
+    libcuda().cudasimFail(b"cuEventSynchronize", 1, UNKNOWN)
+    with pytest.raises(devaddr.DeviceError):
+        task.wait()
+    with pytest.raises(devaddr.DeviceError):
+        target.async_device_to_device(source, stream=stream).wait()
+    target.sync_host_to_device(-ramp(3))
+    stream.synchronize(PATIENCE)
+    assert_holds(target, -ramp(3))

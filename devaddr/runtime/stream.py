@@ -77,7 +77,9 @@ def _issue(operation: Operation, timeline: Timeline) -> Callable[[], None] | Non
             operation.run(pipeline)
             pipeline.flush()
             operation.mark_queued()
-            if not (earlier or pipeline.needs_host or operation.needs_host_at_end or timeline.is_foreign):
+            # One that has failed counts as done once it is finished, so the worker must first wait for its work.
+            needs_worker = earlier or pipeline.needs_host or operation.needs_host_at_end or operation.fence.failure
+            if not (needs_worker or timeline.is_foreign):
                 operation.conclude(pipeline)
                 operation.end(pipeline)
                 return None
