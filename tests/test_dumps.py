@@ -1,8 +1,11 @@
 """`dump`, `load_dump` and the recorder."""
 
+import ast
+import gc
 import os
 import re
 import signal
+import sys
 import threading
 import tracemalloc
 from pathlib import Path
@@ -295,3 +298,18 @@ def test_tensors_of_torch_are_recorded():
         recorder.record(tensor, "t")
     np.testing.assert_array_equal(recorder.get("t"), X.astype(ml_dtypes.bfloat16).swapaxes(1, 2), strict=True)
     assert debug.diff(tensor, X.swapaxes(1, 2))
+
+
+def test_a_dump_loads_though_a_finalizer_parses_python_in_the_middle_of_its_header(tmp_path):
+    path, parsed = DeviceAddress.from_host([1, 2], device="cpu").dump(tmp_path / "x"), []
+
+    def parse_once(phase, _):
+        if not parsed and sys._getframe(1).f_code is ast.parse.__code__:
+            parsed.append(ast.parse("[[1]]"))
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(parse_once), gc.set_threshold(5)
+    try:
+        assert np.asarray(load_dump(path, device="cpu")).tolist() == [1, 2]
+    finally:
+        gc.callbacks.remove(parse_once), gc.set_threshold(*thresholds)

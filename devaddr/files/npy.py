@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import io
 import json
 import math
@@ -130,13 +131,21 @@ def _read_array(descriptor: int, size: int) -> tuple[_Array, int]:
     text = os.pread(descriptor, length, at).decode(errors="replace")
     try:
         with warnings.catch_warnings(action="ignore"):
-            fields = ast.literal_eval(text)
+            fields = _literal(text)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         fields = None
     match fields:
         case {"descr": descr, "fortran_order": bool(fortran_order), "shape": tuple(shape)}:
             return _Array(descr, fortran_order, as_shape(shape)), at + length
     raise FileFormatError(f"its header is not a descr, a fortran_order and a shape: {text.strip()!r:.100}")
+
+
+def _literal(text: str) -> object:
+    # Some releases of CPython 3.11 raise this if a finalizer or another thread parses source meanwhile.
+    for _ in range(3):
+        with contextlib.suppress(SystemError):
+            return ast.literal_eval(text)
+    return ast.literal_eval(text)
 
 
 def _items(descr: object) -> tuple[np.dtype[Any], DType | None]:
