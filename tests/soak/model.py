@@ -44,6 +44,7 @@ class Part(NamedTuple):
     numbers: np.ndarray
     span: range  # of memory, from the lowest of them to the highest
     solid: tuple  # the spans that it writes without gaps
+    members: tuple = ()  # the spans of the parts that it joins
 
     @classmethod
     def of(cls, base, numbers):
@@ -55,7 +56,7 @@ class Part(NamedTuple):
     def beside(self, other):
         """Both, as one operation accesses them."""
         span = range(min(self.span.start, other.span.start), max(self.span.stop, other.span.stop))
-        return Part(np.stack([self.numbers, other.numbers]), span, self.solid + other.solid)
+        return Part(np.stack([self.numbers, other.numbers]), span, self.solid + other.solid, (self.span, other.span))
 
 
 class Possibility(NamedTuple):
@@ -104,7 +105,9 @@ class Model(tuple):
         damaged = [Possibility(None)]
         if part:
             new = [old.written(part, each.values, shape).given(*each.conditions) for old in self for each in new]
-            damaged = [old._replace(damaged=old.damaged | {part.span}) for old in self]
+            # A failed batch damages each destination; on a device with no kernel, also what lies between them.
+            ways = {frozenset(part.members or [part.span]), frozenset([part.span])}
+            damaged = [old._replace(damaged=old.damaged | spans) for old in self for spans in ways]
         if result.task:
             new = [each.given((result.task, True)) for each in new]
             return Model(new + [each.given((result.task, False)) for each in (*self, *damaged)])
