@@ -14,6 +14,7 @@ from devaddr.errors import ArgumentError, DeviceError
 if TYPE_CHECKING:
     from devaddr.dtypes import Array
     from devaddr.layout.plan import Plan
+    from devaddr.layout.scaled_plan import Operands, ScaledPlan
 
 #: The newest version of the protocol. Backends that were written for an earlier one keep working.
 PROTOCOL = 1
@@ -37,6 +38,7 @@ Convert: TypeAlias = Callable[[Queue, "Plan", Position | None, Position, bool, P
 ConvertPages: TypeAlias = Callable[
     [Queue, "Plan", Position | None, Position, bool, Position | None, Position, int], None
 ]
+ConvertScaled: TypeAlias = Callable[[Queue, "ScaledPlan", "Operands[Position]", Position | None], None]
 
 
 class Backend(ABC):
@@ -62,6 +64,9 @@ class Backend(ABC):
     #: `convert` with two more arguments, `table` and `count`: it runs the plan once for each of `count` pairs of
     #: int64 at `table`, which are bytes to add to `src` and to `dst`. With None, `convert` gets every page's boxes.
     convert_pages: ConvertPages | None = None
+    #: A method `(queue, plan, operands, flag)` that runs any `ScaledPlan`. With None, the host quantizes and
+    #: dequantizes.
+    convert_scaled: ConvertScaled | None = None
 
     @classmethod
     @abstractmethod
