@@ -11,9 +11,9 @@ as_a_user() (
   PATH=$outside/venv/bin:$PATH bash -eux "$checkout/.ci/commands.sh"
 )
 
-# The wheel holds the package as git has it, the catalogue, the engine, and of the engine's source only cast.h.
+# The wheel holds the package as git has it, the catalogue, the engine, and of the engine's source only two headers.
 wheel() {
-  diff <(git ls-files devaddr formats | sed 's,^formats/,devaddr/_formats/,' | grep -vP '/native/(?!cast\.h$)' | sort) \
+  diff <(git ls-files devaddr formats | sed 's,^formats/,devaddr/_formats/,' | grep -vP '/native/(?!(cast|scaled)\.h$)' | sort) \
     <("$python" -m zipfile --list "$work"/dist/*.whl | awk 'NR > 1 { print $1 }' | grep -vP '/$|\.dist-info/|/_core\..*so$' | sort)
   as_a_user "$work"/dist/*.whl
 }

@@ -58,6 +58,21 @@ class Program:
     ) -> None: ...
     def run(self, dst: _Array | int | None, src: _Array | int | None, saturate: bool, /) -> bool: ...
 
+class ScaledProgram:
+    def __init__(
+        self,
+        level: int,
+        kernel: int,
+        shape: _Index,
+        block: _Index,
+        operands: Sequence[tuple[_Index, _Index] | None],  # the element and the strides of each
+        rule: int,  # -1 for none
+        divides: bool,
+        saturate: bool,
+        /,
+    ) -> None: ...
+    def run(self, pointers: tuple[int | None, ...], /) -> bool: ...
+
 class PagedProgram:
     def add(self, page: Program, src: _Array, dst: _Array, count: int, /) -> None:
         """The arrays are contiguous, and hold `count` offsets in bytes as int64."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable
-from functools import cache
-from typing import TypeAlias
+from functools import cache, lru_cache
+from typing import TypeAlias, get_args
 
 from devaddr import _core
 from devaddr._core import pointer
@@ -14,10 +14,15 @@ from devaddr.dtypes import Array
 from devaddr.errors import ArgumentError
 from devaddr.layout.layout import Element
 from devaddr.layout.plan import PagedPlan, Plan
+from devaddr.layout.scaled_plan import Operands, Rule, ScaledPlan
 
-__all__ = ["Program", "compiled", "num_threads", "pointer", "run", "set_num_threads", "simd_level", "simd_levels"]
+__all__ = [
+    "Program", "compiled", "num_threads", "pointer", "run", "run_scaled", "set_num_threads", "simd_level",
+    "simd_levels",
+]  # fmt: skip
 
 _KINDS = ("bool", "int", "float", "complex")  # as in kernels.h
+_SCALED_KERNELS = ("quantize", "dequantize", "measure")  # as in scaled_program.h
 _MOST_THREADS = 1024
 _DEFAULT_THREADS = 16  # at most: a few cores fill the memory bus
 
@@ -60,6 +65,11 @@ def run(plan: Plan, dst: Array | int | None, src: Array | int | None, saturate: 
     return compiled(plan).run(dst, src, saturate)
 
 
+def run_scaled(plan: ScaledPlan, pointers: Operands[int]) -> bool:
+    """Run `plan`, and return whether a value overflowed."""
+    return _scaled_program(plan).run(pointers)
+
+
 def compiled(plan: Plan) -> Program:
     return plan.compiled(_paged_program if isinstance(plan, PagedPlan) else _compiler(1))
 
@@ -79,6 +89,15 @@ def _paged_program(plan: Plan) -> Program:
         # The count decides whether the writes bypass the caches. Rounded, it takes few programs.
         program.add(page.compiled(_compiler(1 << len(src).bit_length() - 1)), src, dst, len(src))
     return program
+
+
+@lru_cache(maxsize=256)
+def _scaled_program(plan: ScaledPlan) -> _core.ScaledProgram:
+    parts = plan.real, plan.values, plan.scales, plan.zero_points
+    operands = [part and (_describe(part.element), part.strides) for part in parts]
+    kernel, rule = _SCALED_KERNELS.index(plan.kernel), get_args(Rule).index(plan.rule) if plan.rule else -1
+    divides = plan.tensor_factor == "divisor"
+    return _core.ScaledProgram(_level(), kernel, plan.shape, plan.block, operands, rule, divides, plan.saturate)
 
 
 @cache

@@ -4,6 +4,7 @@
 #include "../../layout/native/boxes.h"
 #include "gil.h"
 #include "program.h"
+#include "scaled_program.h"
 #include "threads.h"
 
 namespace nb = nanobind;
@@ -33,6 +34,13 @@ i64 at(nb::handle tuple, int index) { return nb::cast<i64>(nb::handle(PyTuple_Ge
 Element element(nb::handle fields) {
   const auto field = [&](int index) { return int(at(fields, index)); };
   return {{Kind(field(0)), field(1), field(2), field(3), field(4), field(5)}, bool(field(6)), bool(field(7))};
+}
+
+Triple triple(nb::handle sizes) { return {at(sizes, 0), at(sizes, 1), at(sizes, 2)}; }
+
+std::optional<Operand> operand(nb::handle fields) {
+  if (fields.is_none()) return {};
+  return Operand{element(fields[0]), triple(fields[1])};
 }
 
 }  // namespace
@@ -84,6 +92,23 @@ NB_MODULE(_core, m) {
           },
           nb::keep_alive<1, 2>())
       .def("run", run<PagedProgram>, memory, memory, nb::arg());
+
+  nb::class_<ScaledProgram>(m, "ScaledProgram")
+      .def("__init__",
+           [](ScaledProgram* self, int level, int kernel, nb::handle shape, nb::handle block, nb::handle operands,
+              int rule, bool divides, bool saturate) {
+             new (self) ScaledProgram(*levels()[level], {ScaledKernel(kernel), triple(shape), triple(block),
+                                                         *operand(operands[0]), operand(operands[1]),
+                                                         *operand(operands[2]), operand(operands[3]), rule, divides,
+                                                         saturate});
+           })
+      .def("run", [](const ScaledProgram& self, nb::handle operands) {
+        const auto place = [&](int index) { return host_pointer(PyTuple_GetItem(operands.ptr(), index)); };
+        const ScaledPointers pointers{place(0), place(1), place(2), place(3), place(4)};
+        if (self.bytes() < WORTH_THE_GIL) return self.run(pointers);
+        const WithoutGil released;
+        return self.run(pointers);
+      });
 
   m.def("levels", [] {
     nb::list names;

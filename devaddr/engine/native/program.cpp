@@ -2,42 +2,19 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <cstring>
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 #include "pass.h"
+#include "rounding.h"
 #include "threads.h"
 
 namespace devaddr {
 namespace {
 
-// In bytes, read plus written.
-constexpr i64 WORTH_A_THREAD = 512 << 10;
-constexpr i64 SMALLEST_SHARE = 128 << 10, MIXED_SHARE = 2 << 20;
+constexpr i64 MIXED_SHARE = 2 << 20;  // bytes, read plus written
 
 constexpr i64 SHORTEST_STREAMED_PAGE = 8 << 10;  // bytes
 constexpr i64 PAGES_AHEAD = 8;                   // whose first line is prefetched
-
-// The caller may have flush-to-zero on, or another rounding mode.
-class DefaultRounding {
-#ifdef __x86_64__
-  const unsigned saved_ = _mm_getcsr();
-
- public:
-  DefaultRounding() { _mm_setcsr(0x1f80); }
-  ~DefaultRounding() { _mm_setcsr(saved_); }
-#else
-  std::fenv_t saved_;
-
- public:
-  DefaultRounding() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
-  ~DefaultRounding() { std::fesetenv(&saved_); }
-#endif
-};
 
 i64 elements(const std::vector<Box>& boxes) {
   i64 total = 0;

@@ -6,6 +6,9 @@
 
 namespace devaddr {
 
+// In bytes, read plus written.
+constexpr std::int64_t WORTH_A_THREAD = 512 << 10, SMALLEST_SHARE = 128 << 10;
+
 void set_num_threads(int count);
 int num_threads();
 
