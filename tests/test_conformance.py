@@ -148,6 +148,21 @@ class Converting(Toy):
         queue.launch(kernel)
 
 
+class Quantizing(Converting):
+    def convert_scaled(self, queue, plan, operands, flag):
+        def kernel():
+            pointers = operands._make(at and engine.pointer(self.driver.window(*at, 1)) for at in operands)
+            if engine.run_scaled(plan, pointers) and flag:
+                self.driver.window(*flag, 1)[0] = 1
+
+        queue.launch(kernel)
+
+
+class NoTensorScale(Quantizing):
+    def convert_scaled(self, queue, plan, operands, flag):
+        super().convert_scaled(queue, plan._replace(tensor_factor=None), operands._replace(tensor_factor=None), flag)
+
+
 class NoFlag(Converting):
     def convert(self, queue, plan, dst, src, saturate, flag):
         super().convert(queue, plan, dst, src, saturate, None)
@@ -177,7 +192,7 @@ def test_the_device_conforms(device):
 
 
 def test_the_command_passes_a_backend_that_converts(capsys):
-    backends.register("sound", Converting)
+    backends.register("sound", Quantizing)
     assert cli.main(["conformance", "sound:1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     absent = [result["name"] for result in report["results"] if result["status"] != "kept"]
@@ -206,6 +221,7 @@ def test_the_command_passes_a_backend_that_converts(capsys):
         (NoFlag, "casts", "clear despite overflow"),
         (NoSaturation, "casts", "saturating"),
         (NoPadding, "layouts", "to NC1HWC0"),
+        (NoTensorScale, "scales", "quantize of (2, 9, 80)"),
         (FalsePeer, "peers", ""),
     ],
 )

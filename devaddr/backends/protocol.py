@@ -61,11 +61,9 @@ class Backend(ABC):
     capacity: int | None = None
     #: A method `(queue, plan, dst, src, saturate, flag)` that runs any plan. With None, the host converts.
     convert: Convert | None = None
-    #: `convert` with two more arguments, `table` and `count`: it runs the plan once for each of `count` pairs of
-    #: int64 at `table`, which are bytes to add to `src` and to `dst`. With None, `convert` gets every page's boxes.
+    #: `convert` with `table` and `count` too, to run a plan on many pages. With None, `convert` gets all their boxes.
     convert_pages: ConvertPages | None = None
-    #: A method `(queue, plan, operands, flag)` that runs any `ScaledPlan`. With None, the host quantizes and
-    #: dequantizes.
+    #: A method `(queue, plan, operands, flag)` that runs any `ScaledPlan`. With None, the host runs it.
     convert_scaled: ConvertScaled | None = None
 
     @classmethod

@@ -13,7 +13,7 @@ from devaddr.runtime import registry
 from devaddr.runtime.device import Device
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.task import check_timeout
-from devaddr.testing import addresses, optional, required
+from devaddr.testing import addresses, optional, required, scaled
 from devaddr.testing.rig import Broken, NotOffered, Rig
 
 Promise: TypeAlias = Callable[[Rig], None]  # its docstring says what is promised
@@ -31,7 +31,7 @@ _STAGES: tuple[tuple[Promise, ...], ...] = (
     (required.queue_order, required.wait, required.threads, required.free),
     (required.large,),
     (required.out_of_memory, optional.pinned, optional.peers, optional.pointers),
-    (optional.foreign_queues, optional.layouts, optional.casts),
+    (optional.foreign_queues, optional.layouts, optional.casts, scaled.scales),
     (addresses.formats, addresses.views, addresses.ordering, addresses.offload, addresses.dumps, addresses.pools),
 )
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devaddr.backends.cuda import driver, streams
 from devaddr.backends.cuda.driver import call, cu
-from devaddr.backends.protocol import Backend, Convert, ConvertPages, Position
+from devaddr.backends.protocol import Backend, Convert, ConvertPages, ConvertScaled, Position
 from devaddr.caching import cached_property
 from devaddr.dtypes import Array
 from devaddr.engine import pointer as host_pointer
@@ -20,6 +20,8 @@ from devaddr.layout.plan import Plan
 
 if TYPE_CHECKING:
     from devaddr.backends.cuda.kernels import Kernels
+    from devaddr.backends.cuda.scaled import ScaledKernels
+    from devaddr.layout.scaled_plan import Operands, ScaledPlan
 
 _INVALID_VALUE, _PEER_ALREADY_ENABLED, _NO_POOL = 1, 704, (800, 801)  # error codes
 _HOST_MEMORY, _DEVICE_MEMORY = 1, 2
@@ -241,6 +243,14 @@ class CudaBackend(Backend):
     def convert_pages(self) -> ConvertPages | None:  # type: ignore[override]
         return self.convert  # type: ignore[return-value]
 
+    @cached_property
+    def convert_scaled(self) -> ConvertScaled | None:  # type: ignore[override]
+        if self.convert is None:
+            return None
+        from devaddr.backends.cuda.scaled import ScaledKernels
+
+        return partial(_convert_scaled, ScaledKernels(self.in_context))
+
 
 def _convert(
     kernels: Kernels,
@@ -255,3 +265,9 @@ def _convert(
 ) -> None:
     to, report, offsets = (_address(position) if position else 0 for position in (dst, flag, table))
     kernels.launch(queue, plan, to, _address(src), saturate, report, offsets, pages)
+
+
+def _convert_scaled(
+    kernels: ScaledKernels, queue: int, plan: ScaledPlan, operands: Operands[Position], flag: Position | None
+) -> None:
+    kernels.launch(queue, plan, *(_address(position) if position else 0 for position in (*operands, flag)))

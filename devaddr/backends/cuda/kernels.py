@@ -6,21 +6,16 @@ import ctypes
 import struct
 from collections.abc import Iterator, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from devaddr.backends.cuda import nvrtc
+from devaddr.backends.cuda import sources
 from devaddr.backends.cuda.driver import Context, cu
 from devaddr.backends.cuda.tiling.images import ROW_RANK, SECTOR, SLOTS, THREADS, VECTOR, Image, word
 from devaddr.backends.cuda.tiling.jobs import GRID_RANK, Job, schedule
 from devaddr.backends.cuda.tiling.tiles import PARTS
 from devaddr.backends.cuda.tiling.warps import TILE_RANK, WARP, Loop, group
-from devaddr.dtypes import DType
 from devaddr.layout.layout import Element
 from devaddr.layout.plan import Plan
-
-_SOURCE = Path(__file__).with_name("transform.cu")
-_CAST = Path(__file__).parents[2] / "engine" / "native" / "cast.h"
 
 # The structs of transform.cu.
 _IMAGE, _LOOP, _PART = "3I" * ROW_RANK + "2I4H", "Bb4H4B", f"{2 + TILE_RANK}H"
@@ -47,7 +42,7 @@ class Variant(NamedTuple):
         if src.dtype is dst.dtype:
             source = target = f"Int<u{8 * word(src)}>"
         else:
-            source, target = _type(src.dtype), _type(dst.dtype)
+            source, target = sources.type_name(src.dtype), sources.type_name(dst.dtype)
         return Variant(source, int(src.packed), target, int(dst.packed), group(src, dst))
 
 
@@ -57,7 +52,7 @@ def build(variant: Variant, capability: int) -> bytes:
     macros = {name.upper(): value for name, value in variant._asdict().items()}
     macros |= {"THREADS": THREADS, "SLOTS": SLOTS, "TILE_RANK": TILE_RANK, "ROW_RANK": ROW_RANK}
     macros |= {"PARTS": PARTS, "JOBS": _JOBS, "AXES": _AXES, "JOB_BYTES": _JOB.size}
-    return nvrtc.compile(_SOURCE.read_text(), {_CAST.name: _CAST.read_text()}, macros, capability)
+    return sources.compile("transform", macros, capability)
 
 
 class _Launch(NamedTuple):
@@ -109,8 +104,8 @@ class Kernels:
     def _function(self, variant: Variant) -> Any:
         if variant not in self._functions:
             # No lock, which a fork or a signal handler could find taken: two threads may both load it.
-            module = self._context(cu.cuModuleLoadData, build(variant, self._context.capability))
-            self._functions[variant] = self._context(cu.cuModuleGetFunction, module, b"transform")
+            image = build(variant, self._context.capability)
+            self._functions[variant] = sources.load(self._context, image, "transform")
         return self._functions[variant]
 
 
@@ -134,7 +129,7 @@ def _blocks(tiles: Sequence[int], resident: int) -> list[int]:
 def _pack(plan: Plan, batch: Sequence[Job], blocks: Sequence[int]) -> bytes:
     lows, highs = zip(*[box.reach("src") for box in plan.copies] or [(0, 0)])
     low, high = min(lows) // plan.src.per_byte, max(highs) // plan.src.per_byte + plan.src.step
-    header = _HEADER.pack(low, high, *_fields(plan.src.dtype), *_fields(plan.dst.dtype))
+    header = _HEADER.pack(low, high, *sources.fields(plan.src.dtype), *sources.fields(plan.dst.dtype))
     jobs = axes = b""
     for job, count in zip(batch, blocks):
         jobs += _job(plan, job, count, len(axes) // _AXIS.size)
@@ -146,7 +141,7 @@ def _pack(plan: Plan, batch: Sequence[Job], blocks: Sequence[int]) -> bytes:
 def _job(plan: Plan, job: Job, blocks: int, first_axis: int) -> bytes:
     src, dst, tile = plan.src, plan.dst, job.tile
     ends = min(tile.dst.run, 2 * (SECTOR * dst.per_byte - word(dst))) // word(dst)
-    fields = [job.src, job.dst, *_image(tile.src or tile.dst), *_image(tile.dst), *_divisor(ends)]
+    fields = [job.src, job.dst, *_image(tile.src or tile.dst), *_image(tile.dst), *sources.divisor(ends)]
     fields += [tile.src.span if tile.src else 0, job.tiles, blocks]
     for loop in tile.loops:
         fields += _loop(loop)
@@ -169,13 +164,9 @@ def _loop(loop: Loop) -> list[int]:
 def _image(image: Image) -> list[int]:
     fields, skew = [], 0
     for size, stride in (*image.rows, *[(1, 0)] * (ROW_RANK - len(image.rows))):
-        fields += [*_divisor(size), stride]
+        fields += [*sources.divisor(size), stride]
         skew |= stride & 0xFF
-    return [*fields, *_divisor(image.slots), image.height, image.run, image.pitch, skew]
-
-
-def _divisor(size: int) -> tuple[int, int]:
-    return size, -(-(2**31) // size)
+    return [*fields, *sources.divisor(image.slots), image.height, image.run, image.pitch, skew]
 
 
 def _log2(power: int) -> int:
@@ -184,18 +175,3 @@ def _log2(power: int) -> int:
 
 def _nbytes(image: Image | None, element: Element) -> int:
     return image.height * image.pitch // element.per_byte if image else 0
-
-
-def _fields(dtype: DType) -> tuple[int, ...]:
-    return dtype.bits, dtype.signed, dtype.mantissa, dtype.bias, dtype.specials
-
-
-def _type(dtype: DType) -> str:
-    """The C++ type of a dtype, or of its parts."""
-    if dtype.kind == "bool":
-        return "Bool"
-    if dtype.kind == "int":
-        return "SmallInt" if dtype.bits < 8 else f"Int<{'i' if dtype.signed else 'u'}{dtype.bits}>"
-    if dtype.bits <= 8:
-        return "Float8" if dtype.signed else "UFloat8"
-    return "BFloat16" if dtype.mantissa == 7 else f"Float{dtype.bits}"

@@ -1,9 +1,8 @@
 // Runs the tiles of backends/cuda/tiling/: rows in, convert, rows out. Only the middle step knows the dtypes,
 // and shapes are data, so one compilation serves a pair of types. A block takes many tiles of one shape,
 // so each thread works out its places in a tile once. kernels.py defines the macros and fills the structs.
-#include "cast.h"
-
-using namespace cast;
+#include "common.cuh"
+#include "shortcut.cuh"
 
 // Hides where values come from. Left to itself, the compiler works a thread's places out again for each tile,
 // or spills registers to hold all that follows from them.
@@ -14,17 +13,6 @@ template <class... T> CAST_INLINE void keep(T&... values) { (keep(values), ...);
 CAST_INLINE uint4 whole(uint4 v) { return keep(v.x, v.y, v.z, v.w), v; }
 
 // ---- Parameters. Lengths, strides and addresses count bytes, or nibbles on a packed side.
-
-// Division by multiplication: `magic` is 2^31 / size, rounded up.
-struct Divisor {
-  u32 size, magic;
-  // Removes the lowest digit of `n`, and returns it.
-  CAST_INLINE u32 peel(u32& n) const {
-    const u32 before = n;
-    n = __umulhi(2 * n, magic);
-    return before - n * size;
-  }
-};
 
 // The part of a row that one thread moves.
 struct Slot {
@@ -68,8 +56,6 @@ struct Job {
 };
 static_assert(sizeof(Job) == JOB_BYTES, "kernels.py packs another layout");
 
-struct Fields { i32 bits, is_signed, mantissa, bias, specials, unused; };
-
 struct Bounds { u64 low, high; };  // in bytes
 
 struct Batch {
@@ -89,69 +75,11 @@ struct Start { u64 src, dst; u32 heads, tails; };
 
 // ---- Types. Those narrower than 16 bits are described at run time, so that they share kernels.
 
-using Float8 = SmallFloat<u8>;
-using UFloat8 = SmallFloat<u8, false>;
-
-template <class T> CAST_INLINE T make(Fields) { return {}; }
-template <> CAST_INLINE SmallInt make(Fields f) { return {f.bits, f.is_signed != 0}; }
-template <> CAST_INLINE Float8 make(Fields f) { return {f.bits, f.mantissa, f.bias, f.specials}; }
-template <> CAST_INLINE UFloat8 make(Fields f) { return {f.bits, f.mantissa, f.bias, f.specials}; }
-
 // Descriptions take registers: past a weight of 1, a third block on each multiprocessor would spill.
 template <class T> constexpr int weight = 0;
 template <> constexpr int weight<SmallInt> = 1;
 template <> constexpr int weight<Float8> = 1;
 template <> constexpr int weight<UFloat8> = 2;
-
-// Shortcuts that agree with cast.h on numbers in range. Any other value is `rare`, and must be cast again.
-struct Shortcut {
-  bool saturate;
-  u32 bad = 0;
-  bool rare = false;
-
-  template <class T> CAST_INLINE auto decode(T type, typename T::Raw raw) { return type.decode(raw); }
-  template <class T, class V> CAST_INLINE auto encode(T type, V value) { return type.encode(value, saturate, bad); }
-
-  CAST_INLINE float decode(Float16, u16 raw) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(raw));
-    rare |= value != value;
-    return value;
-  }
-  template <class V> CAST_INLINE u16 encode(Float16, V given) {
-    const float value = to_odd(given);
-    u16 raw;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(raw) : "f"(value));
-    rare |= sizeof(V) > 1 && !(fabsf(value) <= 65504.0f);
-    return raw;
-  }
-
-  template <class V> CAST_INLINE u16 encode(BFloat16 type, V given) {
-    const float value = to_odd(given);
-    rare |= is_float<V> && !(fabsf(value) <= 0x1.fep127f);
-#if __CUDA_ARCH__ >= 800
-    u16 raw;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(raw) : "f"(value));
-    return raw;
-#else
-    return type.nearest(bits<i32>(value));
-#endif
-  }
-
-  // The fields go where a float has them, and a product moves the exponent. Subnormals come out right too.
-  CAST_INLINE float decode(Float8 type, u8 raw) {
-    const u32 code = raw & type.top(), sign = u32(raw) << (32 - type.width) & ~MAGNITUDE;
-    const u32 moved = code << (23 - type.mantissa) | sign;
-    rare |= (code > type.largest()) | (moved == (type.specials == ZERO_NAN ? 1u << 31 : ~0u));
-    return bits<float>(moved) * power_of_two(127 - type.bias);
-  }
-  template <class V> CAST_INLINE u8 encode(Float8 type, V given) {
-    const float value = to_odd(given);
-    const u32 code = type.nearest(bits<i32>(value) & MAGNITUDE);
-    rare |= code > type.largest();
-    return type.with_sign(code, value);
-  }
-};
 
 // ---- Memory
 
@@ -289,13 +217,6 @@ template <class S> struct Rows {
       if (busy(i)) *S::template global<uint4>(address(start, i)) = shared(i);
   }
 
-  // The other half of the byte may be another block's. No other bit of the word changes, even for a moment.
-  static CAST_INLINE void write_nibble(u64 at, u32 nibble) {
-    u32* word = S::template global<u32>(at & ~7ull);
-    const u32 shift = at % 8 * 4;
-    atomicAnd(word, ~((nibble ^ 15) << shift)), atomicOr(word, nibble << shift);
-  }
-
   // The whole sectors of a row go as vectors. What is left at its ends goes by words, neighbours together.
   CAST_INLINE void write_ragged(const Start& tile, Divisor ends) const {
     const u64 start = tile.dst;
@@ -411,11 +332,6 @@ CAST_INLINE bool convert(const Share& share, bool grouped, const Batch& batch, c
   }
   return shortcut.bad;
 }
-
-#if __CUDA_ARCH__ < 700  // where the attribute is an error
-#undef __grid_constant__
-#define __grid_constant__
-#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS, weight<Src::Type> + weight<Dst::Type> > 1 ? 2 : 3)
 transform(const Call call, const __grid_constant__ Batch batch) {
