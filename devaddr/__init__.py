@@ -28,6 +28,7 @@ from devaddr.errors import (
 )
 from devaddr.layout.catalogue import formats, register_format
 from devaddr.layout.format import Format
+from devaddr.layout.scaling import Scaling
 from devaddr.public import publish as _publish
 from devaddr.runtime import process as _process
 from devaddr.runtime.device import Device, MemoryStats, Stream
@@ -58,6 +59,7 @@ __all__ = [
     "FormatError",
     "MemoryStats",
     "OutOfMemoryError",
+    "Scaling",
     "ShapeError",
     "StateError",
     "Stream",

@@ -14,24 +14,37 @@ import numpy as np
 from devaddr import dtypes
 from devaddr._core import is_shape, use_all, use_one
 from devaddr.dtypes import STRING, Array, DTypeLike, Overflow
-from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError, StateError
+from devaddr.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    Error,
+    FormatError,
+    ShapeError,
+    SharingError,
+    StateError,
+)
 from devaddr.layout import views
 from devaddr.layout.catalogue import MAX_RANK
-from devaddr.layout.format import Format, FormatLike, ShapeLike, as_format, as_shape
+from devaddr.layout.format import PLAIN, Format, FormatLike, ShapeLike, as_format, as_shape
 from devaddr.layout.layout import Layout, device_element, device_layout, is_c_order
+from devaddr.layout.record import ScaledLayout
+from devaddr.layout.scaling import Parts, Scaling, as_scaling, in_format
 from devaddr.runtime import registry
 from devaddr.runtime.device import Device, state_of, timeline_for
 from devaddr.runtime.operation import run_now
 from devaddr.runtime.registry import DeviceLike, device_of_stream
 from devaddr.runtime.residency import ManagedDevice
 from devaddr.runtime.signals import uninterrupted
-from devaddr.runtime.storage import View
+from devaddr.runtime.storage import Tier, View
 from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Task
 from devaddr.runtime.timeline import Timeline
 from devaddr.runtime.use import pointer_now
 from devaddr.transfer import exchange, host, indexing, pickling, raw, strings
 from devaddr.transfer.copying import copy_later, copy_now, upload_later
+from devaddr.transfer.scaled import parts
+from devaddr.transfer.scaled.view import NO_BYTES, ScaledView, stored
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -55,6 +68,9 @@ class DeviceAddress:
 
     `addr[index]`, with NumPy's basic indices, is a view: an address on the same memory, in any format and tier.
     `addr[index] = x` writes an address, a host array or a scalar there, broadcast as in NumPy, and waits.
+
+    With a `scaling`, `dtype` and `format` are those of the stored values. Writes then quantize, and reads give the real
+    values, as float32 unless a dtype is asked for.
     """
 
     __slots__ = ("__weakref__", "_device", "_layout", "_name", "_nbytes", "_view")
@@ -72,6 +88,7 @@ class DeviceAddress:
         name: str | None = None,
         location: Literal["device", "host", "file"] = "device",
         shared: bool = False,
+        scaling: Scaling | None = None,
     ) -> None:
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name={name!r} is not a string")
@@ -79,15 +96,22 @@ class DeviceAddress:
             layout = _cached_layout(shape, dtype, format) if is_shape(shape) else _layout(shape, dtype, format)
         except TypeError:
             layout = _layout(shape, dtype, format)
+        if scaling is not None:
+            if shared:
+                raise ArgumentError("a scaled address cannot be shared=True; from_parts joins parts that are")
+            self._adopt(
+                parts.new_view(registry.state(device), parts.new_layout(layout, scaling), name, location), layout, name
+            )
+            return
         if shared:
             self._adopt(_shared_view(type(self), layout, device, location), layout, name)
             return
         self._layout = layout
         self._device = state = state_of(device) if type(device) is Device else registry.state(device)
-        stored = strings.unwritten(layout) if layout.dtype is STRING else layout
-        self._view = _new_view(state, stored, name)
+        own = strings.unwritten(layout) if layout.dtype is STRING else layout
+        self._view = _new_view(state, own, name)
         self._name = name
-        self._nbytes = stored.nbytes
+        self._nbytes = own.nbytes
         if location != "device":
             _numeric(layout, "start offloaded")
             state.start_in(location, self._view.storage)
@@ -103,11 +127,16 @@ class DeviceAddress:
         name: str | None = None,
         location: Literal["device", "host", "file"] = "device",
         shared: bool = False,
+        scaling: Scaling | None = None,
     ) -> Self:
         """A new address whose values are unspecified until they are written, as an operator's output is.
 
         Nothing is filled, unless the format has padding, which is zero here too.
         """
+        if scaling is not None:
+            return cls(
+                shape, dtype, format, device=device, name=name, location=location, shared=shared, scaling=scaling
+            )
         address = object.__new__(cls)  # quicker than `cls()`, which packs the keywords
         cls.__init__(address, shape, dtype, format, device=device, name=name, location=location, shared=shared)
         if address._layout.dtype is not STRING and not address._layout.has_padding:
@@ -119,7 +148,7 @@ class DeviceAddress:
         self._layout = layout
         self._device = view.storage.device
         self._name = name
-        self._nbytes = view.layout.nbytes
+        self._nbytes = view.nbytes if type(view) is ScaledView else view.layout.nbytes
         return self
 
     def _live(self) -> View:
@@ -138,17 +167,49 @@ class DeviceAddress:
         name: str | None = None,
         overflow: Overflow = "warn",
         shared: bool = False,
+        scaling: Scaling | None = None,
     ) -> Self:
         """A new address with the shape and the values of `array`, and by default its dtype."""
         source = array if type(array) is np.ndarray else np.asarray(host.as_array(array))
         if dtype is None:
             dtype = STRING if strings.holds_strings(source) else source.dtype
-        if shared:
+        if scaling is not None:
+            address = cls(source.shape, dtype, format, device=device, name=name, shared=shared, scaling=scaling)
+        elif shared:
             address = cls(source.shape, dtype, format, device=device, name=name, shared=True)
         else:  # a subclass may not know the keyword
             address = cls(source.shape, dtype, format, device=device, name=name)
         address.sync_host_to_device(source, overflow=overflow)
         return address
+
+    @classmethod
+    def from_parts(
+        cls,
+        values: DeviceAddress,
+        scaling: Scaling,
+        scales: DeviceAddress,
+        zero_points: DeviceAddress | None = None,
+        tensor_scale: DeviceAddress | None = None,
+        tensor_divisor: DeviceAddress | None = None,
+    ) -> Self:
+        """A scaled address on the memory of plain addresses, which are on one device, in any format and tier.
+
+        `scales` and `zero_points` have an element for each block. `tensor_scale` multiplies every scale, and
+        `tensor_divisor` divides it; either is one float32.
+        """
+        given = Parts(values, scales, zero_points, tensor_scale, tensor_divisor)
+        for name, part in ({"values": values, "scales": scales} | given.named()).items():
+            if not isinstance(part, DeviceAddress) or part.scaling:
+                raise DTypeError(f"{name} must be a DeviceAddress with no scaling, not {part!r:.80}; see from_host")
+        if as_scaling(scaling).format not in (PLAIN, scales.format):
+            raise FormatError(f"the scaling has the format {scaling.format}, but scales is in {scales.format}")
+        own = given.map(lambda part: (view := part._viewable()).part(view.layout, 0))
+        joined = ScaledView.join(in_format(scaling, scales.format), own)
+        own.map(_counted)
+        joined.handles = {
+            name: part for name, part in given.named().items() if getattr(joined.parts, name) is getattr(own, name)
+        }
+        return _wrap(cls, joined, joined.stored_layout, values.name)
 
     @classmethod
     def from_pointer(
@@ -180,7 +241,8 @@ class DeviceAddress:
         An object that has only `__cuda_array_interface__` is taken too.
         """
         if isinstance(x, DeviceAddress):
-            theirs = x._viewable()
+            x._viewable()
+            theirs = view_of(x)
             view = _counted(theirs.part(theirs.layout, 0))
         else:
             view = exchange.from_dlpack(x)
@@ -206,14 +268,17 @@ class DeviceAddress:
         """The bytes from one element to the next along each logical axis, from the one at `ptr`.
 
         None where strides cannot say where the elements lie: in a blocked format, in most views of one, and for
-        strings and packed 4-bit values.
+        strings, packed 4-bit values and scaled addresses.
         """
-        layout = (self._view or self._live()).layout
-        return None if layout.element.packed or self._layout.dtype is STRING else layout.logical_strides
+        layout = (view := self._view or self._live()).layout
+        has_none = layout.element.packed or self._layout.dtype is STRING or type(view) is ScaledView
+        return None if has_none else layout.logical_strides
 
     @property
     def is_contiguous(self) -> bool:
         """Whether the values lie in logical order with no gaps, as in a C-contiguous array."""
+        if type(self._view) is ScaledView and (values := self.values):
+            return values.is_contiguous
         layout = self._layout if self._layout.dtype is STRING else self._live().layout
         strides = layout.logical_strides
         return 0 in layout.shape or (strides is not None and is_c_order(layout.shape, strides, layout.element.step))
@@ -237,6 +302,40 @@ class DeviceAddress:
         return self._layout.format
 
     @property
+    def scaling(self) -> Scaling | None:
+        """How its values share scales, or None. That of a view has the view's axes, unless the view cuts blocks."""
+        view = self._view
+        return (view.alone[0] if view.alone else view.scaling) if isinstance(view, ScaledView) else None
+
+    @property
+    def values(self) -> DeviceAddress | None:
+        """The stored values of a scaled address, as a plain address on the same memory; else None."""
+        return self._part("values")
+
+    @property
+    def scales(self) -> DeviceAddress | None:
+        """One scale for each block, likewise. A view that cuts blocks has none of its own, and raises `ShapeError`."""
+        return self._part("scales")
+
+    @property
+    def zero_points(self) -> DeviceAddress | None:
+        """One zero point for each block, in the dtype of the values, if there are any."""
+        return self._part("zero_points")
+
+    @property
+    def tensor_scale(self) -> DeviceAddress | None:
+        """The float32 that multiplies every scale, if there is one."""
+        return self._part("tensor_scale")
+
+    def _part(self, name: str) -> DeviceAddress | None:
+        if not isinstance(view := self._live(), ScaledView) or not (part := view.part_named(name)):
+            return None
+        handle: DeviceAddress | None = view.handles.get(name)
+        if not (handle and handle._view):
+            handle = view.handles[name] = address_of(_counted(part.part(part.layout, 0)), raw.image_layout(part))
+        return handle
+
+    @property
     def device(self) -> Device:
         """The device that it belongs to, also while its data is offloaded."""
         device: Device = self._device.handle
@@ -255,7 +354,7 @@ class DeviceAddress:
     @property
     def location(self) -> Literal["none", "device", "host", "file"]:
         """Where the data lies now: "device", "host" or "file"; "none" before the first use and after `free`."""
-        storage = self._view and self._view.storage
+        storage = self._view and stored(self._view)[0].storage
         if not storage or not storage.nbytes or storage.freed or (storage.unwritten and not storage.has_device_memory):
             return "none"
         return storage.tier
@@ -282,7 +381,7 @@ class DeviceAddress:
         if layout.dtype is STRING:
             self._write_strings(strings.image(array, layout, host_format), overflow, None)
         else:
-            copy_now(view, host.view(array, layout.shape, host_format, layout.dtype, "the host array"), overflow)
+            copy_now(view, host.view(array, layout.shape, host_format, view.layout.dtype, "the host array"), overflow)
 
     def sync_device_to_host(
         self,
@@ -302,7 +401,7 @@ class DeviceAddress:
         if layout.dtype is STRING:
             result = run_now(strings.reader(view, layout, out, dtype, host_format, overflow, None)).result
         else:
-            result, target = host.target(layout, out, dtype, host_format)
+            result, target = host.target(view.layout, out, dtype, host_format)
             copy_now(target, view, overflow, out is None)
         return result
 
@@ -335,7 +434,9 @@ class DeviceAddress:
         if layout.dtype is STRING:
             return self._write_strings(strings.image(array, layout, host_format), overflow, timeline)
         held = host.as_array(array) if hold else None
-        source = host.view(array if held is None else held, layout.shape, host_format, layout.dtype, "the host array")
+        source = host.view(
+            array if held is None else held, layout.shape, host_format, view.layout.dtype, "the host array"
+        )
         return upload_later(view, source, overflow, timeline, held)
 
     def async_device_to_host(
@@ -351,7 +452,7 @@ class DeviceAddress:
         view, layout, timeline = self._live(), self._layout, timeline_for(stream, self._device)
         if layout.dtype is STRING:
             return submit(strings.reader(view, layout, out, dtype, host_format, overflow, timeline))
-        result, target = host.target(layout, out, dtype, host_format)
+        result, target = host.target(view.layout, out, dtype, host_format)
         return copy_later(target, view, overflow, timeline, result, out is None)
 
     def async_device_to_device(
@@ -399,24 +500,38 @@ class DeviceAddress:
         dtype: DTypeLike = None,
         format: FormatLike | None = None,
         overflow: Overflow = "warn",
+        scaling: Scaling | None = None,
     ) -> DeviceAddress:
-        """The values in a new address; or this one, if nothing would change. None keeps what it has."""
-        is_laid_out = self._live().layout.in_c_order or format is None
+        """The values in a new address; or this one, if nothing would change. None keeps what it has.
+
+        With a `scaling` they are quantized. A `dtype` without one gives the real values of a scaled address.
+        """
+        is_laid_out = (view := self._live()).layout.in_c_order or format is None
         dtypes.check_overflow(overflow)
         now = self._layout
         target = self._device if device is None else _destination(device)
         layout = _layout(now.shape, now.dtype if dtype is None else dtype, now.format if format is None else format)
+        if scaling is not None or type(view) is ScaledView:
+            wanted = parts.layout_for(view, layout, scaling, keeps_scaling=dtype is None)
+            is_unchanged = (dtype is None and format is None and scaling is None) or parts.lies_as(view, wanted)
+            return self if is_unchanged and target is self._device else self._copy(target, wanted, overflow)
         if target is self._device and layout.dtype is now.dtype and layout.format == now.format and is_laid_out:
             return self
         return self._copy(target, layout, overflow)
 
     def copy(self) -> DeviceAddress:
-        """The values in new, dense memory on the device, in `format`: so a view's are in logical order."""
-        return self._copy(self._device, self._layout)
+        """The values in new, dense memory on the device, in `format`: so a view's are in logical order.
 
-    def _copy(self, device: ManagedDevice, layout: Layout, overflow: Overflow = "warn") -> DeviceAddress:
-        stored = strings.unwritten(layout) if layout.dtype is STRING else layout
-        copy = _wrap(DeviceAddress, _new_view(device, stored, self._name), layout, self._name)
+        A scaled address keeps its parts, but a view that cuts blocks gives its real values, as float32.
+        """
+        return self._copy(self._device, parts.layout_for(self._live(), self._layout))
+
+    def _copy(self, device: ManagedDevice, layout: Layout | ScaledLayout, overflow: Overflow = "warn") -> DeviceAddress:
+        if isinstance(layout, ScaledLayout):
+            copy = address_of(parts.new_view(device, layout, self._name), name=self._name)
+        else:
+            own = strings.unwritten(layout) if layout.dtype is STRING else layout
+            copy = _wrap(DeviceAddress, _new_view(device, own, self._name), layout, self._name)
         copy.sync_device_to_device(self, overflow=overflow)
         return copy
 
@@ -444,7 +559,10 @@ class DeviceAddress:
     def _derive(self, operation: Callable[[Layout, Any], views.Placed], argument: object) -> DeviceAddress:
         own = self._viewable()
         layout, offset = operation(own.layout, argument)
-        return object.__new__(DeviceAddress)._adopt(_counted(own.part(layout, offset)), layout.plain, None)
+        view = _counted(own.part(layout, offset))
+        return object.__new__(DeviceAddress)._adopt(
+            view, view.stored_layout if type(view) is ScaledView else layout.plain, None
+        )
 
     def __getitem__(self, index: Any) -> DeviceAddress:
         return self._derive(views.select, index)
@@ -477,10 +595,10 @@ class DeviceAddress:
     def fill(self, value: Any, *, stream: object = None) -> Task[None]:
         """Set every value to a scalar, in the background."""
         view, timeline = self._viewable(), timeline_for(stream, self._device)
-        source = host.of_any_shape(value, self._layout.dtype)
+        source = host.of_any_shape(value, view.layout.dtype)
         if source.layout.shape:
             raise ShapeError(f"fill takes a scalar, not shape {source.layout.shape}; addr[...] = x broadcasts an array")
-        _, scalar = host.target(source.layout, None, self._layout.dtype, None)
+        _, scalar = host.target(source.layout, None, view.layout.dtype, None)
         copy_now(scalar, source, "warn")
         return copy_later(view, scalar.part(*views.broadcast(scalar.layout, self._layout.shape)), "ignore", timeline)
 
@@ -539,11 +657,15 @@ class DeviceAddress:
         """
         if to not in ("host", "file"):
             raise ArgumentError(f"to={to!r} is not 'host' or 'file'; prefetch() brings data back")
-        return self._device.move(self._live(), to)
+        return self._move(to)
 
     def prefetch(self) -> Task[None]:
         """Bring offloaded data back to the device. Room for it is made before this returns."""
-        return self._device.move(self._live(), "device")
+        return self._move("device")
+
+    def _move(self, to: Tier) -> Task[None]:
+        view = self._live()
+        return parts.move(view, to) if isinstance(view, ScaledView) else self._device.move(view, to)
 
     @uninterrupted  # also its import, which Ctrl-C could leave half done for other threads
     def dump(self, path: PathLike, *, raw: bool = False, dtype: DTypeLike = None) -> Path:
@@ -554,7 +676,7 @@ class DeviceAddress:
         """
         from devaddr.transfer import dumping  # slow to import
 
-        return dumping.dump(self._live(), self._layout, self._name, path, bool(raw), dtype)
+        return dumping.dump(self._live(), real_layout(self), self._name, path, bool(raw), dtype)
 
     def free(self) -> None:
         """Let go of the memory, which goes back once pending copies, views and exports are done with it.
@@ -564,6 +686,9 @@ class DeviceAddress:
         view, self._view = self._view, None
         if view:
             view.storage.drop(view)
+            if type(view) is ScaledView and view.storage.freed:  # it was the last address on these parts
+                for part in stored(view):
+                    part.storage.drop(part)
 
     def __enter__(self) -> Self:
         self._live()
@@ -600,6 +725,8 @@ class DeviceAddress:
         """
         if self._layout.dtype is STRING:
             raise BufferError("DLPack has no type for strings")
+        if type(self._view) is ScaledView:
+            raise SharingError(NO_BYTES)
         target = exchange.copy_for_export(self._device, dl_device, copy)
         source = self._copy(target, self._layout) if target else self
         stream = stream if source._device is self._device else None
@@ -610,10 +737,12 @@ class DeviceAddress:
         """Version 3 of the interface, on CUDA, with pending work done. Its pointer is valid as long as `ptr` is."""
         if self._layout.dtype is STRING:
             raise AttributeError("__cuda_array_interface__ has no type for strings")
+        if type(self._view) is ScaledView:
+            raise AttributeError(NO_BYTES)
         return exchange.cuda_array_interface(self._live())
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.state(self._live(), self._layout, self._name)
+        return pickling.state(self._live(), real_layout(self), self._name)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         reduced: Any = super().__reduce_ex__(protocol)
@@ -634,6 +763,7 @@ class DeviceAddress:
         layout = self._layout
         format = repr(layout.format.name if layout.format == layout.format.name else layout.format)
         name = "" if self._name is None else f", name={self._name!r}"
+        name += f", scaling={self.scaling}" if self.scaling else ""
         state = f"location={self.location!r}" if self._view else "freed"
         return (
             f"DeviceAddress({layout.shape}, {layout.dtype.name!r}, {format}, device={str(self.device)!r}{name}, "
@@ -666,11 +796,26 @@ def use(
 
 def address_of(view: View, layout: Layout | None = None, name: str | None = None) -> DeviceAddress:
     """The address that owns `view`. A string tensor's `layout` differs from that of its view."""
-    return _wrap(DeviceAddress, view, layout or view.layout, name)
+    return _wrap(
+        DeviceAddress, view, view.stored_layout if isinstance(view, ScaledView) else layout or view.layout, name
+    )
 
 
 def view_of(address: DeviceAddress) -> View:
+    """For whoever works on its bytes, so a scaled address is refused."""
+    if type(view := address._live()) is ScaledView:
+        raise SharingError(NO_BYTES)
+    return view
+
+
+def end_of(address: DeviceAddress) -> View:
+    """Its view as an end of a copy, which may be a `ScaledView`."""
     return address._live()
+
+
+def real_layout(address: DeviceAddress) -> Layout:
+    """What a read of it gives: for a scaled address, float32 in logical order."""
+    return view.layout.plain if type(view := address._view) is ScaledView else address._layout
 
 
 def layout_of(address: DeviceAddress) -> Layout:

@@ -26,7 +26,14 @@ from devaddr.testing import suite
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, PIN = ROOT / "docs/api.md", ROOT / "tests/public.txt"
 MODULES = ("devaddr", "devaddr.debug", "devaddr.distributed", "devaddr.backends", "devaddr.testing")
-CONSTRUCTED = ("DeviceAddress", "Format", "Recorder", "Backend", "Position")  # the other classes are only handed out
+CONSTRUCTED = (
+    "DeviceAddress",
+    "Format",
+    "Scaling",
+    "Recorder",
+    "Backend",
+    "Position",
+)  # the other classes are only handed out
 PROTOCOLS = re.compile(r"__(array|await|bool|cuda_array_interface|dlpack|dlpack_device|enter|exit)__")
 
 INTRODUCTION = """# API reference

@@ -204,6 +204,7 @@ PATTERNS = {
     "COL32": "... r (c1 v:32) -> ... c1 r v",
     "COL4_4R2_8C": "... (r1 a:4 b:2) (c1 u:8 v:4) -> ... c1 r1 (b u a v)",
     "COL32_2R_4R4": "... (r1 a:4 b:4 e:2) (c1 v:32) -> ... c1 r1 (b a e v)",
+    "SCALES_128X4": "... (r1 a:4 b:32) (c1 v:4) -> ... r1 c1 b a v",
     **{f"nChw{v}c": f"n (c1 v:{v}) h w -> n c1 h w v" for v in (8, 16)},
     **{f"OIhw{v}i{v}o": f"(o1 a:{v}) (i1 b:{v}) h w -> o1 i1 h w b a" for v in (8, 16)},
     "OIhw4i16o4i": "(o1 a:16) (i1 b:4 e:4) h w -> o1 i1 h w b a e",

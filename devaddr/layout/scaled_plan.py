@@ -6,11 +6,13 @@ element, and the last block on an axis may be ragged. docs/scaled.md has the ari
 
 from __future__ import annotations
 
-from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from devaddr.layout.layout import Element
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 Triple: TypeAlias = tuple[int, int, int]
 Rule: TypeAlias = Literal["absmax", "minmax", "floor", "ceil", "nvfp4"]
@@ -45,6 +47,10 @@ class ScaledPlan(NamedTuple):
     tensor_factor: Literal["scale", "divisor"] | None = None  # one float32, which is only read
     saturate: bool = False  # in the final cast of "dequantize"
 
+    @property
+    def can_overflow(self) -> bool:
+        return self.kernel == "quantize" or (self.kernel == "dequantize" and self.real.element.dtype.bits < 32)
+
 
 class Operands(NamedTuple, Generic[T]):
     """Where the first element of each operand lies. An operand that the plan lacks is None."""
@@ -54,3 +60,7 @@ class Operands(NamedTuple, Generic[T]):
     scales: T
     zero_points: T | None = None
     tensor_factor: T | None = None
+
+    def map(self, function: Callable[[T], U]) -> Operands[U]:
+        mapped: list[Any] = [None if operand is None else function(operand) for operand in self]
+        return Operands(*mapped)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Generator, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from devaddr.backends.protocol import Event, Queue
 from devaddr.backends.scope import scope
 from devaddr.layout.layout import byte_layout
 from devaddr.layout.plan import PagedPlan, Plan, plan
+from devaddr.layout.scaled_plan import Operands, ScaledPlan
 from devaddr.runtime import trace
 from devaddr.runtime.memory import FileMemory, HostMemory
 from devaddr.runtime.signals import allow_interrupt
@@ -153,6 +155,20 @@ class Pipeline:
                 device.backend.convert(self.queue(device), plan, to, src.position, saturate, flag)
         if span:
             self._end(span, src)
+
+    def convert_scaled(self, plan: ScaledPlan, operands: Operands[Any]) -> None:
+        """Run a kernel of a scaled tensor within the host, or within one device. Each operand is a `Memory`."""
+        real: Memory = operands.real
+        span = trace.recording and self._span("kernel", math.prod(plan.shape) * plan.real.element.step)
+        if isinstance(real, DeviceMemory):
+            device = real.device
+            flag = self._flag(device).position if self.reports_overflow and plan.can_overflow else None
+            assert device.backend.convert_scaled
+            device.backend.convert_scaled(self.queue(device), plan, operands.map(lambda memory: memory.position), flag)
+        else:
+            self.overflowed |= engine.run_scaled(plan, operands.map(lambda memory: memory.pointer))
+        if span:
+            self._end(span, real)
 
     def copy(self, dst: Memory, src: Memory, nbytes: int) -> DeviceState | None:
         """Copy bytes in one hop. Returns the device whose queue has the copy, unless it is done."""

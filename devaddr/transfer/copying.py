@@ -1,7 +1,7 @@
 """Writing one view into another, now or on a stream.
 
 A copy within host memory that has nothing to wait for is one run of the engine, and so one step of the native core.
-Every other copy takes several steps, as a `Transfer`. The core orders both by the same rules.
+Every other copy takes several steps, as a `Transfer` or a `ScaledTransfer`. The core orders all by the same rules.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from devaddr.runtime.task import Outcome, PendingWarning, Task
 from devaddr.runtime.timeline import Timeline
 from devaddr.transfer import overflow as overflows
 from devaddr.transfer.hold import Hold
+from devaddr.transfer.scaled.transfer import ScaledTransfer
 from devaddr.transfer.snapshot import SnapshotUpload
 from devaddr.transfer.transfer import Transfer
 
@@ -34,19 +35,25 @@ _NO_RESULT = Outcome()
 def copy_now(dst: View, src: View, overflow: Overflow, fresh: bool = False) -> None:
     """Write `src` into `dst` on this thread. A `fresh` destination is one that nobody sees if this fails."""
     warns = _in_one_step(dst, src, overflow, None)
-    if warns or (warns is None and _in_steps(dst, src, overflow, fresh)):
+    if warns:
         warn(overflows.warning(src.layout.dtype, dst.layout.dtype))
+    elif warns is None and (warning := _in_steps(dst, src, overflow, fresh)):
+        warn(warning)
 
 
 def copy_silently(dst: View, src: View, overflow: Overflow) -> bool:
     """The same, but it returns whether to warn of overflow."""
     warns = _in_one_step(dst, src, overflow, None)
-    return _in_steps(dst, src, overflow, False) if warns is None else warns
+    return bool(_in_steps(dst, src, overflow, False)) if warns is None else warns
 
 
-def _in_steps(dst: View, src: View, overflow: Overflow, fresh: bool) -> bool:
-    warning = run_now(Transfer(dst, src, overflow, fresh=fresh)).warning
-    return bool(warning and warning.take())
+def _in_steps(dst: View, src: View, overflow: Overflow, fresh: bool) -> Warning | None:
+    pending = run_now(_transfer(dst, src)(dst, src, overflow, fresh=fresh)).warning
+    return pending.take() if pending else None
+
+
+def _transfer(dst: View, src: View) -> type[Transfer | ScaledTransfer]:
+    return Transfer if type(dst) is type(src) is View else ScaledTransfer
 
 
 def copy_later(
@@ -56,7 +63,7 @@ def copy_later(
     small = dst.layout.nbytes + src.layout.nbytes <= _NOT_WORTH_A_THREAD
     if small and (warns := _in_one_step(dst, src, overflow, timeline)) is not None:
         return _finished(dst, src, warns, result)
-    return submit(Transfer(dst, src, overflow, timeline, lambda: result, fresh))
+    return submit(_transfer(dst, src)(dst, src, overflow, timeline, lambda: result, fresh))
 
 
 def upload_later(dst: View, src: View, overflow: Overflow, timeline: Timeline, held: Array | None) -> Task[None]:
@@ -65,13 +72,15 @@ def upload_later(dst: View, src: View, overflow: Overflow, timeline: Timeline, h
     at_once = held is None or dst.layout.nbytes + src.layout.nbytes <= _NOT_WORTH_A_THREAD
     if at_once and (warns := _in_one_step(dst, src, overflow, timeline)) is not None:
         return _finished(dst, src, warns, None)
-    if held is None:
+    if held is not None:
+        return _submit_holding(_transfer(dst, src)(dst, src, overflow, timeline), held)
+    if type(dst) is View:
         return submit(SnapshotUpload(dst, src, overflow, timeline))
-    return _submit_holding(Transfer(dst, src, overflow, timeline), held)
+    return submit(ScaledTransfer(dst, src, overflow, timeline, snapshots=True))
 
 
 @uninterrupted
-def _submit_holding(transfer: Transfer, array: Array) -> Task[None]:
+def _submit_holding(transfer: Transfer | ScaledTransfer, array: Array) -> Task[None]:
     transfer.held.append(Hold(array))
     return submit(transfer)
 

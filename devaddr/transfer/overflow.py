@@ -12,6 +12,7 @@ from devaddr.dtypes import DType
 from devaddr.errors import CastOverflowError, CastOverflowWarning
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout, host_layout
+from devaddr.layout.pattern import Index
 from devaddr.layout.plan import Plan, plan, window
 from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.pipeline import Pipeline
@@ -24,8 +25,8 @@ def warning(src: DType, dst: DType) -> CastOverflowWarning:
     return CastOverflowWarning(f"overflow in a cast from {src} to {dst}; the copy methods take overflow=")
 
 
-def refuse(pipeline: Pipeline, src: View, dtype: DType) -> None:
-    """Raise `CastOverflowError` if a value of `src` does not fit `dtype`."""
+def refuse(pipeline: Pipeline, src: View, dtype: DType, origin: Index | None = None) -> None:
+    """Raise `CastOverflowError` if a value of `src` does not fit `dtype`. A window of a tensor starts at `origin`."""
     shape = src.layout.shape
     cast = plan(src.layout, host_layout(shape, Element(dtype), PLAIN))
     if isinstance(memory := src.memory, DeviceMemory) and memory.device.backend.convert:
@@ -40,7 +41,7 @@ def refuse(pipeline: Pipeline, src: View, dtype: DType) -> None:
     if found:
         first, (low, high) = min(found), dtype.bounds
         raise CastOverflowError(
-            f"{_value_at(pipeline, src, first)} {_place(src.layout, first)} does not fit {dtype}, "
+            f"{_value_at(pipeline, src, first)} {_place(src.layout, first, origin)} does not fit {dtype}, "
             f"which holds {low} to {high}"
         )
 
@@ -67,10 +68,11 @@ def _value_at(pipeline: Pipeline, src: View, position: int) -> object:
     return value.item()
 
 
-def _place(layout: Layout, position: int) -> str:
+def _place(layout: Layout, position: int, origin: Index | None) -> str:
     if layout.is_paged:
         return "in one of the pages"
-    return f"at index {tuple(map(int, np.unravel_index(position, layout.shape)))}"
+    index = np.add(np.unravel_index(position, layout.shape), origin or 0)
+    return f"at index {tuple(map(int, index))}"
 
 
 def _bisect(cast: Plan, pointer: int, count: int) -> int:

@@ -33,16 +33,25 @@ def write(view: View, data: Array, offset: int) -> None:
 
 def read(view: View) -> bytes:
     """The image of a view."""
-    try:
-        data = _core.new_bytes(view.layout.nbytes)
-    except (MemoryError, OverflowError):
-        raise OutOfMemoryError(f"no host memory for a result of {view.layout.nbytes} bytes") from None
-    copy_now(*image_ends(HostMemory(_core.pointer(np.frombuffer(data, np.uint8)), data), view), "ignore")
+    data, memory = new_bytes(view.layout.nbytes)
+    copy_now(*image_ends(memory, view), "ignore")
     return data
 
 
+def new_bytes(nbytes: int) -> tuple[bytes, HostMemory]:
+    """To be filled before anyone else sees it."""
+    try:
+        data = _core.new_bytes(nbytes)
+    except (MemoryError, OverflowError):
+        raise OutOfMemoryError(f"no host memory for a result of {nbytes} bytes") from None
+    return data, HostMemory(_core.pointer(np.frombuffer(data, np.uint8)), data)
+
+
 def image_layout(view: View) -> Layout:
-    """How a view is stored, as its *image*: as it lies, or if other bytes lie among its own, as its values alone."""
+    """How a view is stored, as its *image*: as it lies, or if other bytes lie among its own, as its values alone.
+
+    That of a scaled view is its real values.
+    """
     return view.layout if view.layout.in_c_order else view.layout.plain
 
 
