@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from devaddr.dtypes import Array
 from devaddr.layout.layout import Element, device_element
 from devaddr.layout.scaled_plan import Operand, Operands, Rule, ScaledPlan, Triple
 from devaddr.testing.rig import MARGIN, NotOffered, Rig, require, same
+
+T = TypeVar("T")
 
 
 class Scheme(NamedTuple):
@@ -93,26 +95,27 @@ def compare(rig: Rig, scheme: Scheme, geometry: Geometry, is_finite: bool) -> No
 
 def _compare(rig: Rig, plan: ScaledPlan, memory: Operands[Array], gap: int) -> None:
     """Leaves the result in `memory`."""
-    assert rig.backend.convert_scaled
-    leads = gap * plan.real.element.step, gap, 4, 1, 4
-    before = [
-        None if data is None else np.concatenate([rig.noise(n), data, rig.noise(MARGIN)])
-        for data, n in zip(memory, leads)
-    ]
-    positions = [None if data is None else Position(rig.holding(data), n) for data, n in zip(before, leads)]
+    leads = dict(zip(Operands._fields, (gap * plan.real.element.step, gap, 4, 1, 4)))  # bytes before each operand
+    given = {name: data for name, data in zip(leads, memory) if data is not None}
+    host = {name: np.concatenate([rig.noise(leads[name]), data, rig.noise(MARGIN)]) for name, data in given.items()}
+    positions = {name: Position(rig.holding(data), leads[name]) for name, data in host.items()}
+    pointers = {name: engine.pointer(data) + leads[name] for name, data in host.items()}
     flag = Position(rig.holding(np.zeros(8, np.uint8)), 4)
-    rig.backend.convert_scaled(rig.queue, plan, Operands._make(positions), flag)
-    pointers = (None if data is None else engine.pointer(data) + n for data, n in zip(before, leads))
-    overflowed = engine.run_scaled(plan, Operands._make(pointers))
+    assert rig.backend.convert_scaled
+    rig.backend.convert_scaled(rig.queue, plan, _operands(positions), flag)
+    overflowed = engine.run_scaled(plan, _operands(pointers))
 
     types = ", ".join(str(each.element.dtype) for each in (plan.real, plan.values, plan.scales) if each)
     what = f"{plan.kernel} of {plan.shape} in blocks of {plan.block} ({types}, rule {plan.rule})"
-    for name, position, expected, data, lead in zip(Operands._fields, positions, before, memory, leads):
-        if position and expected is not None and data is not None:
-            same(rig.read(position.buffer, expected.size), expected, f"{what}, in {name}")
-            data[:] = expected[lead : lead + data.size]
+    for name, expected in host.items():
+        same(rig.read(positions[name].buffer, expected.size), expected, f"{what}, in {name}")
+        given[name][:] = expected[leads[name] : -MARGIN]
     flagged = bool(rig.read(flag.buffer, 8)[4:].any())
     require(flagged == overflowed, f"{what}: the flag is {'set without' if flagged else 'clear despite'} overflow")
+
+
+def _operands(named: dict[str, T]) -> Operands[T]:
+    return Operands(named["real"], named.get("values"), named["scales"], *map(named.get, Operands._fields[3:]))
 
 
 def _rows(element: Element, shape: Triple, gap: int) -> Operand:
