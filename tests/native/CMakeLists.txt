@@ -7,7 +7,7 @@ set(native ${CMAKE_CURRENT_SOURCE_DIR}/../../devaddr/engine/native)
 add_subdirectory(${native} engine)
 
 add_executable(fuzz fuzz.cpp)
-target_compile_options(fuzz PRIVATE -O2 -Wall -Wextra)
+target_compile_options(fuzz PRIVATE -O2 -Wall -Wextra -ffp-contract=off)
 target_include_directories(fuzz PRIVATE ${native})
 target_link_libraries(fuzz PRIVATE engine)
 

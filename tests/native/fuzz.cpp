@@ -2,24 +2,19 @@
 //
 //   fuzz FIRST_SEED COUNT [large]
 //
-// A seed means the same plan on every machine, so the digest that it prints must be the same too. With `large`,
-// every plan is big enough for several threads.
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
+// A seed means one copy and one scaled plan, the same on every machine, so the digest that it prints must be the same
+// too. With `large`, every plan is big enough for several threads.
 #include <cfenv>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
 #include <thread>
 
-#include "plans.h"
+#include "harness.h"
+#include "scaled_check.h"
 #include "threads.h"
 
 extern "C" {
-__attribute__((weak)) void __asan_poison_memory_region(const volatile void*, size_t);
-__attribute__((weak)) void __asan_unpoison_memory_region(const volatile void*, size_t);
 __attribute__((weak)) void __sanitizer_set_death_callback(void (*)());
 const char* __ubsan_default_options() { return "abort_on_error=1:print_stacktrace=1"; }
 const char* __tsan_default_options() { return "halt_on_error=1"; }
@@ -27,76 +22,7 @@ const char* __tsan_default_options() { return "halt_on_error=1"; }
 
 namespace {
 
-using namespace plans;
-using Byte = unsigned char;
-
-std::string current;  // what to say if the process dies
-
-// By bare system calls: ThreadSanitizer's wrappers would wait for a lock that it holds while it reports.
-void die(int) {
-  syscall(SYS_write, STDERR_FILENO, current.data(), current.size());
-  syscall(SYS_exit_group, 1);
-}
-
-void require(bool holds, const std::string& complaint) {
-  if (!holds) std::fprintf(stderr, "%s\n", complaint.c_str()), die(0);
-}
-
-// Random bytes that start or end at a guard page. The rest of the page at the other end is watched too.
-class Buffer {
- public:
-  Buffer(i64 bytes, Random& random) : bytes(bytes), room_((bytes + page_ - 1) / page_ * page_) {
-    void* const pages = mmap(nullptr, room_ + 2 * page_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    start_ = static_cast<Byte*>(pages) + page_;
-    require(pages != MAP_FAILED && !mprotect(start_, room_, PROT_READ | PROT_WRITE), "no memory for a buffer");
-    std::memset(start_, SLACK, room_);
-    const bool at_end = !random.one_in(3);
-    data = at_end ? start_ + room_ - bytes : start_, slack_ = at_end ? start_ : start_ + bytes;
-    for (i64 at = 0; at < bytes; at += 8) {
-      const u64 noise = random.bits();
-      std::memcpy(data + at, &noise, std::min<i64>(8, bytes - at));
-    }
-    if (__asan_poison_memory_region) __asan_poison_memory_region(slack_, room_ - bytes);
-  }
-  Buffer(const Buffer&) = delete;
-
-  ~Buffer() {
-    if (__asan_unpoison_memory_region) __asan_unpoison_memory_region(start_, room_);
-    require(std::count(slack_, slack_ + room_ - bytes, SLACK) == room_ - bytes, "a byte beside a buffer changed");
-    munmap(start_ - page_, room_ + 2 * page_);
-  }
-
-  void make_read_only() { mprotect(start_, room_, PROT_READ); }
-
-  const i64 bytes;
-  Byte* data;
-
- private:
-  static constexpr Byte SLACK = 0xa5;
-  const i64 page_ = sysconf(_SC_PAGESIZE), room_;
-  Byte *start_, *slack_;
-};
-
-// One real number, or one part of a complex one.
-u64 load(const Side& side, const Byte* buffer, i64 offset) {
-  if (side.element.packed) return buffer[offset / 2] >> offset % 2 * 4 & 15;
-  const int size = part_size(side.element);
-  u64 code = 0;
-  for (int i = 0; i < size; i++)
-    code |= u64(buffer[side.origin + offset + i]) << 8 * (side.element.swapped ? size - 1 - i : i);
-  return code;
-}
-
-void store(const Side& side, Byte* buffer, i64 offset, u64 code) {
-  if (side.element.packed) {
-    buffer[offset / 2] =
-        offset % 2 ? (buffer[offset / 2] & 0x0f) | code << 4 : (buffer[offset / 2] & 0xf0) | (code & 15);
-    return;
-  }
-  const int size = part_size(side.element);
-  for (int i = 0; i < size; i++)
-    buffer[side.origin + offset + i] = code >> 8 * (side.element.swapped ? size - 1 - i : i);
-}
+using namespace harness;
 
 // Calls `visit(src, dst, is_padding)` with the offsets of each element.
 template <class F> void walk(const Box& box, size_t rank, i64 src, i64 dst, const F& visit) {
@@ -180,10 +106,7 @@ void compare(const Plan& plan, const Expected& expected, Byte* got) {
   for (i64 at : expected.nans)
     if (oracle::decode(type, load(plan.dst, got, at)).is == oracle::Number::NaN)
       store(plan.dst, got, at, oracle::nan_code(type));
-  if (!std::memcmp(got, expected.bytes.data(), expected.bytes.size())) return;
-  const auto [right, wrong] = std::mismatch(expected.bytes.begin(), expected.bytes.end(), got);
-  require(false, "byte " + std::to_string(wrong - got) + " of the destination is " + std::to_string(*wrong) + ", not " +
-                     std::to_string(*right));
+  require_equal(expected.bytes, got, "the destination");
 }
 
 // Every second seed takes the next pair of types, so that all pairs have their turn.
@@ -231,6 +154,7 @@ u64 check(u64 seed, bool large) {
       const bool overflowed =
           program.run(src, out ? reinterpret_cast<char*>(out + plan.dst.origin) : nullptr, saturate);
       require(std::fegetround() == rounding, "the caller's rounding mode changed");
+      std::fesetround(FE_TONEAREST);
       require(overflowed == expected.overflowed, overflowed ? "an overflow was made up" : "an overflow was missed");
       if (out) compare(plan, expected, out);
     };
@@ -241,9 +165,7 @@ u64 check(u64 seed, bool large) {
     if (plan.casts) run_into(nullptr);
     if (twice) other.join();
   }
-  u64 hash = 0;
-  for (i64 at = 0; at < target.bytes; at++) hash = hash * 0x100000001b3 + target.data[at];
-  return hash;
+  return hash(target.data, target.bytes);
 }
 
 }  // namespace
@@ -259,7 +181,10 @@ int main(int argc, char** argv) {
   if (__sanitizer_set_death_callback) __sanitizer_set_death_callback([] { die(0); });
   const u64 first = std::atoll(argv[1]), count = std::atoll(argv[2]);
   u64 digest = 0;
-  for (u64 seed = first; seed < first + count; seed++) digest = Random{digest ^ check(seed, large)}.bits();
+  for (u64 seed = first; seed < first + count; seed++) {
+    digest = Random{digest ^ check(seed, large)}.bits();
+    digest = Random{digest ^ scaled_check::check(seed, large)}.bits();
+  }
   std::printf("%s plans passed at levels:", argv[2]);
   for (auto level = levels(); *level; level++) std::printf(" %s", (*level)->name);
   std::printf("\ndigest %016llx\n", static_cast<unsigned long long>(digest));

@@ -190,18 +190,21 @@ inline Plan random_plan(Random& random, int from, int to, i64 elements) {
   return plan;
 }
 
+inline std::string describe(const Side& side) {
+  using std::to_string;
+  const Type& type = side.element.type;
+  const char* const kinds[]{"bool", "int", "float", "complex"};
+  return std::string(type.is_signed ? "" : "unsigned ") + kinds[int(type.kind)] + " of " + to_string(type.bits) +
+         " bits, mantissa " + to_string(type.mantissa) + ", bias " + to_string(type.bias) + ", specials " +
+         to_string(type.specials) + (side.element.packed ? ", packed" : "") + (side.element.swapped ? ", swapped" : "");
+}
+
 inline std::string describe(const Plan& plan) {
   using std::to_string;
   std::string text;
-  for (const Side* side : {&plan.src, &plan.dst}) {
-    const Type& type = side->element.type;
-    const char* const kinds[]{"bool", "int", "float", "complex"};
-    text += std::string(side == &plan.src ? "  from " : "  to ") + (type.is_signed ? "" : "unsigned ") +
-            kinds[int(type.kind)] + " of " + to_string(type.bits) + " bits, mantissa " + to_string(type.mantissa) +
-            ", bias " + to_string(type.bias) + ", specials " + to_string(type.specials) +
-            (side->element.packed ? ", packed" : "") + (side->element.swapped ? ", swapped" : "") + ", at byte " +
-            to_string(side->origin) + " of " + to_string(side->bytes) + "\n";
-  }
+  for (const Side* side : {&plan.src, &plan.dst})
+    text += (side == &plan.src ? "  from " : "  to ") + describe(*side) + ", at byte " + to_string(side->origin) +
+            " of " + to_string(side->bytes) + "\n";
   for (const auto* boxes : {&plan.copies, &plan.zeros})
     for (const Box& box : *boxes) {
       text += boxes == &plan.copies ? "  copy" : plan.layered ? "  layered zeros" : "  zeros";

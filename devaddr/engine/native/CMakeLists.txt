@@ -8,7 +8,7 @@ add_compile_options(-O3 -Wall -Wextra -fno-trapping-math -ffp-contract=off)
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC caster.cpp levels.cpp line.cpp tile.cpp tiling.cpp pass.cpp program.cpp scaled_program.cpp
-                          threads.cpp)
+                          strip.cpp threads.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)
 
 # kernels.cpp is compiled once for each instruction set; levels.cpp picks one at run time.

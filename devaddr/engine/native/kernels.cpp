@@ -5,6 +5,7 @@
 #include "cast_loops.h"
 #include "copies.h"
 #include "line_loops.h"
+#include "scaled_loops.h"
 #include "transposes.h"
 
 #define QUOTED(name) #name
@@ -29,6 +30,7 @@ const Kernels LEVEL{
     copy,
     stream,
     fence,
+    &scaled_loops::KERNELS,
 };
 
 }  // namespace devaddr

@@ -86,6 +86,8 @@ struct Streams {
   Carry* carries;  // one for each
 };
 
+struct ScaledKernels;
+
 struct Kernels {
   const char* name;
   CastSteps (*find_cast)(const Type& from, const Type& to);          // from a real type
@@ -102,9 +104,11 @@ struct Kernels {
   // A copy that bypasses the caches. The thread must call `fence` before another may read the result.
   void (*stream)(const char* in, char* base, const Streams&, const Wanted&);
   void (*fence)();
+  const ScaledKernels* scaled;
 };
 
-// These two are static, so that each level has its own. A prefetched line need not exist.
+// These are static, so that each level has its own. A prefetched line need not exist.
+static inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 static inline void prefetch(const char* base, i64 offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset));
 }

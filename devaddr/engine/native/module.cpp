@@ -97,10 +97,10 @@ NB_MODULE(_core, m) {
       .def("__init__",
            [](ScaledProgram* self, int level, int kernel, nb::handle shape, nb::handle block, nb::handle operands,
               int rule, bool divides, bool saturate) {
-             new (self) ScaledProgram(*levels()[level], {ScaledKernel(kernel), triple(shape), triple(block),
-                                                         *operand(operands[0]), operand(operands[1]),
-                                                         *operand(operands[2]), operand(operands[3]), rule, divides,
-                                                         saturate});
+             new (self)
+                 ScaledProgram(*levels()[level], {ScaledKernel(kernel), triple(shape), triple(block),
+                                                  *operand(operands[0]), operand(operands[1]), *operand(operands[2]),
+                                                  operand(operands[3]), rule, divides, saturate});
            })
       .def("run", [](const ScaledProgram& self, nb::handle operands) {
         const auto place = [&](int index) { return host_pointer(PyTuple_GetItem(operands.ptr(), index)); };

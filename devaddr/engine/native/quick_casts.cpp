@@ -261,7 +261,7 @@ template <class T> struct Codec<Careful<T>> : Exact {
   }
 };
 
-// The signed types of 8 bits whose zero has a sign.
+// The signed types of at most 8 bits whose zero has a sign.
 template <> struct Codec<SmallFloat<u8>> {
   CAST_INLINE Codec(SmallFloat<u8> type) : type(type), read_codes{u16(type.largest() << (10 - type.mantissa))} {}
   SmallFloat<u8> type;
@@ -274,10 +274,11 @@ template <> struct Codec<SmallFloat<u8>> {
   // As the bits of a float16, a code is its value times a power of two, subnormals included.
   CAST_INLINE void read(Source<1> in, Block& v) {
     const float scale = power_of_two(15 - type.bias);
-    const u16 step = 1 << (10 - type.mantissa), kept = 0x8000 | 0x7f * step;
+    const u16 step = 1 << (10 - type.mantissa), to_sign = 1 << (16 - type.width);
     EACH(k, 2) {
-      const Halves halves = (Halves(_mm256_cvtepi8_epi16(load16(in.part<2>(k)))) * step) & kept;
-      read_codes.see(halves);
+      const Halves codes = Halves(_mm256_cvtepu8_epi16(load16(in.part<2>(k))));
+      const Halves size = (codes & u16(type.top())) * step, halves = size | (codes * to_sign & 0x8000);
+      read_codes.peak = larger(read_codes.peak, size);
       v[2 * k] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves))) * scale;
       v[2 * k + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1)) * scale;
     }
@@ -292,7 +293,8 @@ template <> struct Codec<SmallFloat<u8>> {
       written = larger(written, size);
       codes[k] = Words(Floats(size) + Floats(magic)) - magic + ((exponent - least_normal) >> shift);
     }
-    out.put(in_order(pack8<true>(codes) | (pack8<true>(v) & _mm256_set1_epi8(char(0x80)))));
+    const __m256i signs = _mm256_cmpgt_epi8(__m256i{}, pack8<true>(v)) & _mm256_set1_epi8(char(type.top() + 1));
+    out.put(in_order(pack8<true>(codes) | signs));
   }
 };
 
@@ -378,7 +380,7 @@ template <class From, class To> QuickCasts quick_casts() {
 
 template <class F> QuickCasts with_type(const Type& type, F f) {
   if (!is_small_float(type)) return with_native(type, f);
-  return type.bits >= 8 && type.specials != ZERO_NAN ? with_small_float(type, f) : QuickCasts{};
+  return type.specials != ZERO_NAN ? with_small_float(type, f) : QuickCasts{};
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ CAST_INLINE float round_even(float x) { return (x + 0x1.8p23f) - 0x1.8p23f; }   
 struct Limits {
   bool is_integer;
   float low, high, tiny, epsilon;
+  bool has_zero = true;
 };
 
 template <class T> CAST_INLINE Limits limits(Int<T>) { return {true, float(lowest<T>), float(highest<T>), 1, 1}; }
@@ -33,7 +34,7 @@ CAST_INLINE Limits limits(SmallInt type) { return {true, float(-type.sign), floa
 CAST_INLINE Limits limits(Float32) { return {false, -0x1.fffffep127f, 0x1.fffffep127f, 0x1p-149f, 0x1p-23f}; }
 template <class R, bool SIGNED> CAST_INLINE Limits limits(SmallFloat<R, SIGNED> type) {
   const float high = type.decode(R(type.largest()));
-  return {false, SIGNED ? -high : 0, high, type.decode(R(!type.scale())), power_of_two(-type.mantissa)};
+  return {false, SIGNED ? -high : 0, high, type.decode(R(!type.scale())), power_of_two(-type.mantissa), !type.scale()};
 }
 
 // What a rule knows of a block. Neither end is ever -0, so the order of the values does not matter.
@@ -78,15 +79,19 @@ template <class Raw> struct Scale {
   bool is_usable;  // false if it is NaN, or stands in for 0
 };
 
-// A block with NaN or infinity gets NaN. A scale that rounds to 0 becomes the epsilon of its dtype.
+// What is cast to the scales' dtype. A block with NaN or infinity gets NaN, and a scale that would round to 0 becomes
+// the epsilon of that dtype.
+CAST_INLINE Scale<float> bounded_scale(Rule rule, Extent extent, Limits values, Limits scales, Factor factor) {
+  const float ideal = clamp(ideal_scale(rule, extent, values, scales, factor), 0, scales.high);
+  const bool vanishes = scales.has_zero & (ideal <= scales.tiny / 2), is_special = !is_finite(extent.special);
+  return {pick(is_special, extent.special, pick(vanishes, scales.epsilon, ideal)), bool(!vanishes & !is_special)};
+}
+
 template <class S>
 CAST_INLINE Scale<typename S::Raw> find_scale(Rule rule, Extent extent, Limits values, S type, Factor factor) {
-  const Limits scales = limits(type);
+  const Scale<float> scale = bounded_scale(rule, extent, values, limits(type), factor);
   u32 ignored = 0;
-  const float ideal = clamp(ideal_scale(rule, extent, values, scales, factor), 0, scales.high);
-  const bool is_zero = type.decode(type.encode(ideal, true, ignored)) == 0, is_special = !is_finite(extent.special);
-  const float scale = pick(is_special, extent.special, pick(is_zero, scales.epsilon, ideal));
-  return {type.encode(scale, true, ignored), bool(!is_zero & !is_special)};
+  return {type.encode(scale.raw, true, ignored), scale.is_usable};
 }
 
 // Divides by a block's scale, which has the tensor's factor in it. A zero scale divides as an infinite one does, so

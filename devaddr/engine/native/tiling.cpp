@@ -17,8 +17,6 @@ constexpr i64 LONGEST_STRETCH = 64 << 10;
 constexpr i64 PARTS = 4;          // of a box that would be read as one run
 constexpr i64 MOST_MOVES = 2048;  // of a tile: the lists take room in the cache too
 
-i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
-
 Extents sizes(const Box& box) {
   Extents all;
   for (const Dim& dim : box.dims) all.push_back(dim.size);

@@ -35,6 +35,11 @@ template <class F> auto with_small_float(const Type& type, F f) {
   return type.is_signed ? f(Tag<Float8>()) : f(Tag<UnsignedFloat8>());
 }
 
+// A real float of at most 32 bits.
+template <class F> auto with_float(const Type& type, F f) {
+  return type.bits == 32 ? f(Tag<cast::Float32>()) : with_small_float(type, f);
+}
+
 template <class F> auto with_complex(const Type& type, F f) {
   using namespace cast;
   if (type.bits == 16) return type.bias == 127 ? f(Tag<AsComplex<BFloat16>>()) : f(Tag<AsComplex<Float16>>());
