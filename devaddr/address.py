@@ -44,6 +44,7 @@ from devaddr.runtime.use import pointer_now
 from devaddr.transfer import exchange, host, indexing, pickling, raw, strings
 from devaddr.transfer.copying import copy_later, copy_now, upload_later
 from devaddr.transfer.scaled import parts
+from devaddr.transfer.scaled.transfer import ScaledTransfer
 from devaddr.transfer.scaled.view import NO_BYTES, ScaledView, stored
 
 if TYPE_CHECKING:
@@ -527,11 +528,7 @@ class DeviceAddress:
         return self._copy(self._device, parts.layout_for(self._live(), self._layout))
 
     def _copy(self, device: ManagedDevice, layout: Layout | ScaledLayout, overflow: Overflow = "warn") -> DeviceAddress:
-        if isinstance(layout, ScaledLayout):
-            copy = address_of(parts.new_view(device, layout, self._name), name=self._name)
-        else:
-            own = strings.unwritten(layout) if layout.dtype is STRING else layout
-            copy = _wrap(DeviceAddress, _new_view(device, own, self._name), layout, self._name)
+        copy = new_address(device, layout, self._name)
         copy.sync_device_to_device(self, overflow=overflow)
         return copy
 
@@ -620,7 +617,12 @@ class DeviceAddress:
         if not isinstance(src, DeviceAddress):
             raise DTypeError(f"src must be a DeviceAddress, not {type(src).__name__}; see from_host and batch_copy")
         timeline = timeline_for(stream, self._device, src._device)
-        dst, source = indexing.ends(self._viewable(), src._viewable(), dst_index, src_index, axis)
+        own, theirs = self._viewable(), src._viewable()
+        if type(own) is ScaledView or type(theirs) is ScaledView:
+            return submit(
+                ScaledTransfer(indexing.scaled_pairs(own, theirs, dst_index, src_index, axis), overflow, timeline)
+            )
+        dst, source = indexing.ends(own, theirs, dst_index, src_index, axis)
         return copy_later(dst, source, overflow, timeline)
 
     def __len__(self) -> int:
@@ -799,6 +801,13 @@ def address_of(view: View, layout: Layout | None = None, name: str | None = None
     return _wrap(
         DeviceAddress, view, view.stored_layout if isinstance(view, ScaledView) else layout or view.layout, name
     )
+
+
+def new_address(device: ManagedDevice, layout: Layout | ScaledLayout, name: str | None) -> DeviceAddress:
+    if isinstance(layout, ScaledLayout):
+        return address_of(parts.new_view(device, layout, name), name=name)
+    own = strings.unwritten(layout) if layout.dtype is STRING else layout
+    return _wrap(DeviceAddress, _new_view(device, own, name), layout, name)
 
 
 def view_of(address: DeviceAddress) -> View:

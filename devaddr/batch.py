@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from devaddr.address import DeviceAddress, address_of, layout_of, view_of
+from devaddr.address import DeviceAddress, address_of, end_of, layout_of, new_address
 from devaddr.dtypes import BYTE, STRING, Array, Overflow, check_cast
 from devaddr.errors import ArgumentError, DTypeError, ShapeError, naming
 from devaddr.layout.views import reshape
@@ -19,6 +19,9 @@ from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Task
 from devaddr.transfer import host, strings
 from devaddr.transfer.pairs import BatchCopy, Pair
+from devaddr.transfer.scaled.parts import layout_for
+from devaddr.transfer.scaled.transfer import ScaledTransfer
+from devaddr.transfer.scaled.view import ScaledView
 from devaddr.transfer.slabs import Gather, Join, Scatter, is_small
 
 
@@ -38,12 +41,12 @@ def batch_to_device(
         for place, item in enumerate(addresses):
             subject.which = place
             if isinstance(item, DeviceAddress):
-                if view_of(item).storage.device is not target:
-                    address = DeviceAddress(item.shape, item.dtype, item.format, device=target.handle, name=item.name)
-                    if view_of(item).layout.in_c_order:
+                if (view := end_of(item)).storage.device is not target:
+                    address = new_address(target, layout_for(view, layout_of(item)), item.name)
+                    if view.layout.in_c_order or isinstance(view, ScaledView):
                         singles.append((place, address.async_device_to_device, item))
                     else:
-                        strided.append((view_of(address), view_of(item)))
+                        strided.append((end_of(address), view))
                     addresses[place] = address
             elif not scatter.add(place, array := host.as_array(item)):
                 dtype = STRING if strings.holds_strings(array) else array.dtype
@@ -69,9 +72,11 @@ def batch_to_host(addresses: Iterable[Any], *, stream: object = None) -> Task[li
             if not isinstance(item, DeviceAddress):
                 results[place] = host.as_array(item)
                 continue
-            view = view_of(item)
+            view = end_of(item)
             devices[view.storage.device] = None
-            if not view.layout.in_c_order:
+            if isinstance(view, ScaledView):
+                alone[place] = item
+            elif not view.layout.in_c_order:
                 results[place], target = host.target(view.layout, None, None, None)
                 strided.append((target, view))
             elif is_small(layout_of(item)):
@@ -104,18 +109,19 @@ def batch_copy(
             pairs.append(_pair(target, source))
     devices = dict.fromkeys(view.storage.device for pair in pairs for view in pair if view.storage.device)
     timeline = timeline_for(stream, *devices or [registry.device_of_stream(stream)])
-    return submit(BatchCopy(pairs, overflow, timeline))
+    has_scaled_end = any(isinstance(view, ScaledView) for pair in pairs for view in pair)
+    return submit((ScaledTransfer if has_scaled_end else BatchCopy)(pairs, overflow, timeline))
 
 
 def _pair(target: Any, source: Any) -> Pair:
     if any(isinstance(end, DeviceAddress) and layout_of(end).dtype is STRING for end in (target, source)):
         raise DTypeError("a string tensor cannot be in a batch_copy: its size changes with each write")
-    dst = view_of(target) if isinstance(target, DeviceAddress) else host.of_any_shape(host.as_out(target, None), BYTE)
+    dst = end_of(target) if isinstance(target, DeviceAddress) else host.of_any_shape(host.as_out(target, None), BYTE)
     host.with_notice(dst, target).check_writable()
     shape, dtype = dst.layout.shape, dst.layout.dtype
     if not isinstance(source, DeviceAddress):
         src = host.view(np.array(host.as_array(source), order="C"), shape, None, dtype, "the source")
-    elif (src := view_of(source)).layout.shape != shape:
+    elif (src := end_of(source)).layout.shape != shape:
         if not host.both_scalars(src.layout.shape, shape):
             raise ShapeError(f"the source has shape {src.layout.shape}, expected {shape}; nothing is broadcast")
         src = src.part(*reshape(src.layout, shape))

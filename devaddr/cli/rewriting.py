@@ -19,7 +19,8 @@ from devaddr.files.names import file_stem
 from devaddr.layout.layout import Layout, byte_layout
 from devaddr.runtime.memory import FileMemory, PlainFile
 from devaddr.runtime.storage import View
-from devaddr.transfer.entries import copy_entry
+from devaddr.transfer.copying import copy_silently
+from devaddr.transfer.entries import opened
 
 Sized: TypeAlias = Mapping[str, tuple[Layout, int]]
 Framing: TypeAlias = tuple[bytes, dict[str, int], bytes]  # the header, each tensor's offset, the trailer
@@ -52,8 +53,8 @@ class Rewriter(NamedTuple):
             for name, (layout, nbytes) in tensors.items():
                 found, stored = self.found[name], byte_layout(nbytes) if layout.dtype is STRING else layout
                 dst = View.of(FileMemory(watched, offsets[name]), stored)
-                with naming("tensor", name), open(found.path, "rb", buffering=0) as stream:
-                    if copy_entry(dst, PlainFile(stream.fileno(), found.path), found.entry, self.overflow):
+                with naming("tensor", name), opened(found) as src:
+                    if copy_silently(dst, src, self.overflow):
                         overflowed.append(name)
             plain.write(len(header) + sum(nbytes for _, nbytes in tensors.values()), np.frombuffer(trailer, np.uint8))
         return overflowed

@@ -37,7 +37,10 @@ class Item:
 
     @property
     def nbytes(self) -> int:
-        return self.source.entry.nbytes if isinstance(self.source, Found) else 0
+        """That `values` will report."""
+        if not isinstance(found := self.source, Found):
+            return 0
+        return found.layout.nbytes if found.scaled else found.entry.nbytes
 
     @property
     def note(self) -> str:

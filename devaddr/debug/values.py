@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from devaddr import dtypes, engine
-from devaddr.address import DeviceAddress, layout_of, view_of
+from devaddr.address import DeviceAddress, end_of, real_layout
 from devaddr.caching import cached_property
 from devaddr.debug.frameworks import on_host
 from devaddr.dtypes import BYTE, STRING, Array, DType
@@ -27,6 +27,7 @@ from devaddr.runtime.memory import FileMemory, HostMemory, PlainFile
 from devaddr.runtime.storage import View
 from devaddr.transfer import host, raw, strings
 from devaddr.transfer.copying import copy_now
+from devaddr.transfer.entries import opened
 from devaddr.transfer.route import windows
 
 Report: TypeAlias = Callable[[int], object] | None
@@ -54,6 +55,10 @@ class Values:
         source, layout = as_source(x)
         if not source.storage.device and isinstance(memory := source.memory, HostMemory):
             return Values(layout, source.layout, memory)
+        return Values._copied(source, layout)
+
+    @staticmethod
+    def _copied(source: View, layout: Layout) -> Values:
         stored = raw.image_layout(source)
         if stored.nbytes <= IN_MEMORY:
             memory = new_memory(stored.nbytes)
@@ -65,6 +70,9 @@ class Values:
 
     @staticmethod
     def in_file(found: Found) -> Values:
+        if found.scaled:
+            with opened(found) as source:
+                return Values._copied(source, found.layout)
         stored, offset, nbytes = found.entry
         with open(found.path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size < offset + nbytes:
@@ -167,7 +175,7 @@ class Values:
 def as_source(x: Any) -> tuple[View, Layout]:
     """An address, an array or a framework's tensor as the source of a transfer, and what tensor that is."""
     if isinstance(x, DeviceAddress):
-        return view_of(x), layout_of(x)
+        return end_of(x), real_layout(x)
     array = host.as_array(on_host(x))
     if strings.holds_strings(array):
         image = strings.encode(array)

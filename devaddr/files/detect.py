@@ -11,8 +11,11 @@ from devaddr.dtypes import DType
 from devaddr.errors import Error, FileFormatError, printable
 from devaddr.files import atb, cann, mindspore, npy, pytorch, safetensors, shards
 from devaddr.files.found import Found, Hints, Place, dense
+from devaddr.files.safetensors import Entry
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import device_layout
+from devaddr.layout.record import ScaledLayout
+from devaddr.layout.scaling import Parts
 
 _NO_HINTS = Hints()
 
@@ -67,16 +70,27 @@ def _read(descriptor: int, path: str, name: str, hints: Hints) -> Found | list[F
 
 def _array(descriptor: int, path: str, place: Place, named: mindspore.Named | None, hints: Hints) -> Found:
     try:
-        layout, entry, metadata, ours = npy.read_header(descriptor, path, None if hints.loose else hints.dtype)
+        header = npy.read_header(descriptor, path, None if hints.loose else hints.dtype)
     except npy.UntypedError:
-        layout, entry, metadata, ours = npy.read_header(descriptor, path, hints.dtype or (named and named.dtype))
+        header = npy.read_header(descriptor, path, hints.dtype or (named and named.dtype))
+    layout, entry, metadata, ours, scaled = header
     if ours:
         _refuse(hints, "it has metadata after the array")
-        return _recorded(Found(path, place, layout, entry, metadata=metadata))
+        found = _recorded(Found(path, place, layout, entry, metadata=metadata))
+        return _with_parts(found, scaled) if scaled else found
     found, typed = Found(path, place, layout, entry), named or mindspore.parse_tensor_dump(os.path.basename(path))
     if typed and not hints.dtype:
         found = as_before_widening(found, typed.dtype)
     return (replace(found, order=named.time).labelled(named.format) if named else found).hinted(hints)
+
+
+def _with_parts(found: Found, layout: ScaledLayout) -> Found:
+    """Its entry is the image of these parts."""
+    parts = {
+        name: Found(found.path, found.place, part, Entry(part, found.entry.offset + layout.offsets[name], part.nbytes))
+        for name, part in layout.parts.named().items()
+    }
+    return replace(found, scaled=(layout.scaling, Parts(**parts)))
 
 
 def as_before_widening(found: Found, dtype: DType | None) -> Found:

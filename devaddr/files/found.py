@@ -14,6 +14,7 @@ from devaddr.files.safetensors import Entry
 from devaddr.layout.format import PLAIN, Format, from_record, to_record
 from devaddr.layout.layout import Layout, device_layout, host_layout
 from devaddr.layout.pattern import Index
+from devaddr.layout.scaling import Parts, Scaling
 
 _LOGICAL_ORDER = {4: "NCHW", 5: "NCDHW"}
 _PERMUTED = ("NHWC", "HWCN", "NDHWC", "DHWCN")
@@ -63,6 +64,7 @@ class Found:
     metadata: dict[str, str] = field(default_factory=dict)
     blocked: str = ""  # the format that it is really in, while its logical shape is unknown
     in_checkpoint: bool = False
+    scaled: tuple[Scaling, Parts[Found]] | None = None  # then `layout` is its real values, which only these give
 
     @property
     def note(self) -> str:

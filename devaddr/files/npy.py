@@ -20,10 +20,18 @@ from devaddr.dtypes import STRING, DType
 from devaddr.errors import Error, FileFormatError, check_version
 from devaddr.files.safetensors import Entry
 from devaddr.layout.format import PLAIN, as_shape
-from devaddr.layout.layout import Element, Layout, c_strides, device_layout, host_layout
-from devaddr.layout.record import holds, layout_from_record, layout_to_record
+from devaddr.layout.layout import Element, Layout, byte_layout, c_strides, device_layout, host_layout
+from devaddr.layout.record import (
+    ScaledLayout,
+    holds,
+    layout_from_record,
+    layout_to_record,
+    scaled_from_record,
+    scaled_to_record,
+)
+from devaddr.layout.scaling import FLOAT32
 
-VERSION = 1
+VERSION, SCALED_VERSION = 1, 2
 MAGIC, _TRAILER_MAGIC = b"\x93NUMPY", b"\x93DEVADDR"
 _LONGEST_HEADER, _LONGEST_TRAILER = 10_000, 100_000_000  # the first is NumPy's own limit
 
@@ -41,6 +49,7 @@ class Header(NamedTuple):
     entry: Entry  # how its values lie in the file
     metadata: dict[str, str]
     ours: bool  # it has our trailer
+    scaled: ScaledLayout | None = None  # then `entry` is the image of its parts, and `layout` its real values
 
 
 class Frame(NamedTuple):
@@ -63,9 +72,19 @@ def frame(layout: Layout, nbytes: int, metadata: Mapping[str, str], *, raw: bool
     """The file for a tensor: its device bytes if `raw`, else its logical values in a dtype that NumPy has."""
     stored = stored_as(layout, raw)
     nbytes = nbytes if stored is layout else stored.nbytes
+    ours = {"version": VERSION, "tensor": layout_to_record(layout), "raw": raw, "metadata": dict(metadata)}
+    return _frame(stored, nbytes, ours)
+
+
+def scaled_frame(layout: ScaledLayout, metadata: Mapping[str, str]) -> Frame:
+    """The file for the image of a scaled tensor's parts."""
+    ours = {"version": SCALED_VERSION, "scaled": scaled_to_record(layout), "metadata": dict(metadata)}
+    return _frame(byte_layout(layout.nbytes), layout.nbytes, ours)
+
+
+def _frame(stored: Layout, nbytes: int, ours: Mapping[str, object]) -> Frame:
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, _describe(stored, nbytes)._asdict())
-    ours = {"version": VERSION, "tensor": layout_to_record(layout), "raw": raw, "metadata": dict(metadata)}
     trailer = _TRAILER_MAGIC + json.dumps(ours, separators=(",", ":")).encode()
     return Frame(header.getvalue(), Entry(stored, header.tell(), nbytes), trailer)
 
@@ -180,11 +199,20 @@ def _read_trailer(descriptor: int, start: int, size: int) -> object:
 
 
 def _described(array: _Array, start: int, nbytes: int, trailer: object) -> Header:
-    check_version("it", trailer.get("version") if isinstance(trailer, dict) else None, VERSION)
-    match trailer:
-        case {"tensor": record, "raw": bool(raw), "metadata": dict(metadata)} if all(
-            isinstance(value, str) for value in metadata.values()
-        ):
+    fields = trailer if isinstance(trailer, dict) else {}
+    check_version("it", fields.get("version"), SCALED_VERSION if "scaled" in fields else VERSION)
+    match fields:
+        case {"metadata": dict(metadata)} if not all(isinstance(value, str) for value in metadata.values()):
+            pass
+        case {"scaled": record, "metadata": dict(metadata)}:
+            scaled = scaled_from_record(record)
+            if _describe(image := byte_layout(scaled.nbytes), scaled.nbytes) != array:
+                raise FileFormatError(
+                    f"its parts take {scaled.nbytes} bytes, but the array is {array.descr} {array.shape}"
+                )
+            real = device_layout(scaled.parts.values.shape, FLOAT32, PLAIN)
+            return Header(real, Entry(image, start, nbytes), metadata, True, scaled)
+        case {"tensor": record, "raw": bool(raw), "metadata": dict(metadata)}:
             layout = layout_from_record(record)
             stored = stored_as(layout, raw)
             if _describe(stored, nbytes) != array or not holds(stored, nbytes):

@@ -7,6 +7,7 @@ Every other copy takes several steps, as a `Transfer` or a `ScaledTransfer`. The
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -48,12 +49,21 @@ def copy_silently(dst: View, src: View, overflow: Overflow) -> bool:
 
 
 def _in_steps(dst: View, src: View, overflow: Overflow, fresh: bool) -> Warning | None:
-    pending = run_now(_transfer(dst, src)(dst, src, overflow, fresh=fresh)).warning
+    pending = run_now(_transfer(dst, src, overflow, None, None, fresh)).warning
     return pending.take() if pending else None
 
 
-def _transfer(dst: View, src: View) -> type[Transfer | ScaledTransfer]:
-    return Transfer if type(dst) is type(src) is View else ScaledTransfer
+def _transfer(
+    dst: View,
+    src: View,
+    overflow: Overflow,
+    timeline: Timeline | None,
+    result: Callable[[], object] | None,
+    fresh: bool,
+) -> Transfer | ScaledTransfer:
+    if type(dst) is type(src) is View:
+        return Transfer(dst, src, overflow, timeline, result, fresh)
+    return ScaledTransfer([(dst, src)], overflow, timeline, result, fresh)
 
 
 def copy_later(
@@ -63,7 +73,7 @@ def copy_later(
     small = dst.layout.nbytes + src.layout.nbytes <= _NOT_WORTH_A_THREAD
     if small and (warns := _in_one_step(dst, src, overflow, timeline)) is not None:
         return _finished(dst, src, warns, result)
-    return submit(_transfer(dst, src)(dst, src, overflow, timeline, lambda: result, fresh))
+    return submit(_transfer(dst, src, overflow, timeline, lambda: result, fresh))
 
 
 def upload_later(dst: View, src: View, overflow: Overflow, timeline: Timeline, held: Array | None) -> Task[None]:
@@ -73,10 +83,10 @@ def upload_later(dst: View, src: View, overflow: Overflow, timeline: Timeline, h
     if at_once and (warns := _in_one_step(dst, src, overflow, timeline)) is not None:
         return _finished(dst, src, warns, None)
     if held is not None:
-        return _submit_holding(_transfer(dst, src)(dst, src, overflow, timeline), held)
+        return _submit_holding(_transfer(dst, src, overflow, timeline, None, False), held)
     if type(dst) is View:
         return submit(SnapshotUpload(dst, src, overflow, timeline))
-    return submit(ScaledTransfer(dst, src, overflow, timeline, snapshots=True))
+    return submit(ScaledTransfer([(dst, src)], overflow, timeline, snapshots=True))
 
 
 @uninterrupted

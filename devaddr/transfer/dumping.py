@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,12 @@ from devaddr.files.safetensors import Entry
 from devaddr.files.widened import WidenedFile
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Element, Layout, byte_layout, device_layout, host_layout
+from devaddr.layout.record import ScaledLayout
 from devaddr.runtime.memory import File, FileMemory, PlainFile
 from devaddr.runtime.signals import uninterrupted
 from devaddr.runtime.storage import View
 from devaddr.transfer.copying import copy_now
+from devaddr.transfer.scaled import parts
 
 _RESERVED = 16 << 20  # from this size on, a write is faster into blocks that were reserved
 
@@ -31,7 +33,11 @@ def dump(view: View, own: Layout, name: str | None, path: PathLike, raw: bool, d
     layout = own if dtype is None else device_layout(own.shape, dtypes.resolve(dtype), own.format)
     dtypes.check_cast(own.dtype, layout.dtype)
     target = dump_path(path, name)
-    write(target, view, layout, raw, {} if name is None else {"name": name})
+    metadata = {} if name is None else {"name": name}
+    if raw and dtype is None and (scaled := parts.layout_of_parts(view)):
+        _write_parts(target, view, scaled, metadata)
+    else:
+        write(target, view, layout, raw, metadata)
     return target
 
 
@@ -50,19 +56,32 @@ def dump_path(path: PathLike, name: str | None) -> Path:
 @uninterrupted
 def write(path: Path, source: View, layout: Layout, raw: bool, metadata: Mapping[str, str]) -> None:
     """Store `source` as a tensor of `layout`. The source of a string tensor is its bytes."""
-    header, entry, trailer = npy.frame(
-        layout, (source.layout if layout.dtype is STRING else layout).nbytes, metadata, raw=raw
-    )
+    frame = npy.frame(layout, (source.layout if layout.dtype is STRING else layout).nbytes, metadata, raw=raw)
+    with _framed(path, frame) as file:
+        target = in_file(file, frame.entry, layout)
+        if raw and source.layout.same(target.layout):  # as bytes, so that padding is not cleaned
+            source, target = source.as_bytes(), target.as_bytes()
+        copy_now(target, source, "warn")
+
+
+@uninterrupted
+def _write_parts(path: Path, source: View, layout: ScaledLayout, metadata: Mapping[str, str]) -> None:
+    frame = npy.scaled_frame(layout, metadata)
+    with _framed(path, frame) as file:
+        copy_now(parts.in_image(FileMemory(file, frame.entry.offset), layout), source, "ignore")
+
+
+@contextlib.contextmanager
+def _framed(path: Path, frame: npy.Frame) -> Iterator[File]:
+    """The block writes the array."""
+    header, entry, trailer = frame
     with replacing(path, durable=False) as descriptor:
         file = PlainFile(descriptor, str(path))
         if entry.nbytes >= _RESERVED and hasattr(os, "posix_fallocate"):
             with contextlib.suppress(OSError):  # a full disk shows in the write
                 os.posix_fallocate(descriptor, 0, entry.offset + entry.nbytes)
         file.write(0, np.frombuffer(header, np.uint8))
-        target = in_file(file, entry, layout)
-        if raw and source.layout.same(target.layout):  # as bytes, so that padding is not cleaned
-            source, target = source.as_bytes(), target.as_bytes()
-        copy_now(target, source, "warn")
+        yield file
         file.write(entry.offset + entry.nbytes, np.frombuffer(trailer, np.uint8))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from devaddr.layout.layout import Layout
 from devaddr.layout.pages import Group, along_axis, paged
 from devaddr.layout.plan import footprint
 from devaddr.runtime.storage import View
+from devaddr.transfer.pairs import Pair
+from devaddr.transfer.scaled.transfer import part_pairs
 
 
 class _Axis(NamedTuple):
@@ -30,9 +33,7 @@ class _Axis(NamedTuple):
 def ends(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> tuple[View, View]:
     axis = views.as_axis(axis, len(dst.layout.shape))
     written, read, whole_bytes = _axes(dst.layout, src.layout, axis)
-    to, of = _indices("dst_index", dst_index, written.size, True), _indices("src_index", src_index, read.size, False)
-    if len(to) != len(of):
-        raise ShapeError(f"{len(of)} slices of src cannot fill {len(to)} of the destination along axis {axis}")
+    to, of = _both_indices(dst_index, src_index, written.size, read.size, axis)
     if not len(to) or not written.page.nbytes:
         return _nothing(dst), _nothing(src)
     if written.stride is not None and read.stride is not None:
@@ -51,6 +52,33 @@ def ends(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> tup
         dst_groups.append(Group(dst_pages[dst_kind], dst_offsets[rows]))
         src_groups.append(Group(src_pages[src_kind], src_offsets[rows]))
     return dst.part(*paged(dst_groups, whole_bytes)), src.part(*paged(src_groups, whole_bytes))
+
+
+def scaled_pairs(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> list[Pair]:
+    """With a scaled end: the pages of each part, if both are scaled alike; or else each run of neighbouring slices."""
+    axis = views.as_axis(axis, len(dst.layout.shape))
+    written, read, _ = _axes(dst.layout, src.layout, axis)
+    to, of = map(np.asarray, _both_indices(dst_index, src_index, written.size, read.size, axis))
+    parts = part_pairs(dst, src, is_whole=False) if len(to) else None
+    if parts and all(part.layout.shape[axis] == end.layout.shape[axis] for part, end in zip(parts[1], (dst, src))):
+        dst.check_writable()
+        return [ends(*pair, to, of, axis) for pair in parts]
+    order = np.argsort(to)
+    to, of = to[order], of[order]
+    starts = [0, *(np.flatnonzero((np.diff(to) != 1) | (np.diff(of) != 1)) + 1).tolist(), len(to)]
+
+    def run(view: View, indices: Array) -> View:
+        first = int(indices[0]) if len(indices) else 0
+        return view.part(*views.select(view.layout, (slice(None),) * axis + (slice(first, first + len(indices)),)))
+
+    return [(run(dst, to[start:stop]), run(src, of[start:stop])) for start, stop in pairwise(starts)]
+
+
+def _both_indices(dst_index: Any, src_index: Any, dst_size: int, src_size: int, axis: int) -> tuple[Any, Any]:
+    to, of = _indices("dst_index", dst_index, dst_size, True), _indices("src_index", src_index, src_size, False)
+    if len(to) != len(of):
+        raise ShapeError(f"{len(of)} slices of src cannot fill {len(to)} of the destination along axis {axis}")
+    return to, of
 
 
 def _nothing(view: View) -> View:

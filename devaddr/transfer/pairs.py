@@ -46,7 +46,7 @@ class BatchCopy(Operation):
         self._overflowed: tuple[DType, DType] | None = None
         self._written = _by_storage([dst for dst, _ in self._pairs.values()])
         for views in self._written.values():
-            _refuse_overlap(views)
+            refuse_overlaps(views)
             device = views[0].storage.device
             if len(views) > 1 and not (device.on_host or device.backend.convert):
                 # With no kernel, what lies between them is read and written back.
@@ -76,7 +76,8 @@ class BatchCopy(Operation):
                     overflows.refuse(pipeline, src.values(), dst.layout.dtype)
         together: dict[tuple[Hashable, bool], list[Pair]] = {}
         ends = [(self._drafts.target(dst), src.values()) for dst, src in self._pairs.values()]
-        for (number, (dst, src)), (target, source), is_rewritten in zip(self._pairs.items(), ends, _rewritten(ends)):
+        are_rewritten = rewritten([dst for dst, _ in ends], [src for _, src in ends])
+        for (number, (dst, src)), (target, source), is_rewritten in zip(self._pairs.items(), ends, are_rewritten):
             key = _group_key(target, dst.storage, source, src.storage) or number
             together.setdefault((key, is_rewritten), []).append((target, source))
         copies = []
@@ -113,22 +114,23 @@ def _hull(views: Sequence[View]) -> tuple[Storage, int, int]:
     return views[0].storage, min([view.start for view in views]), max([view.stop for view in views])
 
 
-def _refuse_overlap(views: Sequence[View]) -> None:
+def refuse_overlaps(views: Sequence[View]) -> None:
     """Where that is certain. Views with gaps may lie between each other."""
-    for a, b in pairwise(sorted(views, key=lambda view: view.start)):
-        if b.start < a.stop and ((a.layout.dense and b.layout.dense) or (a.start == b.start and a.layout is b.layout)):
+    for a, b in pairwise(sorted(views, key=lambda view: (id(view.storage), view.start))):
+        is_certain = (a.layout.dense and b.layout.dense) or (a.start == b.start and a.layout is b.layout)
+        if a.storage is b.storage and b.start < a.stop and is_certain:
             raise ArgumentError("two destinations overlap, so which values are kept is undefined")
 
 
-def _rewritten(pairs: Sequence[Pair]) -> Iterator[bool]:
+def rewritten(destinations: Sequence[View], sources: Sequence[View]) -> Iterator[bool]:
     """For each source, whether a destination lies within its range. Two storages may be the same memory."""
     written: dict[Hashable, list[tuple[int, int]]] = {}
-    for space, start, stop in (_range(dst) for dst, _ in pairs):
+    for space, start, stop in map(_range, destinations):
         written.setdefault(space, []).append((start, stop))
     for ranges in written.values():
         ranges.sort()
     reached = {space: list(accumulate((stop for _, stop in ranges), max)) for space, ranges in written.items()}
-    for space, start, stop in (_range(src) for _, src in pairs):
+    for space, start, stop in map(_range, sources):
         before = bisect_left(written.get(space, []), (stop,))
         yield before > 0 and reached[space][before - 1] > start
 

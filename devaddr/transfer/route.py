@@ -105,7 +105,9 @@ class Route:
             self._stream(pipeline, self.produce, self.consume, self.dst, self.wire, saturate)
 
     def _overlap(self) -> bool:
-        return may_overlap(self.dst, self.dst_layout, self.src, self.src_layout)
+        distance = _distance(self.dst, self.src)
+        low, high = self.dst_layout.clash(self.src_layout)
+        return distance is not None and low < distance < high
 
     def _run_local(self, pipeline: Pipeline, saturate: bool) -> None:
         pipeline.began |= self._in_place
@@ -341,12 +343,6 @@ def _needs_staging(memory: Memory, layout: Layout, other: Memory) -> bool:
     if not layout.dense or (layout.nbytes <= _NOT_WORTH_ASKING and not memory.pooled):
         return True
     return not other.device.backend.is_pinned(memory.pointer, layout.nbytes)
-
-
-def may_overlap(dst: Memory, dst_layout: Layout, src: Memory, src_layout: Layout) -> bool:
-    distance = _distance(dst, src)
-    low, high = dst_layout.clash(src_layout)
-    return distance is not None and low < distance < high
 
 
 def _distance(dst: Memory, src: Memory) -> int | None:

@@ -7,7 +7,7 @@ is used in place. Any other passes through a window of scratch, by an ordinary `
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
@@ -30,8 +30,8 @@ from devaddr.runtime.state import DeviceMemory, Memory, block_memory
 from devaddr.runtime.storage import View
 from devaddr.transfer import host
 from devaddr.transfer import overflow as overflows
-from devaddr.transfer.route import Route, converts, host_scratch
-from devaddr.transfer.scaled.view import ScaledView, cropped, restrided, stored, take
+from devaddr.transfer.route import Route, aside, converts, host_scratch
+from devaddr.transfer.scaled.view import ScaledView, cropped, restrided, take
 
 Kernel: TypeAlias = Literal["quantize", "dequantize", "measure"]
 
@@ -53,9 +53,8 @@ def finds_scales_at_once(parts: Parts[View], block: Index, real: View) -> bool:
 class Conversion:
     """It takes the views' memory as it lies now, so only the operation that holds them may make one."""
 
-    def __init__(self, pipeline: Pipeline, ends: Sequence[View], saturate: bool) -> None:
-        """The kernels run on the first device among the `ends` that has them."""
-        places = [stored(end)[0].memory for end in ends]
+    def __init__(self, pipeline: Pipeline, places: Sequence[Memory], saturate: bool) -> None:
+        """The kernels run on the first device among the `places` that has them."""
         self._pipeline, self._saturate = pipeline, saturate
         self._site = next(filter(has_kernels, places), _HOST)
         self._pinned_for = next((place for place in places if isinstance(place, DeviceMemory)), _HOST)
@@ -143,17 +142,27 @@ class Conversion:
         block = (1,) * (extents.ndim - 1) + (3,)
         self._run("quantize", block, on_host(extents), Parts(values, scales, zero_points, *parts[3:]), rule, True)
 
-    def refuse_overflow(self, src: View, dtype: DType | None) -> None:
-        """Raise if a real value does not fit `dtype`; with None, if one is not finite."""
-        shape = src.layout.shape
-        for window in windows(whole(shape), (1,) * len(shape), WINDOW):
-            part = take(src, window.part)
-            origin = tuple([indices.start for indices in window.part])
-            if dtype:
-                self.read(real := self._scratch("checked", part.layout.shape, FLOAT32), part)
-                self._pipeline.drain()
-                overflows.refuse(self._pipeline, real, dtype, origin)
-                continue
+    def aside(self, src: View) -> View:
+        """The real values of any view in temporary memory, which lasts until the operation ends."""
+        if not isinstance(src, ScaledView):
+            return aside(self._pipeline, src)
+        layout = src.layout.plain
+        self.read(copy := View.of(self._allocate(layout.nbytes), layout), src)
+        return copy
+
+    def refuse_overflow(self, src: View, dtype: DType) -> None:
+        """Raise if a real value of any view does not fit `dtype`."""
+        if not isinstance(src, ScaledView):
+            overflows.refuse(self._pipeline, src, dtype)
+            return
+        for origin, part in _pieces(src):
+            self.read(real := self._scratch("checked", part.layout.shape, FLOAT32), part)
+            self._pipeline.drain()
+            overflows.refuse(self._pipeline, real, dtype, origin)
+
+    def refuse_specials(self, src: View) -> None:
+        """Raise if a value of any view is not finite in float32."""
+        for origin, part in _pieces(src):
             self.read(on_host(values := np.empty(part.layout.shape, np.float32)), part)
             if not (is_finite := np.isfinite(values)).all():
                 at = np.unravel_index(np.argmin(is_finite), values.shape)
@@ -208,11 +217,11 @@ class Conversion:
         rows = _even(shape) if device_element(dtype).packed else shape
         layout = device_layout(rows, dtype, PLAIN)
         if slot not in self._slots or self._slots[slot][1] < layout.nbytes:
-            self._slots[slot] = self.allocate(layout.nbytes), layout.nbytes
+            self._slots[slot] = self._allocate(layout.nbytes), layout.nbytes
         view = View.of(self._slots[slot][0], layout)
         return view if rows == shape else restrided(view, shape, layout.steps[: len(shape)])
 
-    def allocate(self, nbytes: int) -> Memory:
+    def _allocate(self, nbytes: int) -> Memory:
         """Where the kernels run, until the operation ends."""
         if isinstance(self._site, DeviceMemory):
             return block_memory(self._pipeline.scratch(nbytes, self._site.device, on_host=False))
@@ -221,6 +230,13 @@ class Conversion:
 
 def on_host(array: Array) -> View:
     return host.of_any_shape(array, FLOAT32)
+
+
+def _pieces(view: View) -> Iterator[tuple[Index, View]]:
+    """In logical order, each with the index at which it starts."""
+    shape = view.layout.shape
+    for window in windows(whole(shape), (1,) * len(shape), WINDOW):
+        yield tuple([indices.start for indices in window.part]), take(view, window.part)
 
 
 def _even(shape: Index) -> Index:
