@@ -100,9 +100,8 @@ class DeviceAddress:
         if scaling is not None:
             if shared:
                 raise ArgumentError("a scaled address cannot be shared=True; from_parts joins parts that are")
-            self._adopt(
-                parts.new_view(registry.state(device), parts.new_layout(layout, scaling), name, location), layout, name
-            )
+            view = parts.new_view(registry.state(device), parts.new_layout(layout, scaling), name, location)
+            self._adopt(view, layout, name)
             return
         if shared:
             self._adopt(_shared_view(type(self), layout, device, location), layout, name)
@@ -435,9 +434,8 @@ class DeviceAddress:
         if layout.dtype is STRING:
             return self._write_strings(strings.image(array, layout, host_format), overflow, timeline)
         held = host.as_array(array) if hold else None
-        source = host.view(
-            array if held is None else held, layout.shape, host_format, view.layout.dtype, "the host array"
-        )
+        given = array if held is None else held
+        source = host.view(given, layout.shape, host_format, view.layout.dtype, "the host array")
         return upload_later(view, source, overflow, timeline, held)
 
     def async_device_to_host(
@@ -557,9 +555,8 @@ class DeviceAddress:
         own = self._viewable()
         layout, offset = operation(own.layout, argument)
         view = _counted(own.part(layout, offset))
-        return object.__new__(DeviceAddress)._adopt(
-            view, view.stored_layout if type(view) is ScaledView else layout.plain, None
-        )
+        layout = view.stored_layout if type(view) is ScaledView else layout.plain
+        return object.__new__(DeviceAddress)._adopt(view, layout, None)
 
     def __getitem__(self, index: Any) -> DeviceAddress:
         return self._derive(views.select, index)
@@ -619,9 +616,8 @@ class DeviceAddress:
         timeline = timeline_for(stream, self._device, src._device)
         own, theirs = self._viewable(), src._viewable()
         if type(own) is ScaledView or type(theirs) is ScaledView:
-            return submit(
-                ScaledTransfer(indexing.scaled_pairs(own, theirs, dst_index, src_index, axis), overflow, timeline)
-            )
+            pairs = indexing.scaled_pairs(own, theirs, dst_index, src_index, axis)
+            return submit(ScaledTransfer(pairs, overflow, timeline))
         dst, source = indexing.ends(own, theirs, dst_index, src_index, axis)
         return copy_later(dst, source, overflow, timeline)
 
@@ -688,9 +684,8 @@ class DeviceAddress:
         view, self._view = self._view, None
         if view:
             view.storage.drop(view)
-            if type(view) is ScaledView and view.storage.freed:  # it was the last address on these parts
-                for part in stored(view):
-                    part.storage.drop(part)
+            if type(view) is ScaledView:
+                view.release()
 
     def __enter__(self) -> Self:
         self._live()
@@ -798,9 +793,8 @@ def use(
 
 def address_of(view: View, layout: Layout | None = None, name: str | None = None) -> DeviceAddress:
     """The address that owns `view`. A string tensor's `layout` differs from that of its view."""
-    return _wrap(
-        DeviceAddress, view, view.stored_layout if isinstance(view, ScaledView) else layout or view.layout, name
-    )
+    layout = view.stored_layout if isinstance(view, ScaledView) else layout or view.layout
+    return _wrap(DeviceAddress, view, layout, name)
 
 
 def new_address(device: ManagedDevice, layout: Layout | ScaledLayout, name: str | None) -> DeviceAddress:

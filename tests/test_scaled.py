@@ -252,6 +252,19 @@ def test_with_no_rule_a_write_uses_the_scales_that_are_there(any_device, windows
     assert_parts(address, {"values": values, "scales": scales})
 
 
+def test_a_cache_with_calibrated_scales_is_written_within_a_block(device):
+    scheme, keys = Scheme(E4M3, (None, 1, None), rule=None), normal((2, 2, 16))
+    cache, other = blank(scheme, (9, 2, 16), device), blank(scheme, (2, 2, 16), device)
+    scales, values = np.float32([[[0.25], [0.03]]]), np.zeros(cache.shape, E4M3)
+    cache.scales[...], other.scales[...] = scales, 1
+    cache[3::4] = other[...] = keys
+    values[3::4] = encode(scheme, keys, scales, 0)
+    cache[:2], values[:2] = other, encode(scheme, np.asarray(other), scales, 0)
+    assert_parts(cache, {"values": values, "scales": scales})
+    with pytest.raises(devaddr.ShapeError, match="whole blocks"):
+        blank(scheme._replace(block=(8,)), (16,), device)[4:12] = 0
+
+
 def test_a_copy_moves_the_parts_unless_the_scaling_differs(device, windows):
     x = normal((6, 16))
     parts = quantize(NVFP4, x) | {"tensor_scale": np.array(0.3, np.float32)}  # which no write would give

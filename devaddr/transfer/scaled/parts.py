@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from devaddr._core import Fence
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.record import ScaledLayout
 from devaddr.layout.scaling import FLOAT32, Parts, as_scaling, in_format, part_layouts
@@ -12,7 +11,7 @@ from devaddr.runtime.pipeline import Pipeline
 from devaddr.runtime.residency import ManagedDevice
 from devaddr.runtime.signals import uninterrupted
 from devaddr.runtime.state import Memory
-from devaddr.runtime.storage import Tier, View
+from devaddr.runtime.storage import Tier, View, why_immovable
 from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Task, fence_of
 from devaddr.transfer.scaled.view import ScaledView, stored
@@ -72,17 +71,19 @@ def in_image(memory: Memory, layout: ScaledLayout) -> ScaledView:
 
 
 class _AllMoved(Operation):
-    def __init__(self, moves: list[Task[Any]]) -> None:
-        self.fences = [fence for fence in map(fence_of, moves) if fence]
-        super().__init__(self.fences[0].timeline)
+    def __init__(self, fences: list[Fence]) -> None:
+        super().__init__(fences[0].timeline)
+        self._fences = fences
 
     def conclude(self, pipeline: Pipeline) -> None:
-        if failures := [fence.failure.report() for fence in self.fences if fence.failure]:
+        if failures := [fence.failure.report() for fence in self._fences if fence.failure]:
             raise failures.pop(0)
 
 
 @uninterrupted
 def move(view: ScaledView, to: Tier) -> Task[None]:
     """Offload or prefetch every part. The task ends when all have moved."""
-    operation = _AllMoved([part.storage.device.move(part, to) for part in stored(view)])
-    return submit(operation, *operation.fences, throttled=False)
+    parts = sorted(stored(view), key=lambda part: not why_immovable(part.storage))  # so that a refusal comes first
+    moves: list[Task[None]] = [part.storage.device.move(part, to) for part in parts]
+    fences = [fence for fence in map(fence_of, moves) if fence]
+    return submit(_AllMoved(fences), *fences, throttled=False) if fences else moves[0]

@@ -37,7 +37,11 @@ def part_pairs(dst: View, src: View, is_whole: bool) -> list[Pair] | None:
     if not (isinstance(dst, ScaledView) and isinstance(src, ScaledView) and dst.alone and src.alone):
         return None
     (ours, written), (theirs, read) = dst.alone, src.alone
-    if ours.rule != theirs.rule or block_of(ours, dst.layout.shape) != block_of(theirs, src.layout.shape):
+    if (
+        dst.cut_block()
+        or ours.rule != theirs.rule
+        or block_of(ours, dst.layout.shape) != block_of(theirs, src.layout.shape)
+    ):
         return None
     if written.map(lambda part: part.layout.dtype) != read.map(lambda part: part.layout.dtype):
         return None

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from devaddr._core import Storage
 from devaddr.caching import cached_property
-from devaddr.errors import DeviceError, ShapeError, SharingError, StateError
+from devaddr.errors import DeviceError, ShapeError, SharingError
 from devaddr.layout import views
 from devaddr.layout.blocks import Region, Window, cover, whole
 from devaddr.layout.format import PLAIN
@@ -35,6 +36,16 @@ def _positions(shape: Index, steps: Index) -> Layout:
     return _Positions(shape, PLAIN, Element(FLOAT32), steps, FLOAT32)
 
 
+class _Tensor(NamedTuple):
+    """What all views of a scaled tensor share."""
+
+    scaling: Scaling
+    parts: Parts[View]
+    block: Index
+    storage: Storage
+    owned: list[View]  # the parts that it has not let go of
+
+
 class ScaledView(View):
     """Its layout is that of the real values, so it is sliced and permuted as any view is.
 
@@ -44,28 +55,36 @@ class ScaledView(View):
 
     on_host = False
 
-    def __init__(self, storage: Storage, layout: Layout, scaling: Scaling, parts: Parts[View], first: int) -> None:
-        super().__init__(storage, 0, layout)
-        self.scaling, self.parts, self._first = scaling, parts, first
-        self.block = block_of(scaling, parts.values.layout.shape)
+    def __init__(self, tensor: _Tensor, layout: Layout, first: int) -> None:
+        super().__init__(tensor.storage, 0, layout)
+        self._tensor, self._first = tensor, first
+        self.scaling, self.parts, self.block = tensor[:3]
         self.handles: dict[str, Any] = {}  # the addresses that were given or made for its parts, by name
-        self.region, self._axes = _decode(layout, first, parts.values.layout.shape)
+        self.region, self._axes = _decode(layout, first, self.parts.values.layout.shape)
 
     @classmethod
     def join(cls, scaling: Scaling, parts: Parts[View]) -> Self:
-        """The whole tensor with these parts."""
+        """The whole tensor with these parts, which an address on it then owns."""
         check_parts(scaling, parts.map(lambda part: part.layout))
         values = parts.values.storage
         for name, part in parts.named().items():
             if (device := part.storage.device) is not values.device:
                 raise DeviceError(f"values is on {values.device.name} and {name} on {device.name}; to() moves one")
         shape = parts.values.layout.shape
-        counts = count_blocks(shape, block_of(scaling, shape))
+        counts = count_blocks(shape, block := block_of(scaling, shape))
         scales, zero_points = (part and _reshaped(part, counts) for part in (parts.scales, parts.zero_points))
         assert scales
         storage = Storage(values.device, 0, values.name) if values.device else Storage.wrap(0, None, None)
-        layout = _positions(shape, c_strides(shape, FLOAT32.itemsize))
-        return cls(storage, layout, scaling, parts._replace(scales=scales, zero_points=zero_points), 0)
+        own = parts._replace(scales=scales, zero_points=zero_points)
+        tensor = _Tensor(scaling, own, block, storage, list(parts.named().values()))
+        return cls(tensor, _positions(shape, c_strides(shape, FLOAT32.itemsize)), 0)
+
+    def release(self) -> None:
+        """Let go of the parts, if the last address on them was freed. Two threads may find that at once."""
+        with contextlib.suppress(IndexError):
+            while self.storage.freed:
+                part = self._tensor.owned.pop()
+                part.storage.drop(part)
 
     def part(self, layout: Any, offset: int, /) -> Self:
         if layout.dtype is not FLOAT32 or layout.is_paged:
@@ -74,21 +93,22 @@ class ScaledView(View):
             view = self._empty(layout.shape)
         else:
             positions, first = _positions(layout.shape, layout.steps), self._first + offset + layout.offset
-            view = type(self)(self.storage, positions, self.scaling, self.parts, first)
+            view = type(self)(self._tensor, positions, first)
         view.read_only = self.read_only
         return view
 
     def _empty(self, shape: Index) -> Self:
         own = self.scaling
         scaling = Scaling(own.block[-len(shape) :], own.dtype, own.rule)
-        counts = count_blocks(shape, block_of(scaling, shape))
+        counts = count_blocks(shape, block := block_of(scaling, shape))
         values, scales, zero_points = (
             part and restrided(part, sizes, (0,) * len(shape))
             for part, sizes in zip(self.parts, (shape, counts, counts))
         )
         assert values and scales
         parts = Parts(values, scales, zero_points, *self.parts[3:])
-        return type(self)(self.storage, _positions(shape, (0,) * len(shape)), scaling, parts, 0)
+        tensor = self._tensor._replace(scaling=scaling, parts=parts, block=block)
+        return type(self)(tensor, _positions(shape, (0,) * len(shape)), 0)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise SharingError(NO_BYTES)
@@ -100,8 +120,9 @@ class ScaledView(View):
         self._refuse()
 
     def values(self) -> View:
-        parts = self.parts.map(View.values)
-        return ScaledView(self.storage, self.layout, self.scaling, parts, self._first)
+        if not any(part.storage.unwritten for part in stored(self)):
+            return self
+        return ScaledView(self._tensor._replace(parts=self.parts.map(View.values)), self.layout, self._first)
 
     @property
     def stored_layout(self) -> Layout:
@@ -128,18 +149,21 @@ class ScaledView(View):
         return shape == self.parts.values.layout.shape and (0 in shape or in_order)
 
     def check_writable(self) -> None:
-        if self.read_only:
-            raise StateError("the address is a view whose elements may repeat, so it is read-only; take a copy() of it")
+        """With no rule, a write leaves the scales alone, so it may also take part of a block."""
+        super().check_writable()
+        if (cut := self.cut_block()) and (self.scaling.rule or self.window.wanted):
+            raise ShapeError(f"a write to a scaled address covers whole blocks, but {cut}, which share a scale")
+
+    def cut_block(self) -> str | None:
+        """Where it has only some values of a block, if it does."""
         for axis, (indices, size, length) in enumerate(zip(self.region, self.block, self.parts.values.layout.shape)):
             if size == 1 or not self.layout.nbytes:
                 continue
             stop = indices[-1] + 1
             if len(indices) != stop - indices.start or indices.start % size or (stop % size and stop != length):
                 step = f":{indices.step}" * (indices.step > 1)
-                raise ShapeError(
-                    f"a write to a scaled address covers whole blocks, but {indices.start}:{stop}{step} on axis {axis} "
-                    f"cuts blocks of {size}, whose other values share the scale"
-                )
+                return f"{indices.start}:{stop}{step} on axis {axis} cuts blocks of {size} values"
+        return None
 
     @cached_property
     def window(self) -> Window:
