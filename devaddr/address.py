@@ -523,7 +523,8 @@ class DeviceAddress:
 
         A scaled address keeps its parts, but a view that cuts blocks gives its real values, as float32.
         """
-        return self._copy(self._device, parts.layout_for(self._live(), self._layout))
+        view, layout = self._view, self._layout
+        return self._copy(self._device, parts.layout_for(view, layout) if type(view) is ScaledView else layout)
 
     def _copy(self, device: ManagedDevice, layout: Layout | ScaledLayout, overflow: Overflow = "warn") -> DeviceAddress:
         copy = new_address(device, layout, self._name)
@@ -793,15 +794,15 @@ def use(
 
 def address_of(view: View, layout: Layout | None = None, name: str | None = None) -> DeviceAddress:
     """The address that owns `view`. A string tensor's `layout` differs from that of its view."""
-    layout = view.stored_layout if isinstance(view, ScaledView) else layout or view.layout
+    layout = view.stored_layout if type(view) is ScaledView else layout or view.layout
     return _wrap(DeviceAddress, view, layout, name)
 
 
 def new_address(device: ManagedDevice, layout: Layout | ScaledLayout, name: str | None) -> DeviceAddress:
-    if isinstance(layout, ScaledLayout):
-        return address_of(parts.new_view(device, layout, name), name=name)
-    own = strings.unwritten(layout) if layout.dtype is STRING else layout
-    return _wrap(DeviceAddress, _new_view(device, own, name), layout, name)
+    if isinstance(layout, Layout):
+        own = strings.unwritten(layout) if layout.dtype is STRING else layout
+        return object.__new__(DeviceAddress)._adopt(_new_view(device, own, name), layout, name)
+    return address_of(parts.new_view(device, layout, name), name=name)
 
 
 def view_of(address: DeviceAddress) -> View:

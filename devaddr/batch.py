@@ -74,7 +74,7 @@ def batch_to_host(addresses: Iterable[Any], *, stream: object = None) -> Task[li
                 continue
             view = end_of(item)
             devices[view.storage.device] = None
-            if isinstance(view, ScaledView):
+            if type(view) is ScaledView:
                 alone[place] = item
             elif not view.layout.in_c_order:
                 results[place], target = host.target(view.layout, None, None, None)
@@ -109,7 +109,7 @@ def batch_copy(
             pairs.append(_pair(target, source))
     devices = dict.fromkeys(view.storage.device for pair in pairs for view in pair if view.storage.device)
     timeline = timeline_for(stream, *devices or [registry.device_of_stream(stream)])
-    has_scaled_end = any(isinstance(view, ScaledView) for pair in pairs for view in pair)
+    has_scaled_end = any(type(view) is ScaledView for pair in pairs for view in pair)
     return submit((ScaledTransfer if has_scaled_end else BatchCopy)(pairs, overflow, timeline))
 
 

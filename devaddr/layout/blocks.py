@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from devaddr.layout.pattern import Index
@@ -53,6 +54,11 @@ def windows(
 
     They are longest on the last axes, or on those whose `steps` are the shortest.
     """
+    return map(_window, itertools.product(*_cuts(region, block, most, whole_blocks, steps)))
+
+
+@lru_cache(maxsize=64)
+def _cuts(region: Region, block: Index, most: int, whole_blocks: bool, steps: Index | None) -> list[list[_Cut]]:
     spans = [_span(indices, size) for indices, size in zip(region, block)]
     extents = list(block) if whole_blocks else [1] * len(block)
     order = range(len(block) - 1, -1, -1)
@@ -64,7 +70,7 @@ def windows(
         is_sparse = axis < len(block) - 1 and indices.step > 2 * size and indices.step % size
         parts = _parts(indices, size, 1 if is_sparse else None if extent == spans[axis] else extent)
         cuts.append([_cut(indices, part, size) for part in parts])
-    return map(_window, itertools.product(*cuts))
+    return cuts
 
 
 def _span(indices: range, size: int) -> int:
