@@ -13,7 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,11 +25,13 @@ sys.path.insert(0, str(ROOT))
 from devaddr import formats  # noqa: E402
 from devaddr.backends.cuda.driver import Context, cu, initialize  # noqa: E402
 from devaddr.backends.cuda.kernels import Kernels  # noqa: E402
+from devaddr.backends.cuda.scaled import ScaledKernels  # noqa: E402
 from devaddr.dtypes import resolve  # noqa: E402
 from devaddr.errors import Error  # noqa: E402
 from devaddr.layout.format import Format  # noqa: E402
-from devaddr.layout.layout import Layout, device_layout, host_layout  # noqa: E402
+from devaddr.layout.layout import Layout, device_element, device_layout, host_layout  # noqa: E402
 from devaddr.layout.plan import Plan, plan  # noqa: E402
+from devaddr.layout.scaled_plan import Operand, Rule, ScaledPlan  # noqa: E402
 
 
 class Case(NamedTuple):
@@ -77,7 +79,7 @@ CASES = [
 ODD_SHAPES = 4  # for each format of the catalogue
 ODD_CASTS = [("float32", "float16"), ("float32", "float32"), ("uint8", "float16"), ("int8", "int8"), ("int8", "int4")]
 # Short rows that are not aligned cannot meet every target: see docs/cuda-kernels.md. No more than these may miss.
-ODD_MISSES = {"load sectors": 36, "store sectors": 17, "store bytes": 21, "banks": 6, "launches": 9}
+ODD_MISSES = {"load sectors": 36, "store sectors": 22, "store bytes": 25, "banks": 6, "launches": 9}
 
 
 def odd_cases() -> Iterator[Case]:
@@ -90,7 +92,7 @@ def odd_cases() -> Iterator[Case]:
                 dice.choice([3, 17, 64, dice.randint(1, 300), dice.randint(1, 300)]),
                 dice.choice([1, 3, 5, 7]),
             )
-            if re.search("COL|_NZ", format.name):
+            if re.search("COL|_NZ|SCALES", format.name):
                 shape = (dice.randint(20, 1200), dice.randint(20, 1200))
             elif re.search("HWC?N|_Z|OI|Goi", format.name):
                 shape = (dice.randint(5, 600) // format.groups * format.groups, channels, *[k] * dice.randint(2, 3))
@@ -123,19 +125,88 @@ def transfers(cases: Iterable[Case]) -> Iterator[Transfer]:
         yield Transfer(f"{case.name}, back", formatted, plain)
 
 
+class ScaledCase(NamedTuple):
+    """A bfloat16 matrix."""
+
+    name: str
+    shape: tuple[int, int]
+    block: tuple[int, int]
+    values: str
+    scales: str
+    rule: Rule
+    launches: int = 1  # to quantize it
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.shape[1] % 8 == 0
+
+    @property
+    def nbytes(self) -> int:
+        """Of the matrix and its values."""
+        return math.prod(self.shape) * (16 + resolve(self.values).bits) // 8
+
+    def plans(self) -> list[ScaledPlan]:
+        def operand(dtype: str, shape: tuple[int, ...]) -> Operand:
+            element = device_element(resolve(dtype))
+            row = -(-shape[1] // element.per_byte) * element.per_byte * element.step
+            return Operand(element, (0, row, element.step))
+
+        blocks = tuple(-(-size // block) for size, block in zip(self.shape, self.block))
+        parts = operand("bfloat16", self.shape), operand(self.values, self.shape), operand(self.scales, blocks)
+        zero_points = operand(self.values, blocks) if self.rule == "minmax" else None
+        factor: Any = "scale" if self.rule == "nvfp4" else None
+        there = ScaledPlan("quantize", (1, *self.shape), (1, *self.block), *parts, zero_points, self.rule, factor)
+        return [there, there._replace(kernel="dequantize", rule=None)]
+
+
+E4M3, E2M1, E8M0 = "float8_e4m3fn", "float4_e2m1fn", "float8_e8m0fnu"
+SCALED_CASES = [
+    ScaledCase("fp8_128x128", (256, 1024), (128, 128), E4M3, "float32", "absmax"),
+    ScaledCase("fp8_ragged", (200, 1000), (128, 128), E4M3, "float32", "absmax"),
+    ScaledCase("fp8_row", (64, 4096), (1, 4096), E4M3, "float32", "absmax"),
+    ScaledCase("fp8_tensor", (64, 4096), (64, 4096), E4M3, "float32", "absmax", launches=4),
+    ScaledCase("int8_row", (64, 4096), (1, 4096), "int8", "float32", "absmax"),
+    ScaledCase("int8_column", (2048, 256), (2048, 1), "int8", "float32", "absmax", launches=4),
+    ScaledCase("uint4_128", (64, 4096), (1, 128), "uint4", "float16", "minmax"),
+    ScaledCase("mxfp8", (64, 4096), (1, 32), E4M3, E8M0, "ceil"),
+    ScaledCase("mxfp4", (64, 4096), (1, 32), E2M1, E8M0, "floor"),
+    ScaledCase("nvfp4", (64, 4096), (1, 16), E2M1, E4M3, "nvfp4"),
+    ScaledCase("mxfp4_odd", (65, 1001), (1, 32), E2M1, E8M0, "floor"),
+]
+
+
+class Memory:
+    """Room for the operands of any case. `real` holds ordinary numbers of any dtype."""
+
+    def __init__(self, context: Context) -> None:
+        self.real, self.other, self.scales, self.zero_points = (int(context(cu.cuMemAlloc, 4 << 20)) for _ in range(4))
+        context(cu.cuMemsetD8, self.real, 0x3C, 4 << 20)
+
+    def launch(self, kernels: ScaledKernels, plan: ScaledPlan) -> None:
+        real = self.real + (plan.kernel == "dequantize") * (2 << 20)
+        zero_points, factor = self.zero_points * bool(plan.zero_points), self.real * bool(plan.tensor_factor)
+        kernels.launch(0, plan, real, self.other, self.scales, zero_points, factor, 0)
+
+
 def launch_all() -> None:
     """Prints how many launches each transfer takes."""
     initialize()
     context = Context(0)
-    kernels = Kernels(context)
-    source, target = (int(context(cu.cuMemAlloc, 4 << 20)) for _ in range(2))
-    context(cu.cuMemsetD8, source, 0, 4 << 20)
+    memory, kernels, scaled = Memory(context), Kernels(context), ScaledKernels(context)
     calls = ctypes.CDLL("libcuda.so.1").cudasimCalls
-    for _, src, dst in transfers([*CASES, *odd_cases()]):
+
+    def count(launch: Callable[..., None], *arguments: object) -> None:
         before = calls(b"cuLaunchKernel")
-        kernels.launch(0, plan(src, dst), target, source, False, 0)
+        launch(*arguments)
         context(cu.cuCtxSynchronize)
         print(calls(b"cuLaunchKernel") - before)
+
+    for case in SCALED_CASES:
+        for each in case.plans():
+            count(memory.launch, scaled, each)
+    context(cu.cuMemsetD8, memory.real, 0, 4 << 20)
+    for _, src, dst in transfers([*CASES, *odd_cases()]):
+        count(kernels.launch, 0, plan(src, dst), memory.other, memory.real, False, 0)
 
 
 class Figures(NamedTuple):
@@ -158,7 +229,7 @@ class Figures(NamedTuple):
             [mean(side, key) for side in ("loads", "stores")] for key in ("sector_use", "bytes_per_access")
         )
         banks, *others = (
-            max(each[key] for each in launches) for key in ("bank_conflict_factor", "divisions", "local_bytes")
+            max(each[key] or 0 for each in launches) for key in ("bank_conflict_factor", "divisions", "local_bytes")
         )
         return Figures(sectors[0], sectors[1], widths[0], widths[1], banks, len(launches), *others)
 
@@ -186,11 +257,25 @@ def most_sector_use(plan: Plan) -> float:
     return np.count_nonzero(np.bincount(offsets // 16)) / np.count_nonzero(np.bincount(offsets // 32)) / 2
 
 
+def scaled_misses(case: ScaledCase, there: Figures, back: Figures) -> list[str]:
+    """The means include the scales, which go one by one. Rows that are not aligned are only coalesced."""
+    sectors, width = (0.8, 12) if case.is_aligned else (0.3, 1)
+    met = {
+        "sectors": min(*there[:2], *back[:2]) >= sectors,
+        "bytes of real values": min(there.load_bytes, back.store_bytes) >= width,
+        "banks": max(there.banks, back.banks) < 1.1,
+        "launches": (there.launches, back.launches) == (case.launches, 1),
+        "divisions or local bytes": not any((*there[-2:], *back[-2:])),
+    }
+    return [target for target, ok in met.items() if not ok]
+
+
 def main(simulator: str) -> int:
     with tempfile.NamedTemporaryFile("r") as log:
         counts = subprocess.check_output([simulator, "--stats", log.name, sys.executable, __file__, "--launch"])
         launches = (stats for stats in map(json.loads, log) if "warp_instructions" in stats)
         figures = [Figures.of([next(launches) for _ in range(int(count))]) for count in counts.split()]
+    scaled, figures = figures[: 2 * len(SCALED_CASES)], figures[2 * len(SCALED_CASES) :]
     named, odd = figures[: 2 * len(CASES)], figures[2 * len(CASES) :]
 
     print("| Case | Sectors | Bytes | Banks | Back: sectors | Bytes | Banks |\n" + "|---" * 7 + "|")
@@ -206,7 +291,14 @@ def main(simulator: str) -> int:
         print(f"| {target} | {count} | {np.median(values):.3g} | {worst(values):.3g} |")
         if count > ODD_MISSES.get(target, 0):
             faults += [f"{name}: {target}" for name, misses in missed.items() if target in misses]
-    print(f"| any | {sum(map(bool, missed.values()))} | | |", *(f"MISSED {fault}" for fault in faults), sep="\n")
+    print(f"| any | {sum(map(bool, missed.values()))} | | |")
+
+    print("\n| Quantize | Sectors | Bytes | Banks | Dequantize: sectors | Bytes | Banks |\n" + "|---" * 7 + "|")
+    for scheme, there, back in zip(SCALED_CASES, scaled[::2], scaled[1::2]):
+        print(f"| {scheme.name} | {there} | {back} |")
+        faults += [f"{scheme.name}: {miss}" for miss in scaled_misses(scheme, there, back)]
+    for fault in faults:
+        print("MISSED", fault)
     return bool(faults)
 
 

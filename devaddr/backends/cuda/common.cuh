@@ -10,12 +10,27 @@ using namespace cast;
 #define __grid_constant__
 #endif
 
+// Hides where values come from. Left to itself, the compiler works a thread's places out again at each use,
+// or spills registers to hold all that follows from them.
+CAST_INLINE void keep(u32& value) { asm volatile("" : "+r"(value)); }
+CAST_INLINE void keep(u64& value) { asm volatile("" : "+l"(value)); }
+template <class... T> CAST_INLINE void keep(T&... values) { (keep(values), ...); }
+
+// What a thread moves with one instruction.
+template <int BYTES> struct Word { using Type = u8; };
+template <> struct Word<2> { using Type = u16; };
+template <> struct Word<4> { using Type = u32; };
+template <> struct Word<8> { using Type = uint2; };
+template <> struct Word<16> { using Type = uint4; };
+
+template <class Raw, int N> struct alignas(N * sizeof(Raw)) Group { Raw words[N]; };
+
 using Float8 = SmallFloat<u8>;
 using UFloat8 = SmallFloat<u8, false>;
 
 // A row of the dtype table, and the type of cast.h that implements it.
 struct Fields {
-  i32 bits, is_signed, mantissa, bias, specials, unused;
+  i32 bits, is_signed, mantissa, bias, specials;
 };
 
 template <class T> CAST_INLINE T make(Fields) { return {}; }

@@ -18,10 +18,10 @@ from devaddr.layout.layout import Element
 from devaddr.layout.plan import Plan
 
 # The structs of transform.cu.
-_IMAGE, _LOOP, _PART = "3I" * ROW_RANK + "2I4H", "Bb4H4B", f"{2 + TILE_RANK}H"
+_IMAGE, _LOOP, _PART = "3I" * ROW_RANK + "2I4H", "2B4H4B", f"{2 + TILE_RANK}H"
 _JOB = struct.Struct("<2Q" + _IMAGE * 2 + "5I" + _LOOP * TILE_RANK + _PART * PARTS + "H6B")
 _AXIS = struct.Struct("<QqQI2H")
-_HEADER = struct.Struct("<2Q" + "5i4x" * 2)
+_HEADER = struct.Struct("<2Q10i4H")
 _JOBS, _AXES = 13, GRID_RANK  # with a `Call`, they fill the 4 KiB of parameters that every driver accepts
 _CALL_BYTES = 40
 _MOST_ALONG_Y = 65535  # blocks
@@ -35,6 +35,7 @@ class Variant(NamedTuple):
     src_packed: int
     dst_type: str
     dst_packed: int
+    dst_fields: str
     group: int
 
     @staticmethod
@@ -43,7 +44,9 @@ class Variant(NamedTuple):
             source = target = f"Int<u{8 * word(src)}>"
         else:
             source, target = sources.type_name(src.dtype), sources.type_name(dst.dtype)
-        return Variant(source, int(src.packed), target, int(dst.packed), group(src, dst))
+        is_compiled_in = target == "Float8" and dst.dtype.name in ("float8_e4m3fn", "float8_e5m2")
+        fields = sources.initializer(dst.dtype) if is_compiled_in else "batch.dst"
+        return Variant(source, int(src.packed), target, int(dst.packed), fields, group(src, dst))
 
 
 @cache
@@ -129,7 +132,7 @@ def _blocks(tiles: Sequence[int], resident: int) -> list[int]:
 def _pack(plan: Plan, batch: Sequence[Job], blocks: Sequence[int]) -> bytes:
     lows, highs = zip(*[box.reach("src") for box in plan.copies] or [(0, 0)])
     low, high = min(lows) // plan.src.per_byte, max(highs) // plan.src.per_byte + plan.src.step
-    header = _HEADER.pack(low, high, *sources.fields(plan.src.dtype), *sources.fields(plan.dst.dtype))
+    header = _HEADER.pack(low, high, *sources.fields(plan.src.dtype), *sources.fields(plan.dst.dtype), *range(4))
     jobs = axes = b""
     for job, count in zip(batch, blocks):
         jobs += _job(plan, job, count, len(axes) // _AXIS.size)
@@ -157,7 +160,7 @@ def _loop(loop: Loop) -> list[int]:
     step = loop.lanes * loop.warps
     moves = (step * stride % 2**16 for stride in (abs(loop.src), loop.dst))  # one that does not fit is never made
     lanes = _log2(loop.first_lane), loop.lanes - 1
-    strides = -1 if loop.src < 0 else 1, abs(loop.src), loop.dst
+    strides = loop.src < 0, abs(loop.src), loop.dst
     return [_log2(step), *strides, *moves, *lanes, _log2(loop.first_warp // loop.lanes), step - loop.lanes]
 
 

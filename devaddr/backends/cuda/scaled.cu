@@ -6,7 +6,7 @@
 //   3. Convert each chunk by its entry.
 //
 // A chunk is what a thread loads at once. A tile is up to DEPTH chunks for each thread, and stays in shared memory
-// from step 1 to step 3. Dtypes are compiled in, and shapes are data. scaled.py defines the macros and fills `Job`.
+// from step 1 to step 3. The scheme is compiled in, and shapes are data. scaled.py defines the macros and fills `Job`.
 #include "common.cuh"
 #include "scaled.h"
 #include "shortcut.cuh"
@@ -14,6 +14,9 @@
 // ---- Parameters. Strides and addresses count bytes, or nibbles in a packed operand.
 
 enum Kernel { QUANTIZE, DEQUANTIZE, MEASURE };
+enum TensorFactor { NO_FACTOR, SCALE, DIVISOR };
+
+constexpr bool FINDS_SCALES = RULE >= 0, MEASURES = FINDS_SCALES || KERNEL == MEASURE;
 
 // As `Divisor`, for any number below 2^31: `magic` is 2^63 / size, rounded up.
 struct WideDivisor {
@@ -44,8 +47,7 @@ struct Job {
   u32 width;           // of a chunk, in elements
   u32 by_column;       // each element of a chunk is in a block of its own
   u32 lanes;           // a power of two: so many neighbouring threads are in the same block
-  i32 rule;            // negative if the scales are given
-  u32 factor_divides, saturate;
+  u32 saturate;
 };
 static_assert(sizeof(Job) == JOB_BYTES, "scaled.py packs another layout");
 
@@ -80,24 +82,8 @@ using Scales = Operand<SCALES_TYPE, SCALES_PACKED>;
 using ZeroPoints = Operand<VALUES_TYPE, ZERO_POINTS_PACKED>;
 
 CAST_INLINE REAL_TYPE real_type() { return {}; }
-CAST_INLINE VALUES_TYPE values_type() { return make<VALUES_TYPE>({VALUES_FIELDS}); }
-CAST_INLINE SCALES_TYPE scales_type() { return make<SCALES_TYPE>({SCALES_FIELDS}); }
-
-template <int BYTES> struct Word {
-  using Type = u8;
-};
-template <> struct Word<2> {
-  using Type = u16;
-};
-template <> struct Word<4> {
-  using Type = u32;
-};
-template <> struct Word<8> {
-  using Type = uint2;
-};
-template <> struct Word<16> {
-  using Type = uint4;
-};
+CAST_INLINE VALUES_TYPE values_type() { return make<VALUES_TYPE>(VALUES_FIELDS); }
+CAST_INLINE SCALES_TYPE scales_type() { return make<SCALES_TYPE>(SCALES_FIELDS); }
 
 // N neighbouring elements of an operand, as they lie in memory.
 template <class O, int N> struct Chunk {
@@ -123,39 +109,67 @@ template <class O, int N> struct Chunk {
   CAST_INLINE Raw get(int i) const {
     u32 word = words[0];
 #pragma unroll
-    for (int w = 1; w < WORDS; w++) word = i / PER_WORD == w ? words[w] : word;  // an index would need local memory
+    for (int w = 1; w < WORDS; w++)
+      word = choose(i / PER_WORD == w, words[w], word);  // an index would need local memory
     if constexpr (O::BITS == 32) return bits<Raw>(word);
     else return word >> i % PER_WORD * O::BITS & ((1 << O::BITS) - 1);
-  }
-  // Each element must be put once, in order.
-  CAST_INLINE void put(int i, Raw raw) {
-#pragma unroll
-    for (int w = 0; w < WORDS; w++) {
-      if (i / PER_WORD != w) continue;
-      if constexpr (O::BITS == 32) words[w] = bits<u32>(raw);
-      else
-        words[w] =
-            __funnelshift_r(words[w], raw, O::BITS) >> (i % PER_WORD + 1 < PER_WORD ? 0 : 32 - PER_WORD * O::BITS);
-    }
   }
 };
 
 // ---- The table
 
-struct Scaling {
-  float scale, zero_point;
-};  // the scale has the tensor's factor in it
+// The greatest bits of 0 and some real values, each at the top of a word. As signed numbers, they give the greatest
+// value, and as unsigned numbers the least, if that is negative. NaN and infinity lie beyond all others.
+struct Maxima {
+  i32 as_signed;
+  u32 as_unsigned;
+
+  CAST_INLINE void merge(Maxima other) {
+    as_signed = max(as_signed, other.as_signed), as_unsigned = max(as_unsigned, other.as_unsigned);
+  }
+  CAST_INLINE void merge_into(Maxima& to) const {
+    atomicMax(&to.as_signed, as_signed), atomicMax(&to.as_unsigned, as_unsigned);
+  }
+  static CAST_INLINE float value(u32 word) {
+    if constexpr (Real::BITS == 32) return bits<float>(word);
+    else return Shortcut{}.decode(real_type(), Real::Raw(word >> 16));
+  }
+};
 
 union Entry {
-  scaled::Extent extent;  // after step 1
-  Scaling scaling;        // after step 2
+  struct {
+    Maxima maxima;
+    u32 has_special;  // only of MEASURE, which keeps NaN and infinity out of the maxima
+  } measured;         // after step 1
+  struct {
+    float scale, zero_point;  // the scale has the tensor's factor in it
+    float reciprocal;         // for `divide`; NaN if that might fail in the block
+  } scaling;                  // after step 2
 };
 
 extern __shared__ uint4 shared[];  // the tile, then the table
 
-// A gap after every 32 entries keeps threads that are a chunk of blocks apart out of each other's banks.
-CAST_INLINE Entry* entry(const Job& job, u32 number) {
-  return reinterpret_cast<Entry*>(shared + job.depth * THREADS) + number + number / 32;
+// Where a chunk spans blocks, a gap after every 32 entries keeps its threads out of each other's banks.
+template <int BLOCKS> CAST_INLINE Entry* entry(const Job& job, u32 number) {
+  return reinterpret_cast<Entry*>(shared + job.depth * THREADS) + (number + (BLOCKS > 1 ? number / 32 : 0));
+}
+
+CAST_INLINE bool is_finite(float x) { return fabsf(x) <= 0x1.fffffep127f; }
+
+CAST_INLINE scaled::Extent extent_of(const Entry& entry) {
+  const Maxima maxima = entry.measured.maxima;
+  const float low = i32(maxima.as_unsigned) < 0 ? Maxima::value(maxima.as_unsigned) + 0 : 0;  // never -0
+  const float high = Maxima::value(maxima.as_signed);
+  const bool has_special = KERNEL == MEASURE ? entry.measured.has_special : !is_finite(low) | !is_finite(high);
+  return {low, high, has_special ? bits<float>(scaled::QUIET_NAN) : 0};
+}
+
+// The bits of `x / scale`: a product with the rounded reciprocal, corrected once by its remainder, is correctly
+// rounded (Brisebarre, Muller and Raina, 2004). With a scale between 2^-64 and 2^64, a step can underflow only
+// for a quotient that is stored as zero, and its sign is kept. Any other failure gives NaN or infinity.
+CAST_INLINE float divide(float x, float scale, float reciprocal) {
+  const float rough = x * reciprocal;
+  return __fmaf_rn(-__fmaf_rn(scale, rough, -x), reciprocal, rough);
 }
 
 // The bits of each field of an extent grow with its magnitude.
@@ -171,42 +185,46 @@ struct Region {
 };
 
 // Step 2, for one block.
-CAST_INLINE void settle(const Job& job, const Call& call, const Region& region, scaled::Factor factor, u32 number) {
-  Entry& own = *entry(job, number);
+CAST_INLINE void settle(const Job& job, const Call& call, const Region& region, scaled::Factor factor, u32 number,
+                        Entry& own) {
   u64 scale_at = Scales::address(call.scales), zero_point_at = ZeroPoints::address(call.zero_points);
+  bool exists = true;
 #pragma unroll
   for (int d = 2; d >= 0; d--) {
     const Axis& axis = job.axes[d];
     const u64 index = u64(region.index[d]) * axis.entries.size + (d ? axis.entries.peel(number) : number);
-    if (index >= axis.blocks) return;
-    scale_at += index * axis.scales, zero_point_at += index * axis.zero_points;
+    exists &= index < axis.blocks, scale_at += index * axis.scales, zero_point_at += index * axis.zero_points;
   }
-  if (KERNEL == MEASURE) {
-    const scaled::Extent extent = own.extent;
+  if (!exists) return;
+  if constexpr (KERNEL == MEASURE) {
+    const scaled::Extent extent = extent_of(own);
     auto& result = *static_cast<scaled::Extent*>(Scales::pointer(scale_at));
     if (gridDim.y == 1) result = extent;
     else widen(result.low, extent.low), widen(result.high, extent.high), widen(result.special, extent.special);
     return;
   }
-  float scale, zero_point = 0;
-  if (KERNEL == QUANTIZE && job.rule >= 0) {
-    const auto rule = scaled::Rule(job.rule);
-    const scaled::Extent extent = own.extent;
+  float scale, zero_point = 0, amax = 0;
+  if constexpr (FINDS_SCALES) {
+    const auto rule = scaled::Rule(RULE);
+    const scaled::Extent extent = extent_of(own);
     const scaled::Limits limits = scaled::limits(values_type());
     const auto found = scaled::find_scale(rule, extent, limits, scales_type(), factor);
     Scales::store(scale_at, found.raw);
     scale = factor.apply(scales_type().decode(found.raw));
-    if (call.zero_points) {
+    if (ZERO_POINTS) {
       const float wanted = scaled::find_zero_point(rule, extent, limits, {scale}, found.is_usable);
       const Values::Raw raw = scaled::quantize(wanted, 0, values_type());
       ZeroPoints::store(zero_point_at, raw);
       zero_point = values_type().decode(raw);
     }
+    amax = fmaxf(-extent.low, extent.high) + extent.special;
+    if (amax == 0 && scale > 0) scale = 1;  // zeros may get a scale too small for `divide`
   } else {
     scale = factor.apply(scales_type().decode(Scales::load(scale_at)));
-    if (call.zero_points) zero_point = values_type().decode(ZeroPoints::load(zero_point_at));
+    if (ZERO_POINTS) zero_point = values_type().decode(ZeroPoints::load(zero_point_at));
   }
-  own.scaling = {scale, zero_point};
+  const bool divides = scale >= 0x1p-64f && scale <= 0x1p64f && amax <= 0x1p60f && is_finite(zero_point);
+  own.scaling = {scale, zero_point, KERNEL == QUANTIZE && divides ? 1 / scale : bits<float>(scaled::QUIET_NAN)};
 }
 
 // ---- A word of elements from quotients that are not NaN, as `scaled::quantize` gives them
@@ -217,7 +235,7 @@ template <int N, class T> CAST_INLINE u32 pack(T type, const float* quotients, c
 #pragma unroll
   for (int i = 0; i < N; i++) {
     // From 2^23 on, floats are whole numbers, and their low bits are those of the integer.
-    const float whole = quotients[i] + 0x1.8p23f + zero_points[i];
+    const float whole = quotients[i] + 0x1.8p23f - (0 - zero_points[i]);
     const float clamped = fminf(fmaxf(whole, limits.low + 0x1.8p23f), limits.high + 0x1.8p23f);
     word = __funnelshift_r(word, bits<u32>(clamped), Values::BITS);
   }
@@ -232,6 +250,8 @@ template <int N> CAST_INLINE u32 pack(Float8 type, const float* quotients, const
 }
 
 // ---- Steps 1 and 3
+
+constexpr u32 RIVALS = 4;  // so many threads of a warp may update one entry, which is cheaper than more shuffles
 
 template <bool FIRST, class A, class B> struct Either {
   using Type = A;
@@ -252,7 +272,7 @@ template <int N, int BLOCKS> struct Share {
     return reinterpret_cast<typename In::Memory*>(shared)[turn * THREADS + threadIdx.x];
   }
   CAST_INLINE Entry* entries(u32 turn) const {
-    return entry(job, first_entry + job.block.quotient(start + (turn << job.log_step)) * job.entry_stride);
+    return entry<BLOCKS>(job, first_entry + job.block.quotient(start + (turn << job.log_step)) * job.entry_stride);
   }
 
   // Brings a tile to shared memory. All loads are issued before any is waited for.
@@ -271,9 +291,12 @@ template <int N, int BLOCKS> struct Share {
       if (left <= 0) count = 0;
     }
     typename In::Memory chunks[DEPTH] = {};
+    u64 at = KERNEL == DEQUANTIZE ? values : real;
 #pragma unroll
-    for (u32 turn = 0; turn < DEPTH; turn++)
-      if (turn < count) chunks[turn] = In::load(KERNEL == DEQUANTIZE ? values_at(turn) : real_at(turn));
+    for (u32 turn = 0; turn < DEPTH; turn++) {
+      if (turn < count) chunks[turn] = In::load(at);
+      keep(at += KERNEL == DEQUANTIZE ? job.values_step : job.real_step);
+    }
 #pragma unroll
     for (u32 turn = 0; turn < DEPTH; turn++)
       if (turn < job.depth) held(turn) = chunks[turn];
@@ -281,42 +304,37 @@ template <int N, int BLOCKS> struct Share {
   CAST_INLINE u64 real_at(u32 turn) const { return real + turn * job.real_step; }
   CAST_INLINE u64 values_at(u32 turn) const { return values + turn * job.values_step; }
 
-  // Chunks outside the region are zeros, which change no extent, so all threads of a warp can shuffle.
+  // Chunks outside the region are zeros, which change no maximum, so all threads of a warp can shuffle.
   CAST_INLINE void measure() const {
-    const bool stays = !job.block.magic;  // in the same blocks at every turn
-    float low[BLOCKS] = {}, high[BLOCKS] = {};
+    const u32 together = job.block.magic ? 1 : job.depth;  // so many of a thread's chunks lie in the same blocks
+    const bool leads = (threadIdx.x & (job.lanes - 1)) < RIVALS;
 #pragma unroll 1
-    for (u32 turn = 0; turn < job.depth; turn++) {
-      const In chunk = In::of(held(turn));
-      float x[N];
-      bool finite = true;
-#pragma unroll
-      for (int i = 0; i < N; i++) x[i] = Shortcut{}.decode(real_type(), chunk.get(i)), finite &= is_finite(x[i]);
-      if (!finite) {
-#pragma unroll
-        for (int i = 0; i < N; i++)
-          if (!is_finite(x[i]))
-            widen(entries(turn)[i % BLOCKS].extent.special, bits<float>(scaled::QUIET_NAN)), x[i] = 0;
-      }
-#pragma unroll
-      for (int i = 0; i < N; i++)
-        low[i % BLOCKS] = fminf(low[i % BLOCKS], x[i]), high[i % BLOCKS] = fmaxf(high[i % BLOCKS], x[i]);
-      if (stays && turn + 1 < job.depth) continue;
+    for (u32 first = 0; first < job.depth; first += together) {
+      Maxima maxima[BLOCKS] = {};
+      u32 turn = first, specials = 0;
 #pragma unroll 1
-      for (u32 lane = 1; BLOCKS == 1 && lane < job.lanes; lane *= 2) {
-        low[0] = fminf(low[0], __shfl_xor_sync(~0u, low[0], lane));
-        high[0] = fmaxf(high[0], __shfl_xor_sync(~0u, high[0], lane));
+      do {
+        const In chunk = In::of(held(turn));
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+          u32 word = chunk.words[i / In::PER_WORD] << (32 - Real::BITS * (i % In::PER_WORD + 1));
+          if (KERNEL == MEASURE && !is_finite(Maxima::value(word))) specials |= 1 << i % BLOCKS, word = 0;
+          maxima[i % BLOCKS].merge({i32(word), word});
+        }
+      } while (++turn < first + together);
+#pragma unroll 1
+      for (u32 lane = RIVALS; BLOCKS == 1 && lane < job.lanes; lane *= 2) {
+        const auto [as_signed, as_unsigned] = maxima[0];
+        maxima[0].merge({__shfl_xor_sync(~0u, as_signed, lane), __shfl_xor_sync(~0u, as_unsigned, lane)});
       }
-      const bool leads = (threadIdx.x & (job.lanes - 1)) == 0 && (stays ? 0 : turn) < count;
-      Entry* const to = entries(turn);
+      Entry* const to = entries(first);
 #pragma unroll
       for (int i = 0; i < BLOCKS; i++) {
-        if (leads) widen(to[i].extent.low, low[i] + 0), widen(to[i].extent.high, high[i] + 0);  // never -0
-        low[i] = high[i] = 0;
+        if (leads && first < count) maxima[i].merge_into(to[i].measured.maxima);
+        if (specials >> i & 1) atomicOr(&to[i].measured.has_special, 1);
       }
     }
   }
-  static CAST_INLINE bool is_finite(float x) { return fabsf(x) <= 0x1.fffffep127f; }
 
   // These two return whether a value overflowed.
   CAST_INLINE bool quantize() const {
@@ -330,23 +348,26 @@ template <int N, int BLOCKS> struct Share {
       bool ordinary = true;
 #pragma unroll
       for (int i = 0; i < N; i++) {
-        const Scaling by = table[i % BLOCKS].scaling;
-        quotients[i] = Shortcut{}.decode(real_type(), chunk.get(i)) / by.scale, zero_points[i] = by.zero_point;
-        ordinary &= is_finite(quotients[i]) & is_finite(by.zero_point);
+        const auto by = table[i % BLOCKS].scaling;
+        quotients[i] = divide(Shortcut{}.decode(real_type(), chunk.get(i)), by.scale, by.reciprocal);
+        zero_points[i] = ZERO_POINTS ? by.zero_point : 0,
+        ordinary &= is_finite(FINDS_SCALES ? by.reciprocal : quotients[i]);
       }
-      Out result{};
+      Out result;
       if (ordinary) {
 #pragma unroll
         for (int i = 0; i < N; i += Out::PER_WORD)
           result.words[i / Out::PER_WORD] = pack<Out::PER_WORD>(values_type(), quotients + i, zero_points + i);
       } else {
+        u64 codes = 0;
 #pragma unroll 1
         for (int i = 0; i < N; i++) {
-          const Scaling by = table[i % BLOCKS].scaling;
+          const auto by = table[i % BLOCKS].scaling;
           const float x = real_type().decode(chunk.get(i));
-          bad |= !is_finite(x);
-          result.put(i, scaled::quantize(scaled::Divisor{by.scale}(x), by.zero_point, values_type()));
+          const u8 code = scaled::quantize(scaled::Divisor{by.scale}(x), by.zero_point, values_type());
+          bad |= !is_finite(x), codes |= u64(code) << i * Values::BITS;
         }
+        result = bits<Out>(codes);
       }
       if constexpr (N * Values::BITS < 8) held(turn) = result.words[0];
       else result.store(values_at(turn));
@@ -375,24 +396,23 @@ template <int N, int BLOCKS> struct Share {
     for (u32 turn = 0; turn < count; turn++) {
       const In chunk = In::of(held(turn));
       const Entry* const table = entries(turn);
-      Chunk<Real, N> result{};
+      float results[N];
       shortcut.rare = false;
 #pragma unroll
       for (int i = 0; i < N; i++) {
-        const Scaling by = table[i % BLOCKS].scaling;
-        const float x = (shortcut.decode(values_type(), chunk.get(i)) - by.zero_point) * by.scale;
-        if (Real::BITS == 32) shortcut.rare |= x != x;
-        result.put(i, shortcut.encode(real_type(), x));
+        const auto by = table[i % BLOCKS].scaling;
+        results[i] = (shortcut.decode(values_type(), chunk.get(i)) - (ZERO_POINTS ? by.zero_point : 0)) * by.scale;
+        if (Real::BITS == 32) shortcut.rare |= results[i] != results[i];
       }
-      if (shortcut.rare) {
+      using Memory = typename Chunk<Real, N>::Memory;
+      *static_cast<Memory*>(Real::pointer(real_at(turn))) = bits<Memory>(shortcut.encode_all(real_type(), results));
+      if (!shortcut.rare) continue;
 #pragma unroll 1
-        for (int i = 0; i < N; i++) {
-          const Scaling by = table[i % BLOCKS].scaling;
-          const float x = scaled::dequantize(values_type().decode(chunk.get(i)), by.zero_point, by.scale);
-          result.put(i, real_type().encode(x, job.saturate, shortcut.bad));
-        }
+      for (int i = 0; i < N; i++) {
+        const auto by = table[i % BLOCKS].scaling;
+        const float x = scaled::dequantize(values_type().decode(chunk.get(i)), by.zero_point, by.scale);
+        Real::store(real_at(turn) + i * sizeof(Real::Raw), real_type().encode(x, job.saturate, shortcut.bad));
       }
-      result.store(real_at(turn));
     }
     return shortcut.bad;
   }
@@ -401,25 +421,21 @@ template <int N, int BLOCKS> struct Share {
 // The CTAs along y share a region's tiles. If there are several, `settle` of MEASURE merges into what is there.
 template <int N, int BLOCKS> CAST_INLINE void run(const Job& job, const Call& call) {
   const Region region(job);
-  const bool measures = KERNEL == MEASURE || (KERNEL == QUANTIZE && job.rule >= 0);
-  const scaled::Factor factor{call.factor ? *call.factor : 1, job.factor_divides != 0};
-  if (measures) {
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < job.entries; i += THREADS) entry(job, i)->extent = {};
-    __syncthreads();
-  }
+  const scaled::Factor factor{FACTOR == NO_FACTOR ? 1 : *call.factor, FACTOR == DIVISOR};
   Share<N, BLOCKS> share{job};
-  i32 tile = blockIdx.y;
+  u32 tile = blockIdx.y;
+  if constexpr (MEASURES) {
 #pragma unroll 1
-  for (; tile < job.tiles; tile += gridDim.y) {
+    for (u32 i = threadIdx.x; i < job.entries; i += THREADS) entry<BLOCKS>(job, i)->measured = {};
+    __syncthreads();
+#pragma unroll 1
+    for (u32 next = tile; next < job.tiles; next += gridDim.y) share.fetch(call, region, tile = next), share.measure();
+    __syncthreads();
+  } else {
     share.fetch(call, region, tile);
-    if constexpr (KERNEL != DEQUANTIZE)
-      if (measures) share.measure();
-    if (!measures || tile + gridDim.y >= job.tiles) break;
   }
-  if (measures) __syncthreads();
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < job.entries; i += THREADS) settle(job, call, region, factor, i);
+  for (u32 i = threadIdx.x; i < job.entries; i += THREADS) settle(job, call, region, factor, i, *entry<BLOCKS>(job, i));
   if (KERNEL == MEASURE || !call.values) return;
   __syncthreads();
 
@@ -429,8 +445,8 @@ template <int N, int BLOCKS> CAST_INLINE void run(const Job& job, const Call& ca
   while (true) {
     if constexpr (KERNEL == DEQUANTIZE) bad |= share.dequantize();
     else bad |= share.quantize();
-    tile += measures ? -gridDim.y : gridDim.y;
-    if (u32(tile) >= job.tiles) break;
+    tile += MEASURES ? -gridDim.y : gridDim.y;
+    if (tile >= job.tiles) break;
     share.fetch(call, region, tile);
   }
   if (bad && call.flag) *call.flag = 1;

@@ -1,4 +1,4 @@
-"""Scaled plans as launches of `scaled.cu`, which is compiled once for each kernel and set of dtypes.
+"""Scaled plans as launches of `scaled.cu`, which is compiled once for each kernel and scheme.
 
 Here a block is the values that share a scale, and a CUDA block is a CTA.
 """
@@ -20,7 +20,7 @@ from devaddr.dtypes import BYTE, resolve
 from devaddr.layout.layout import Element
 from devaddr.layout.scaled_plan import Operand, Rule, ScaledPlan, Triple
 
-_JOB = struct.Struct("<" + "11Q8I" * 3 + "2Q11Ii2I")  # the struct of scaled.cu
+_JOB = struct.Struct("<" + "11Q8I" * 3 + "2Q12I")  # the struct of scaled.cu
 _CALL_BYTES = 48
 _Arguments = ctypes.c_uint64 * 8  # a `Call`, then the pointers to both parameters
 _MOST_ALONG_Y = 65535  # CTAs
@@ -37,13 +37,15 @@ class Variant(NamedTuple):
     real: Element
     values: Element
     scales: Element
-    zero_points_packed: bool
+    zero_points: Element | None
+    rule: Rule | None
+    tensor_factor: str | None
 
     @staticmethod
     def of(plan: ScaledPlan) -> Variant:
-        values = plan.values or _ABSENT
-        packed = (plan.zero_points or values).element.packed
-        return Variant(plan.kernel, plan.real.element, values.element, plan.scales.element, packed)
+        elements = plan.real.element, (plan.values or _ABSENT).element, plan.scales.element
+        zero_points = plan.zero_points.element if plan.zero_points else None
+        return Variant(plan.kernel, *elements, zero_points, plan.rule, plan.tensor_factor)
 
 
 @cache
@@ -52,8 +54,11 @@ def build(variant: Variant, capability: int) -> bytes:
     macros: dict[str, object] = {"KERNEL": variant.kernel.upper(), "REAL_TYPE": sources.type_name(variant.real.dtype)}
     for name, element in ("VALUES", variant.values), ("SCALES", variant.scales):
         macros[f"{name}_TYPE"], macros[f"{name}_PACKED"] = sources.type_name(element.dtype), int(element.packed)
-        macros[f"{name}_FIELDS"] = ",".join(f"{field:d}" for field in sources.fields(element.dtype))
-    macros |= {"ZERO_POINTS_PACKED": int(variant.zero_points_packed), "JOB_BYTES": _JOB.size}
+        macros[f"{name}_FIELDS"] = sources.initializer(element.dtype)
+    macros["ZERO_POINTS"] = int(variant.zero_points is not None)
+    macros["ZERO_POINTS_PACKED"] = int((variant.zero_points or variant.values).packed)
+    macros["RULE"] = get_args(Rule).index(variant.rule) if variant.rule else -1
+    macros |= {"FACTOR": (variant.tensor_factor or "no_factor").upper(), "JOB_BYTES": _JOB.size}
     return sources.compile("scaled", macros | {"THREADS": THREADS, "DEPTH": regions.DEPTH}, capability)
 
 
@@ -162,5 +167,4 @@ def _pack(plan: ScaledPlan, tiling: regions.Tiling, width: int) -> ctypes.Array[
     fields += [step * real_strides[axis], step * values_strides[axis], *blocks[axis], entry_strides[axis], axis]
     lanes = math.gcd(WARP, cuts[2].threads, -(-plan.block[2] // width) if cuts[2].entries > 1 else 0)
     fields += [step.bit_length() - 1, tiling.depth, tiling.tiles, tiling.entries, width, by_column, lanes]
-    rule = get_args(Rule).index(plan.rule) if plan.rule else -1
-    return ctypes.create_string_buffer(_JOB.pack(*fields, rule, plan.tensor_factor == "divisor", plan.saturate))
+    return ctypes.create_string_buffer(_JOB.pack(*fields, plan.saturate))

@@ -3,9 +3,14 @@
 
 #include "common.cuh"
 
+// The greatest finite value, which is never subnormal.
+CAST_INLINE float greatest(Float8 type) {
+  return bits<float>((type.largest() << (23 - type.mantissa)) + ((127 - type.bias) << 23));
+}
+
 // Up to a word of signed small floats, `BITS` apart, nearest to `values`. None may be NaN. Those out of range clamp.
 template <int BITS, int N> CAST_INLINE u32 pack_floats(Float8 type, const float* values) {
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ >= (100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ > 1200 ? 890 : 900)  // 12.0 lacks it on sm_89
   const bool is_e4m3 = type.specials == TOP_NAN && type.bias == 7, is_e5m2 = type.specials == IEEE && type.bias == 15;
   if (BITS == 8 && (is_e4m3 || is_e5m2)) {
     const auto at = [&](int i) { return i < N ? values[i] : 0.0f; };
@@ -23,7 +28,7 @@ template <int BITS, int N> CAST_INLINE u32 pack_floats(Float8 type, const float*
   // the significand in its low bits, and the exponent in its own. `offset` makes the two add up to the code.
   const i32 shift = 23 - type.mantissa, least_normal = 128 - type.bias;
   const i32 offset = -(least_normal + shift) << type.mantissa & 255;
-  const float factor = bits<float>((127 + shift) << 23 | offset), high = type.decode(type.largest());
+  const float factor = bits<float>((127 + shift) << 23 | offset), high = greatest(type);
   u32 codes = 0, signs = 0;
 #pragma unroll
   for (int i = 0; i < N; i++) {
@@ -57,7 +62,8 @@ struct Shortcut {
   template <class V> CAST_INLINE u16 encode(Float16, V given) {
     const float value = to_odd(given);
     u16 raw;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(raw) : "f"(value));
+    if constexpr (sizeof(V) == 1) asm("cvt.rn.f16.s16 %0, %1;" : "=h"(raw) : "h"(i16(given)));
+    else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(raw) : "f"(value));
     rare |= sizeof(V) > 1 && !(fabsf(value) <= 65504.0f);
     return raw;
   }
@@ -81,10 +87,17 @@ struct Shortcut {
     rare |= (code > type.largest()) | (moved == (type.specials == ZERO_NAN ? 1u << 31 : ~0u));
     return bits<float>(moved) * power_of_two(127 - type.bias);
   }
-  template <class V> CAST_INLINE u8 encode(Float8 type, V given) {
-    const float value = to_odd(given);
-    const u32 code = type.nearest(bits<i32>(value) & MAGNITUDE);
-    rare |= code > type.largest();
-    return type.with_sign(code, value);
+
+  template <class T, class V, int N> CAST_INLINE Group<typename T::Raw, N> encode_all(T type, const V (&given)[N]) {
+    Group<typename T::Raw, N> result;
+#pragma unroll
+    for (int i = 0; i < N; i++) result.words[i] = encode(type, given[i]);
+    return result;
+  }
+  template <class V, int N> CAST_INLINE Group<u8, N> encode_all(Float8 type, const V (&given)[N]) {
+    float values[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) values[i] = to_odd(given[i]), rare |= !(fabsf(values[i]) <= greatest(type));
+    return bits<Group<u8, N>>(pack_floats<8, N>(type, values));
   }
 };

@@ -36,6 +36,11 @@ def fields(dtype: DType) -> tuple[int, ...]:
     return dtype.bits, dtype.signed, dtype.mantissa, dtype.bias, dtype.specials
 
 
+def initializer(dtype: DType) -> str:
+    """The same in C++, for a dtype that is compiled in."""
+    return "{" + ",".join(f"{field:d}" for field in fields(dtype)) + "}"
+
+
 def type_name(dtype: DType) -> str:
     """The C++ type of a dtype, or of its parts."""
     if dtype.kind == "bool":

@@ -4,23 +4,19 @@
 #include "common.cuh"
 #include "shortcut.cuh"
 
-// Hides where values come from. Left to itself, the compiler works a thread's places out again for each tile,
-// or spills registers to hold all that follows from them.
-CAST_INLINE void keep(u32& value) { asm volatile("" : "+r"(value)); }
-template <class... T> CAST_INLINE void keep(T&... values) { (keep(values), ...); }
-
-// It also fetches only the words that a shift needs, in several narrow loads.
+// The compiler fetches only the words that a shift needs, in several narrow loads.
 CAST_INLINE uint4 whole(uint4 v) { return keep(v.x, v.y, v.z, v.w), v; }
 
 // ---- Parameters. Lengths, strides and addresses count bytes, or nibbles on a packed side.
 
 // The part of a row that one thread moves.
 struct Slot {
-  static constexpr u32 IDLE = 0xffff;  // a column past every row
-  u32 row;                             // where the row starts in memory
-  u32 halves;                          // the next two, in one register
-  CAST_INLINE u32 column() const { return halves & 0xffff; }
-  CAST_INLINE u32 place() const { return halves >> 16; }  // in the image
+  static constexpr u32 IDLE = 0xffff0000;  // a column past every row
+  u32 offset;                              // in memory
+  u32 halves;                              // the next two, in one register
+  CAST_INLINE u32 column() const { return halves >> 16; }
+  CAST_INLINE u32 place() const { return halves & 0xffff; }  // in the image
+  CAST_INLINE u32 row() const { return offset - column(); }  // where the row starts in memory
 };
 
 struct Image {
@@ -32,15 +28,20 @@ struct Image {
   // What thread `n` moves, when `threads` share a row and each takes `length` of it.
   CAST_INLINE Slot slot(u32 n, Divisor threads, u32 length) const {
     const u32 column = threads.peel(n) * length;
-    Slot slot{0, n < height ? (n * pitch + column) << 16 | column : Slot::IDLE};
+    Slot slot{column, n < height ? column << 16 | (n * pitch + column) : Slot::IDLE};
 #pragma unroll
-    for (int d = 0; d < ROW_RANK; d++) slot.row += (d + 1 < ROW_RANK ? rows[d].count.peel(n) : n) * rows[d].stride;
+    for (int d = 0; d < ROW_RANK; d++) slot.offset += (d + 1 < ROW_RANK ? rows[d].count.peel(n) : n) * rows[d].stride;
     return slot;
   }
 };
 
 struct Axis { u64 magic, src, dst; u32 tiles; u16 step, overlap; };  // magic: 2^63 / tiles, rounded up
-struct Loop { u8 log_step; signed char src_sign; u16 src, dst, src_step, dst_step; u8 lane_shift, lane_mask, warp_shift, warp_mask; };
+struct Loop {
+  u8 log_step, backwards;
+  u16 src, dst, src_step, dst_step;
+  u8 lane_shift, lane_mask, warp_shift, warp_mask;
+  CAST_INLINE u32 directed(u32 distance) const { return backwards ? -distance : distance; }  // in the source
+};
 struct Part { u16 src, dst, sizes[TILE_RANK]; };
 
 struct Job {
@@ -61,6 +62,7 @@ struct Bounds { u64 low, high; };  // in bytes
 struct Batch {
   Bounds readable;  // counted from the source's pointer
   Fields src, dst;
+  u16 counting[4];  // 0, 1, 2, 3. From constants, the compiler would make a chain of sums in each thread
   Job jobs[JOBS];
   Axis axes[AXES];
 };
@@ -70,10 +72,14 @@ struct Page { u64 src, dst; };
 struct Call { u64 dst, src; u32* flag; const Page* table; u32 pages, saturate; };
 static_assert(sizeof(Call) + sizeof(Batch) <= 4096, "older drivers accept no more");
 
-// Where a tile starts, and which ends of its rows no neighbour writes.
-struct Start { u64 src, dst; u32 heads, tails; };
+// How the rows of a tile are moved. Those AT_EDGE lie so near an end of the source that a vector could leave it.
+enum Access : u16 { NO_ACCESS, ALIGNED_ROWS, RAGGED_ROWS, AT_EDGE };
 
-// ---- Types. Those narrower than 16 bits are described at run time, so that they share kernels.
+// Where a tile starts, and which ends of its rows no neighbour writes.
+struct Start { u64 src, dst; Access reads, writes; u16 heads, tails; };
+
+// ---- Types. Those narrower than 16 bits are described at run time, so that they share kernels. The exceptions
+// are the two destinations that a GPU may have an instruction for.
 
 // Descriptions take registers: past a weight of 1, a third block on each multiprocessor would spill.
 template <class T> constexpr int weight = 0;
@@ -83,14 +89,13 @@ template <> constexpr int weight<UFloat8> = 2;
 
 // ---- Memory
 
-template <class Raw, int N> struct alignas(N * sizeof(Raw)) Group { Raw words[N]; };
-
 // How one side is addressed.
 template <class T, bool IS_PACKED> struct Side {
   using Type = T;
   using Raw = typename T::Raw;
   static constexpr bool PACKED = IS_PACKED;
   static constexpr u32 WORD = sizeof(Raw), VECTOR = 16 << PACKED, SECTOR = 32 << PACKED;
+  template <int N> using Whole = typename Word<N * WORD>::Type;  // or the compiler takes groups apart
 
   template <int N> static CAST_INLINE Group<Raw, N> load(const u8* base, u32 at) {
     if constexpr (PACKED) {
@@ -101,7 +106,7 @@ template <class T, bool IS_PACKED> struct Side {
       for (int i = 0; i < N; i++) group.words[i] = nibbles >> 4 * i & 15;
       return group;
     } else {
-      return *reinterpret_cast<const Group<Raw, N>*>(base + at);
+      return bits<Group<Raw, N>>(*reinterpret_cast<const Whole<N>*>(base + at));
     }
   }
 
@@ -114,7 +119,7 @@ template <class T, bool IS_PACKED> struct Side {
       else if (N == 2) base[at / 2] = nibbles;
       else *reinterpret_cast<u16*>(base + at / 2) = nibbles;
     } else {
-      *reinterpret_cast<Group<Raw, N>*>(base + at) = group;
+      *reinterpret_cast<Whole<N>*>(base + at) = bits<Whole<N>>(group);
     }
   }
 
@@ -157,7 +162,7 @@ template <class S> struct Rows {
 
   CAST_INLINE void keep_slots() {
 #pragma unroll
-    for (Slot& slot : slots) keep(slot.row, slot.halves);
+    for (Slot& slot : slots) keep(slot.offset, slot.halves);
   }
 
   CAST_INLINE u8* bytes() const { return reinterpret_cast<u8*>(vectors); }
@@ -167,10 +172,11 @@ template <class S> struct Rows {
     for (u32 i = threadIdx.x; i < u32(image.height) * image.pitch / S::VECTOR; i += THREADS) vectors[i] = {};
   }
 
-  CAST_INLINE bool aligned(u64 start) const { return (u32(start) | image.skew) % S::VECTOR == 0; }
-  CAST_INLINE bool busy(int i) const { return slots[i].column() < image.run; }
-  CAST_INLINE uint4& shared(int i) const { return vectors[slots[i].place() / S::VECTOR]; }
-  CAST_INLINE u64 address(u64 start, int i) const { return start + (slots[i].row + slots[i].column()); }
+  CAST_INLINE bool busy(int i) const { return slots[i].halves < u32(image.run) << 16; }
+  CAST_INLINE uint4& shared(int i) const {
+    return *reinterpret_cast<uint4*>(bytes() + (slots[i].place() >> S::PACKED));
+  }
+  CAST_INLINE u64 address(u64 start, int i) const { return start + slots[i].offset; }
 
   // Reads the aligned vectors that cover each row. All loads are issued before any is waited for.
   template <bool ALIGNED> CAST_INLINE void read(u64 start) const {
@@ -192,7 +198,7 @@ template <class S> struct Rows {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < image.height * image.vectors.size; i += THREADS) {
       const Slot slot = image.slot(i, image.vectors, S::VECTOR);
-      const u64 at = start + slot.row + slot.column(), end = bounds.high << S::PACKED;
+      const u64 at = start + slot.offset, end = bounds.high << S::PACKED;
       if (slot.column() >= image.run || at >= end) continue;  // the box around a tile's parts may pass the end
       const u32 length = least<u64>(least(image.run - slot.column(), S::VECTOR), end - at), skew = at % S::VECTOR;
       if (S::covered(at, length, bounds)) {
@@ -213,21 +219,24 @@ template <class S> struct Rows {
 
   CAST_INLINE void write(u64 start) const {
 #pragma unroll
-    for (int i = 0; i < DEPTH; i++)
-      if (busy(i)) *S::template global<uint4>(address(start, i)) = shared(i);
+    for (int i = 0; i < DEPTH; i++) {
+      u64 at = address(start, i);
+      keep(at);  // or the compiler branches around the sum
+      if (busy(i)) *S::template global<uint4>(at) = shared(i);
+    }
   }
 
   // The whole sectors of a row go as vectors. What is left at its ends goes by words, neighbours together.
   CAST_INLINE void write_ragged(const Start& tile, Divisor ends) const {
     const u64 start = tile.dst;
-    const auto head = [&](Slot slot) { return least<u32>(-u32(start + slot.row) % S::SECTOR, image.run); };
+    const auto head = [&](Slot slot) { return least<u32>(-u32(start + slot.row()) % S::SECTOR, image.run); };
     const auto body = [&](Slot slot) { return (image.run - head(slot)) & -S::SECTOR; };
 #pragma unroll
     for (const Slot& slot : slots) {
       if (slot.column() >= body(slot)) continue;
       const uint4* from = vectors + (slot.place() + head(slot)) / S::VECTOR;
       const u32 skew = head(slot) % S::VECTOR;
-      *S::template global<uint4>(start + slot.row + (slot.column() + head(slot))) =
+      *S::template global<uint4>(start + slot.offset + head(slot)) =
           S::shifted(whole(from[0]), whole(from[skew != 0]), skew);
     }
     const bool heads = tile.heads, tails = tile.tails;
@@ -239,7 +248,7 @@ template <class S> struct Rows {
       const u32 jump = first ? 0 : body(slot), column = slot.column() + jump;
       if (column >= image.run || !(first ? heads : tails)) continue;
       const auto word = [&](i32 move) { return S::template load<1>(bytes(), slot.place() + jump + move).words[0]; };
-      const u64 at = start + slot.row + column;
+      const u64 at = start + slot.offset + jump;
       auto* to = S::template global<typename S::Raw>(at);
       if constexpr (!S::PACKED) *to = word(0);
       else if (at % 2 ? column == 0 : column + 1 == image.run) write_nibble(at, word(0));
@@ -259,7 +268,7 @@ struct Share {
       const Loop& loop = loops[d];
       const u32 i = (threadIdx.x >> loop.lane_shift & loop.lane_mask) |
                     (threadIdx.x >> loop.warp_shift & loop.warp_mask);
-      first_in += i * loop.src * loop.src_sign, first_out += i * loop.dst, busy &= i < part.sizes[d];
+      first_in += loop.directed(i * loop.src), first_out += i * loop.dst, busy &= i < part.sizes[d];
       keep(trips[d] = ((part.sizes[d] - 1 - i) >> loop.log_step) + 1);
     }
     keep(first_in, first_out, busy);
@@ -271,52 +280,79 @@ struct Share {
   template <int D, class F> CAST_INLINE void nest(F visit, u32 in, u32 out) const {
     u32 left = trips[D];
 #pragma unroll 1
-    do {
+    while (true) {
       if constexpr (D > 1) nest<D - 1>(visit, in, out);
       else visit(in, out);
-      in += loops[D].src_step * loops[D].src_sign, out += loops[D].dst_step;
-    } while (--left);
+      if (!--left) break;
+      in += loops[D].directed(loops[D].src_step), out += loops[D].dst_step;
+    }
+  }
+};
+
+// How far in shared memory each of GROUP trips of the innermost loop lies from a thread's places in the images.
+// That is the same in all threads, so an access adds it for free.
+struct Burst {
+  u8* origin;  // of shared memory
+  u32 in[GROUP], out[GROUP];
+
+  CAST_INLINE Burst(const Job& job, const Batch& batch, const uint4* images) {
+    const Loop& loop = job.loops[0];
+    u32 zero = 0, first = __cvta_generic_to_shared(images);
+    keep(zero), origin = static_cast<u8*>(__cvta_shared_to_generic(zero));
+#pragma unroll
+    for (int i = 0; i < GROUP; i++) {
+      in[i] = (first << Src::PACKED) + batch.counting[i] * loop.directed(loop.src_step);
+      out[i] = (first << Dst::PACKED) + job.dst_image * Dst::VECTOR + batch.counting[i] * loop.dst_step;
+    }
   }
 };
 
 // Returns whether a value overflowed.
-CAST_INLINE bool convert(const Share& share, bool grouped, const Batch& batch, const u8* src, u8* dst, bool saturate) {
+CAST_INLINE bool convert(const Share& share, const Burst& burst, bool grouped, const Batch& batch, const u8* src,
+                         u8* dst, bool saturate) {
   const auto from = make<Src::Type>(batch.src);
-  const auto to = make<Dst::Type>(batch.dst);
-  using In = Group<Src::Raw, GROUP>;
-  using Out = Group<Dst::Raw, GROUP>;
+  const auto to = make<Dst::Type>(DST_FIELDS);
   const Loop& inner = share.loops[0];
-  const u32 trips = share.trips[0], in_step = inner.src_step * inner.src_sign, out_step = inner.dst_step;
+  const u32 trips = share.trips[0], in_step = inner.directed(inner.src_step), out_step = inner.dst_step;
   Shortcut shortcut{saturate};
   const auto exact = [&](Src::Raw raw) { return to.encode(from.decode(raw), saturate, shortcut.bad); };
-  const auto cast = [&](In given) {
-    Out result;
+  const auto cast = [&](auto given) {
+    constexpr int N = sizeof(given) / Src::WORD;
+    if constexpr (Dst::PACKED) {  // a nibble cannot be written again
+      Group<Dst::Raw, N> result;
 #pragma unroll
-    for (int i = 0; i < GROUP; i++) {
-      if constexpr (Dst::PACKED) result.words[i] = exact(given.words[i]);  // a nibble cannot be written again
-      else result.words[i] = shortcut.encode(to, shortcut.decode(from, given.words[i]));
+      for (int i = 0; i < N; i++) result.words[i] = exact(given.words[i]);
+      return result;
+    } else {
+      decltype(from.decode(given.words[0])) values[N];
+#pragma unroll
+      for (int i = 0; i < N; i++) values[i] = shortcut.decode(from, given.words[i]);
+      return shortcut.encode_all(to, values);
     }
-    return result;
   };
 
   share.runs([&](u32 in, u32 out) {
-    u32 done = 0;
     if (grouped) {
+      u32 done = 0;
 #pragma unroll 1
       do Dst::store(dst, out + done * out_step, cast(Src::load<GROUP>(src, in + done * in_step)));
       while (++done < trips);
       return;
     }
+    const u32 end = out + trips / GROUP * GROUP * out_step;
 #pragma unroll 1
-    do {  // several trips at once, so that their loads overlap; the last may repeat
-      const auto trip = [&](int i) { return i ? least(done + i, trips - 1) : done; };
-      In given;
+    for (; out != end; in += GROUP * in_step, out += GROUP * out_step) {  // several trips, whose loads overlap
+      keep(in, out);
+      Group<Src::Raw, GROUP> given;
 #pragma unroll
-      for (int i = 0; i < GROUP; i++) given.words[i] = Src::load<1>(src, in + trip(i) * in_step).words[0];
-      const Out result = cast(given);
+      for (int i = 0; i < GROUP; i++) given.words[i] = Src::load<1>(burst.origin, in + burst.in[i]).words[0];
+      const auto result = cast(given);
 #pragma unroll
-      for (int i = 0; i < GROUP; i++) Dst::store<1>(dst, out + trip(i) * out_step, {result.words[i]});
-    } while ((done += GROUP) < trips);
+      for (int i = 0; i < GROUP; i++) Dst::store<1>(burst.origin, out + burst.out[i], {result.words[i]});
+    }
+#pragma unroll 1
+    for (u32 i = 0; i < trips % GROUP; i++)
+      Dst::store(dst, out + i * out_step, cast(Src::load<1>(src, in + i * in_step)));
   });
 
   if (shortcut.rare) {
@@ -350,8 +386,9 @@ transform(const Call call, const __grid_constant__ Batch batch) {
   if (threadIdx.x < 32) {
     u64 src = call.src, dst = call.dst;
     if (call.table) src += call.table[page].src, dst += call.table[page].dst;
-    if (!threadIdx.x) readable = {src + batch.readable.low, src + batch.readable.high};
-    Start start{(src << Src::PACKED) + job.src, (dst << Dst::PACKED) + job.dst, true, true};
+    const Bounds bounds{src + batch.readable.low, src + batch.readable.high};
+    if (!threadIdx.x) readable = bounds;
+    Start start{(src << Src::PACKED) + job.src, (dst << Dst::PACKED) + job.dst, NO_ACCESS, NO_ACCESS, true, true};
 #pragma unroll 1
     for (u32 d = 0, n = block + threadIdx.x * job.blocks; d < job.rank; d++) {
       const Axis& axis = batch.axes[job.first_axis + d];
@@ -361,12 +398,17 @@ transform(const Call call, const __grid_constant__ Batch batch) {
       start.src += index * axis.src, start.dst += index * axis.dst, n = rest;
       if (job.halo && !d) start.heads = !tile, start.tails = last;
     }
+    const auto access = [](u64 bits, u32 vector) { return bits % vector ? RAGGED_ROWS : ALIGNED_ROWS; };
+    const bool covered = Src::covered(start.src, job.span, bounds);
+    if (job.span) start.reads = covered ? access(start.src | job.reading.skew, Src::VECTOR) : AT_EDGE;
+    if (call.dst) start.writes = access(start.dst | job.writing.skew | job.writing.run, Dst::VECTOR);
     starts[threadIdx.x] = start;
   }
 
   Rows<Src> reading(job.reading, shared);
   Rows<Dst> writing(job.writing, shared + job.dst_image);
   Share share(job.loops, job.parts[0]);
+  const Burst burst(job, batch, shared);
   bool bad = false;
 #pragma unroll 1
   for (u32 turn = 0; block + turn * job.blocks < job.tiles; turn++) {
@@ -375,26 +417,25 @@ transform(const Call call, const __grid_constant__ Batch batch) {
       if (job.blank) writing.clear();
     }
     reading.keep_slots(), writing.keep_slots();
-    if (job.span) {
-      const u64 src = starts[turn].src;
-      if (!Src::covered(src, job.span, readable)) reading.read_within(src, readable);
-      else if (reading.aligned(src)) reading.read<true>(src);
-      else reading.read<false>(src);
+    const Start& start = starts[turn];
+    if (const Access reads = start.reads) {
+      if (reads == ALIGNED_ROWS) reading.read<true>(start.src);
+      else if (reads == RAGGED_ROWS) reading.read<false>(start.src);
+      else reading.read_within(start.src, readable);
       __syncthreads();
       u32 part = 0;
 #pragma unroll 1
       do {
-        if (share.busy) bad |= convert(share, job.grouped, batch, reading.bytes(), writing.bytes(), call.saturate);
+        if (share.busy)
+          bad |= convert(share, burst, job.grouped, batch, reading.bytes(), writing.bytes(), call.saturate);
         if (job.part_count == 1) break;
         part = part + 1 < job.part_count ? part + 1 : 0;
         share = Share(job.loops, job.parts[part]);
       } while (part);
     }
     __syncthreads();
-    if (!call.dst) continue;
-    const u64 dst = starts[turn].dst;
-    if (writing.aligned(dst | job.writing.run)) writing.write(dst);
-    else writing.write_ragged(starts[turn], job.ends);
+    if (start.writes == ALIGNED_ROWS) writing.write(start.dst);
+    else if (start.writes == RAGGED_ROWS) writing.write_ragged(start, job.ends);
   }
   if (bad && call.flag) *call.flag = 1;
 }
