@@ -16,6 +16,7 @@ set(sources
     layout/native/indexing.cpp
     runtime/native/bindings.cpp
     runtime/native/deferred.cpp
+    runtime/native/forecast.cpp
     runtime/native/operation.cpp
     runtime/native/pool.cpp
     runtime/native/signals.cpp

@@ -1,6 +1,7 @@
 """Tensor storage for deep-learning frameworks.
 
-Public are the names in `__all__`, here and in the four packages among them. Every other module is private.
+Public are the names in `__all__`, here, in the four packages among them, and in `devaddr.torch`. Every other module
+is private.
 """
 
 import importlib
@@ -41,7 +42,7 @@ from devaddr.transfer.packing import pack, unpack
 if TYPE_CHECKING:
     from devaddr.batch import batch_copy, batch_to_device, batch_to_host
     from devaddr.dumps import load_dump
-    from devaddr.weights import load_weights, save_weights
+    from devaddr.weights import load_weights, open_weights, save_weights
 
 __version__ = "0.1.0"
 
@@ -75,6 +76,7 @@ __all__ = [
     "formats",
     "load_dump",
     "load_weights",
+    "open_weights",
     "pack",
     "register_format",
     "save_weights",
@@ -92,12 +94,13 @@ _LAZY = {
     "batch_to_host": "batch",
     "load_dump": "dumps",
     "load_weights": "weights",
+    "open_weights": "weights",
     "save_weights": "weights",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in __all__ and name != "torch":  # which `import *` must not need
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # Ctrl-C could leave the import half done for other threads, or the import lock held.
     module = _uninterrupted(importlib.import_module)(f"{__name__}.{_LAZY.get(name, name)}")

@@ -10,7 +10,7 @@ import numpy as np
 
 _Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 _Tier: TypeAlias = Literal["device", "host", "file"]
-_List: TypeAlias = Literal["device", "host", "file", "immovable", "spare"]
+_List: TypeAlias = Literal["device", "host", "file", "held on device", "held on host", "spare"]
 _Mode: TypeAlias = Literal["r", "w", "patch", "rw", "offload", "prefetch"]
 _Index: TypeAlias = tuple[int, ...]
 _Side: TypeAlias = tuple[tuple[Any, ...] | None, _Index, int]  # its rounds, their result's strides, and an offset
@@ -144,6 +144,8 @@ class Pool:
     peak: int
     reserved: int
     def __init__(self, name: str, /) -> None: ...
+    def allows(self, nbytes: int, /) -> bool:
+        """Whether the limit has room for that many more."""
     def reuse(self, nbytes: int, timeline: Timeline | None, /) -> Block | None: ...
     def grow(
         self, nbytes: int, memory: object, pointer: int, free: object, size: int, any_size: bool, /
@@ -153,12 +155,21 @@ class Pool:
     def truncate(self, descriptor: int, /) -> bool: ...
 
 class DeviceState:
+    is_forecasting: bool
     def __init__(self, pool: Pool, consumers: Timeline | None, track: str, on_host: bool, /) -> None: ...
     def bytes_in(self, name: _List, /) -> int: ...
     def storages(self, name: _List, most: int = ..., /) -> list[Storage]:
         """Least recently used first."""
-    def victim(self, tier: _Tier, /) -> Storage | None:
-        """The least recently used storage that is idle. Those that are passed over count as just used."""
+    def victim(self, tier: _Tier, /, despite_kernels: bool = False) -> Storage | None:
+        """The least recently used storage that is idle; in a loop, the one that is needed last.
+
+        Those that are passed over count as just used.
+        """
+    def restart_forecast(self, on: bool, /) -> None: ...
+    def due_for_fetch(self) -> Storage | None:
+        """An offloaded storage that a loop is about to need. A `use()` block then calls `self.fetch_ahead()`."""
+    def uses_until(self, storage: Storage, /) -> int:
+        """How many uses of other storages the loop has before the next one of this."""
 
 class Storage:
     device: Any
@@ -183,6 +194,7 @@ class Storage:
     has_device_memory: bool
     has_host_copy: bool
     in_pairs: bool
+    evictable: bool
     owner: object
     def __init__(self, device: DeviceState, nbytes: int, name: str | None, /) -> None: ...
     @staticmethod
@@ -208,6 +220,12 @@ class Storage:
         """Record a complete copy in `tier`. False if that is "host", and it has no block there."""
     def fall_back_on(self, file: object, /) -> None:
         """Record that `file` holds the same bytes, so that an offload need not write them."""
+    def map(self, memory: object, pointer: int, unmap: Callable[[], object], /) -> bool:
+        """Take a mapping of its file as its device memory. False if it is in use, or the limit has no room."""
+    def evict_clean(self, tier: _Tier, /) -> bool:
+        """Let go of the copies in faster tiers. False if it is in use, or `tier` has no current copy."""
+    def record_use(self) -> None:
+        """Tell the forecast that it is needed on the device now, as a `use()` block does."""
     def drop_spare_copy(self) -> None: ...
     def begin_write(self, replaces_all: bool, /) -> None: ...
     def touch(self) -> None: ...

@@ -348,8 +348,28 @@ class DeviceAddress:
 
     @property
     def name(self) -> str | None:
-        """What errors, traces, dumps and a recorder call it."""
+        """What errors, traces, dumps, a recorder and `memory_snapshot()` call it. Settable."""
         return self._name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        if name is not None and not isinstance(name, str):
+            raise ArgumentError(f"name={name!r} is not a string")
+        if (view := self._view) and view.is_whole and view.storage.name == self._name:  # a view renames only itself
+            view.storage.name = name
+            for part, own in view.parts.named().items() if isinstance(view, ScaledView) else ():
+                own.storage.name = parts.name_of(part, name)
+        self._name = name
+
+    @property
+    def evictable(self) -> bool:
+        """Settable, and shared with its views. While it is False no limit moves the data, though `offload()` does."""
+        return all(view.storage.evictable for view in stored(self._live()))
+
+    @evictable.setter
+    def evictable(self, evictable: bool) -> None:
+        for view in stored(self._live()):
+            view.storage.evictable = bool(evictable)
 
     @property
     def location(self) -> Literal["none", "device", "host", "file"]:
@@ -528,7 +548,10 @@ class DeviceAddress:
 
     def _copy(self, device: ManagedDevice, layout: Layout | ScaledLayout, overflow: Overflow = "warn") -> DeviceAddress:
         copy = new_address(device, layout, self._name)
-        copy.sync_device_to_device(self, overflow=overflow)
+        if self._layout.dtype is STRING or copy._layout.dtype is STRING:
+            copy.sync_device_to_device(self, overflow=overflow)
+        else:
+            copy_now(copy._live(), self._live(), overflow, fresh=True)
         return copy
 
     def view(

@@ -6,7 +6,7 @@ import os
 
 from devaddr._core import Storage
 from devaddr.address import DeviceAddress, address_of, end_of, new_address
-from devaddr.errors import FileFormatError
+from devaddr.errors import FileFormatError, naming_file
 from devaddr.files import npy
 from devaddr.files.atomic import PathLike
 from devaddr.runtime import registry
@@ -27,7 +27,7 @@ def load_dump(path: PathLike, *, device: DeviceLike = None) -> DeviceAddress:
         name += ".npy"
     if os.path.exists(name) and not os.path.isfile(name):
         raise FileFormatError(f"{name}: not a regular file")
-    with open(name, "rb", buffering=0) as stream:
+    with open(name, "rb", buffering=0) as stream, naming_file(name):
         try:
             layout, entry, metadata, _, scaled = npy.read_header(stream.fileno(), name)
         except npy.UntypedError as error:

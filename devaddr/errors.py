@@ -2,6 +2,9 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
+
+MOST_LISTED = 5
 
 
 class Error(Exception):
@@ -55,6 +58,10 @@ class FileFormatError(Error, ValueError):
     """A file is truncated, corrupt, foreign or too new."""
 
 
+class MissingFileError(FileFormatError, FileNotFoundError):
+    """A checkpoint lacks some of its files."""
+
+
 class CastOverflowWarning(RuntimeWarning):
     """A value did not fit the target dtype, under `overflow="warn"`."""
 
@@ -81,6 +88,20 @@ class naming:
             error.args = (f"{self.kind} {self.which!r}: {error}",)
 
 
+class naming_file:
+    """Within the block, an `OSError` that names no file names this one. Calls on a descriptor raise such errors."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: object, _traceback: object) -> None:
+        if isinstance(error, OSError) and not isinstance(error.filename, str) and error.errno:
+            error.filename = self.name
+
+
 def printable(value: object, keep: str = "") -> str:
     """On one line, and with no escape sequence that a name in a file could send to the terminal."""
     text = str(value)
@@ -89,9 +110,19 @@ def printable(value: object, keep: str = "") -> str:
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 
+def some(names: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
+    more = len(names) - MOST_LISTED
+    return ", ".join(names[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
 def describe(error: Exception) -> str:
     """Its message for people, with no errno in front."""
-    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+    return (
+        f"{error.filename}: {error.strerror}"
+        if isinstance(error, OSError) and error.filename and error.strerror
+        else str(error)
+    )
 
 
 def warn(warning: Warning) -> None:

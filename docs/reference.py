@@ -6,11 +6,13 @@ Run it after a change to either: `python docs/reference.py`. A line that leaves 
 import argparse
 import ast
 import contextlib
-import importlib
+import functools
+import importlib.util
 import inspect
 import io
 import json
 import re
+import sys
 import tempfile
 from operator import attrgetter
 from pathlib import Path
@@ -25,15 +27,9 @@ from devaddr.testing import suite
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, PIN = ROOT / "docs/api.md", ROOT / "tests/public.txt"
-MODULES = ("devaddr", "devaddr.debug", "devaddr.distributed", "devaddr.backends", "devaddr.testing")
-CONSTRUCTED = (
-    "DeviceAddress",
-    "Format",
-    "Scaling",
-    "Recorder",
-    "Backend",
-    "Position",
-)  # the other classes are only handed out
+MODULES = ("devaddr", "devaddr.debug", "devaddr.distributed", "devaddr.backends", "devaddr.testing", "devaddr.torch")
+# The other classes are only handed out.
+CONSTRUCTED = ("DeviceAddress", "Format", "Scaling", "Recorder", "Backend", "Position")
 PROTOCOLS = re.compile(r"__(array|await|bool|cuda_array_interface|dlpack|dlpack_device|enter|exit)__")
 
 INTRODUCTION = """# API reference
@@ -60,9 +56,21 @@ shown without one. Only `backends.Backend` is meant to be subclassed. Records ma
 """
 
 
+@functools.cache
+def load(module):
+    """`devaddr.torch` is read with a stand-in for PyTorch, which may not be installed."""
+    if module != "devaddr.torch":
+        return importlib.import_module(module)
+    importlib.import_module("devaddr.weights")
+    spec = importlib.util.find_spec(module)
+    with mock.patch.dict(sys.modules, torch=mock.Mock(Tensor=object)):
+        spec.loader.exec_module(package := importlib.util.module_from_spec(spec))
+    return package
+
+
 def exports(module):
     """Its public names and their values: the classes, the functions, and the errors last."""
-    package = importlib.import_module(module)
+    package = load(module)
     found = [(name, getattr(package, name)) for name in package.__all__ if f"{module}.{name}" not in MODULES]
     return sorted(found, key=lambda item: (is_error(item[1]), not inspect.isclass(item[1]), item[0] != "DeviceAddress"))
 
@@ -86,7 +94,7 @@ def signature(value):
 
 def definition(module, name):
     """The statement that defines a name, behind any imports, and the lines of its file."""
-    source = inspect.getsource(importlib.import_module(module))
+    source = inspect.getsource(load(module))
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
@@ -127,7 +135,10 @@ def section(module, name, value):
     yield words(node, lines)
     if not inspect.isclass(value):
         return
-    inner = {defined_by(each): each for each in node.body if defined_by(each) in members(value)}
+    inner = {}
+    for each in node.body:  # a property's getter comes before its setter
+        if defined_by(each) in members(value):
+            inner.setdefault(defined_by(each), each)
     described = {member: words(each, lines) for member, each in inner.items()}
     fields = [member for member in inner if not callable(getattr(value, member, None))]
     if fields:

@@ -55,7 +55,8 @@ def test_objects_show_nothing_that_is_not_pinned(device):
 
 
 def test_pickles_name_only_public_paths():
-    exported = [value for module in reference.MODULES for _, value in reference.exports(module)]
+    modules = set(reference.MODULES) - {"devaddr.torch"}
+    exported = [value for module in modules for _, value in reference.exports(module)]
     errors = [cls("message") for cls in exported if reference.is_error(cls)]
     cpu, x = devaddr.device("cpu"), np.ones(2)
     things = [DeviceAddress.from_host(x, device=cpu), Format("NC1HWC0", c0=8), cpu, cpu.memory_stats()]

@@ -14,6 +14,8 @@ TREES = {
     for path in ROOT.rglob("*.py")
 }
 OF_OTHER_LIBRARIES = {"_version", "_asdict", "_exit", "_fields", "_getframe", "_replace"}
+OF_OTHER_LIBRARIES |= {"_C", "_buffers", "_disabled_torch_function_impl", "_init_weights", "_make_wrapper_subclass"}
+OF_OTHER_LIBRARIES |= {"_parameters", "_pytree"}
 
 
 def imports(tree, modules):

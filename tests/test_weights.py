@@ -192,7 +192,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(device, path, monkey
     good, freed = (DeviceAddress.from_host([1, 2], device=device) for _ in "ab")
     freed.free()
     path.write_bytes(b"old")
-    for bad in ({"b": freed}, {"b": np.ones(2)}, {1: good}, {"__metadata__": good}, {"\ud800": good}):
+    for bad in ({"b": freed}, {"b": object()}, {1: good}, {"__metadata__": good}, {"\ud800": good}):
         with pytest.raises(devaddr.Error):
             save_weights(path, {"a": good, **bad})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -16,7 +16,7 @@ from devaddr.cli.output import complain, print_csv, print_json, printable, progr
 from devaddr.cli.rewriting import FRAMINGS, Rewriter, Sized
 from devaddr.dtypes import STRING, Overflow
 from devaddr.errors import ArgumentError, FileFormatError, naming
-from devaddr.files.found import Found
+from devaddr.files.found import Found, Place
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, device_layout
 
@@ -58,8 +58,7 @@ def run(args: argparse.Namespace) -> int:
         if to_folder:
             overflowed = rewriter.to_folder(args.output, tensors)
         else:
-            metadata = {} if from_folder else next((each.metadata for each in found.values()), {})
-            overflowed = rewriter.to_file(args.output, tensors, metadata)
+            overflowed = rewriter.to_file(args.output, tensors, _metadata(found.values(), source.lone))
     _report(args, tensors, overflowed)
     for name in tensors:
         if found[name].note:
@@ -69,6 +68,16 @@ def run(args: argparse.Namespace) -> int:
     for error in source.errors:
         complain("error", error)
     return 2 if source.errors else 0
+
+
+def _metadata(tensors: Iterable[Found], lone: bool) -> dict[str, str]:
+    """That of all their files, but for what places one tensor in a run. Where they differ, the first wins."""
+    merged: dict[str, str] = {}
+    for found in tensors:
+        for key, value in found.metadata.items():
+            if lone or found.in_checkpoint or key not in (*Place._fields, "order"):
+                merged.setdefault(key, value)
+    return merged
 
 
 def _report(args: argparse.Namespace, tensors: Sized, overflowed: list[str]) -> None:

@@ -11,8 +11,9 @@ from devaddr.cli.output import complain, figure, print_csv, print_json, print_ta
 from devaddr.debug.comparison import Diff, check_tolerances, meaningful_ulps
 from devaddr.debug.pairing import pair, unknown_names
 from devaddr.debug.runs import Run, at_operator
-from devaddr.debug.text import MOST_LISTED, capped, some
+from devaddr.debug.text import capped
 from devaddr.debug.verdict import RunDiff, compare_runs, passing_tolerance, run_lines
+from devaddr.errors import MOST_LISTED, some
 from devaddr.files.tables import read_pairs
 
 _COLUMNS = ("mismatches", "max_abs", "relative_l2", "noise_band", "cosine", "max_ulps")

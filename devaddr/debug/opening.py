@@ -15,22 +15,22 @@ from typing import Any
 from devaddr.debug import journal
 from devaddr.debug.runs import Item, Run, in_order
 from devaddr.debug.statistics import Stats
-from devaddr.debug.text import some
-from devaddr.errors import Error, describe
-from devaddr.files import atb, cann, mindspore, msprobe, pytorch, tables
-from devaddr.files.detect import as_before_widening, read_file
+from devaddr.errors import Error, describe, some
+from devaddr.files import atb, cann, checkpoints, mindspore, msprobe, pytorch, tables
+from devaddr.files.detect import as_before_widening, in_checkpoint, read_file
 from devaddr.files.found import Found, Hints, Place, Row
 
-_SUFFIXES = (".npy", ".safetensors", ".bin")
+_SUFFIXES = (".npy", ".bin")
 _OTHER_KINDS = "passed over files of other kinds"
 _PASSED_OVER = {
+    pytorch.NoTensorsError: _OTHER_KINDS,
     atb.NoValuesError: "passed over tensors that were dumped without their values",
     pytorch.NoPyTorchError: "passed over files that need PyTorch",
     msprobe.ForeignError: _OTHER_KINDS,
 }
 _WITHOUT_TENSORS = re.compile(  # what the tools write beside their dumps
     r"(mapping|statistic|ms_\w*execution_order\w*)\.csv|(dump|construct|stack|op_param)\.json|ms_output\w*\.(ir|pb)"
-    r"|devaddr-run\.jsonl|.*\.index\.json"
+    r"|devaddr-run\.jsonl"
 )
 
 
@@ -53,20 +53,36 @@ class _Tree:
         self._items: list[Item] = []
         self._errors: list[str] = []
         self._left_out: dict[str, list[str]] = defaultdict(list)  # paths, by what is to be said of them
-        self._indexed: set[str] = set()  # the files that a dump.json has listed
+        self._indexed: set[str] = set()  # the files that a dump.json or a checkpoint's index has listed
 
     def read(self) -> Run:
-        if os.path.isdir(self._root):
+        if os.path.isdir(self._root) and checkpoints.is_model_folder(self._root):
+            self._items += _unordered(in_checkpoint(checkpoints.read_checkpoint(self._root)))
+        elif os.path.isdir(self._root):
             self._walk()
         else:
             self._items += self._msprobe(self._root)
         notes = [f"{what}: {some(paths)}" for what, paths in self._left_out.items()]
-        return Run(in_order(_atb_in_order(self._items)), errors=self._errors, notes=notes)
+        return Run(in_order(_atb_in_order(self._told_apart())), errors=self._errors, notes=notes)
+
+    def _told_apart(self) -> list[Item]:
+        """If the checkpoints of two folders have a name in common, all their tensors are named by their folders."""
+        stored = {
+            id(item): item.source
+            for item in self._items
+            if isinstance(item.source, Found) and item.source.in_checkpoint
+        }
+        if len({found.place for found in stored.values()}) == len(stored):
+            return self._items
+        return [
+            replace(item, place=self._by_path(os.path.dirname(found.path), item.place.name))
+            if (found := stored.get(id(item)))
+            else item
+            for item in self._items
+        ]
 
     def _walk(self) -> None:
-        for folder, folders, names in os.walk(
-            self._root, True, lambda error: self._errors.append(describe(error)), followlinks=True
-        ):
+        for folder, folders, names in os.walk(self._root, True, self._note_error, followlinks=True):
             folders[:] = _visible(name for name in folders if not _leads_back(Path(folder, name)))
             self._items += (self._placed(item, folder) for item in self._folder(folder, _visible(names)))
             if msprobe.INDEX in names:
@@ -80,9 +96,12 @@ class _Tree:
         rows, items = optional(_table, "statistic.csv"), optional(journal.read, journal.NAME)
         shapes = {row.place: row.source.shape for row in rows}
         suffixes = _SUFFIXES + pytorch.SUFFIXES * (Path(folder).name == msprobe.TENSORS)
+        names = [name for name in names if os.path.normpath(os.path.join(folder, name)) not in self._indexed]
+        if any(map(checkpoints.is_part, names)):
+            items += self._tried(partial(self._checkpoint, names=names), folder, "")
         for name in names:
             full, path = meant.get(name, name), os.path.join(folder, name)
-            if path in self._indexed or _WITHOUT_TENSORS.fullmatch(name):
+            if checkpoints.is_part(name) or _WITHOUT_TENSORS.fullmatch(name):
                 continue
             if not (full.lower().endswith(suffixes) or cann.NAME.fullmatch(full) or mindspore.parse_name(full)):
                 self._leave_out(_OTHER_KINDS, path)
@@ -95,6 +114,14 @@ class _Tree:
         return items + [
             row if row.place.io else replace(row, place=self._by_path(folder, row.place.name)) for row in rows
         ]
+
+    def _checkpoint(self, folder: str, names: list[str]) -> list[Item]:
+        tensors = in_checkpoint(checkpoints.read_folder(folder, names, on_damage=self._note_error))
+        self._indexed |= {os.path.normpath(found.path) for found in tensors}
+        return _unordered(tensors)
+
+    def _note_error(self, error: Exception) -> None:
+        self._errors.append(describe(error))
 
     def _tensors(self, path: str, name: str) -> list[Found]:
         tensors, lone = read_file(path, self._hints, name)
@@ -127,7 +154,7 @@ class _Tree:
             if path is None:
                 yield replace(item, place=place)
                 continue
-            self._indexed.add(path)
+            self._indexed.add(os.path.normpath(path))
             try:
                 (found, *_), _ = read_file(path)
                 item = replace(item, source=as_before_widening(found, mindspore.dtype_named(row.dtype)))
@@ -149,11 +176,15 @@ class _Tree:
         try:
             for result in read(os.path.join(folder, name)):
                 results.append(result)
-        except (atb.NoValuesError, pytorch.NoPyTorchError, msprobe.ForeignError) as error:
+        except tuple(_PASSED_OVER) as error:
             self._leave_out(_PASSED_OVER[type(error)], os.path.join(folder, name))
         except (Error, OSError) as error:
             self._errors.append(describe(error))
         return results
+
+
+def _unordered(tensors: list[Found]) -> list[Item]:
+    return [Item(found.place, None, found) for found in tensors]
 
 
 def _leads_back(folder: Path) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
 import re
 import sys
@@ -28,6 +27,7 @@ from devaddr.files.detect import place_metadata, read_file
 from devaddr.files.found import Hints, Place
 from devaddr.files.names import file_stem
 from devaddr.layout.layout import Layout
+from devaddr.names import name_filter
 from devaddr.runtime.storage import View
 from devaddr.runtime.threads import Lock
 from devaddr.transfer import dumping, raw
@@ -68,7 +68,7 @@ class Recorder:
         raw: bool = False,
         keep_previous: bool = False,
     ) -> None:
-        self._wants_name, self._wants_step = _name_filter(names), _step_filter(steps)
+        self._wants_name, self._wants_step = name_filter(names), _step_filter(steps)
         self._stats_only, self._raw, self._keep_previous = stats_only, bool(raw), keep_previous
         self._rank, self._step, self._order, self._closed = _rank(), 0, 0, False
         self._folder = None if directory is None else Path(directory).absolute() / f"rank_{self._rank}"
@@ -271,18 +271,6 @@ def _rank() -> int:
     if group and group.is_available() and group.is_initialized():
         return int(group.get_rank())
     return next((int(text) for name in _RANK_VARIABLES if (text := os.environ.get(name, "")).isdecimal()), 0)
-
-
-def _name_filter(names: Any) -> Callable[[str], bool]:
-    if names is None:
-        return lambda name: True
-    patterns = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    if not all(isinstance(pattern, str | re.Pattern) for pattern in patterns):
-        raise ArgumentError(f"names={names!r} is not a glob, a compiled regular expression or a list of those")
-    return lambda name: any(
-        name == pattern or fnmatch.fnmatchcase(name, pattern) if isinstance(pattern, str) else pattern.search(name)
-        for pattern in patterns
-    )
 
 
 def _step_filter(steps: Any) -> Callable[[int], bool]:

@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-MOST_LISTED = 5
-
-
-def some(names: Sequence[str]) -> str:
-    """The first few, and how many more there are."""
-    more = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+from devaddr.errors import MOST_LISTED
 
 
 def capped(lines: Sequence[str], most: int | None = MOST_LISTED) -> list[str]:

@@ -13,9 +13,9 @@ from devaddr.debug.comparison import ONLY_STATISTICS, Diff, compare, compare_sta
 from devaddr.debug.noise import Noise
 from devaddr.debug.pairing import Pairing
 from devaddr.debug.runs import Item, at_operator
-from devaddr.debug.text import MOST_LISTED, capped
+from devaddr.debug.text import capped
 from devaddr.debug.values import Report
-from devaddr.errors import Error, describe, printable
+from devaddr.errors import MOST_LISTED, Error, describe, printable
 from devaddr.files.found import Place
 from devaddr.files.mindspore import dtype_named
 

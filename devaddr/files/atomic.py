@@ -1,14 +1,28 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing a file so that it appears whole or not at all.
+
+It is written under a temporary name beside its target, and locked meanwhile. The names of a target's temporaries are
+known, so the next write finds those that a killed process has left, and no other: they are not locked.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
+import itertools
 import os
-from collections.abc import Iterator
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+from devaddr.errors import naming_file
+
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_CACHE_BLOB = re.compile(r".*/blobs/(.*/)?([0-9a-f]{40}|[0-9a-f]{64})")
+_SWEPT_AHEAD = 3  # names past the first free one: as many writers of one target may have been killed together
 
 
 @contextlib.contextmanager
@@ -17,25 +31,95 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[int]:
 
     Unless it is `durable`, that holds if the process dies, but not if the machine does.
     """
-    target = os.path.realpath(path)  # a link stays a link
+    target = _target(path)
     if os.path.exists(target) and not os.path.isfile(target):
         code = errno.EISDIR if os.path.isdir(target) else errno.EINVAL
         raise OSError(code, "not a regular file", os.fspath(path))
-    temporary = os.path.join(os.path.dirname(target), f".devaddr-{os.urandom(8).hex()}.tmp")
-    try:
-        descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    try:
+    with naming_file(os.fspath(path)), _temporary(target, _new_file, path) as (temporary, descriptor, own):
+        _sweep(target, own, os.path.isfile)  # first, since their space may be needed
         with contextlib.suppress(FileNotFoundError):
             os.fchmod(descriptor, os.stat(target).st_mode & 0o777)
         yield descriptor
         if durable:
             os.fsync(descriptor)
         os.replace(temporary, target)
-    except BaseException:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary)
-        raise
-    finally:
-        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def staging(path: str, is_needed: Callable[[str], bool]) -> Iterator[str]:
+    """Yield a temporary folder beside `path`. It and those of killed writers go at the end, unless they are needed."""
+    with _temporary(path, _new_folder, path, is_needed) as (folder, _, own):
+        sweep_folders(path, is_needed, own)
+        yield folder
+        sweep_folders(path, is_needed, own)
+
+
+def sweep_folders(path: str, is_needed: Callable[[str], bool], own: int = -1) -> None:
+    _sweep(path, own, lambda folder: os.path.isdir(folder) and not is_needed(folder))
+
+
+def _target(path: PathLike) -> str:
+    """A link stays a link, unless it leads to a blob of the Hugging Face cache, which other snapshots may share."""
+    target = os.path.realpath(path)
+    return os.path.abspath(path) if _CACHE_BLOB.fullmatch(target) and os.path.islink(path) else target
+
+
+def _name(target: str, number: int) -> str:
+    folder, name = os.path.split(target)
+    return os.path.join(folder, f".devaddr-{zlib.crc32(os.fsencode(name)):08x}-{number}.tmp")
+
+
+def _new_file(name: str) -> int:
+    return os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def _new_folder(name: str) -> int:
+    os.mkdir(name)
+    return os.open(name, os.O_RDONLY)
+
+
+@contextlib.contextmanager
+def _temporary(
+    target: str, create: Callable[[str], int], shown: PathLike, is_needed: Callable[[str], bool] = lambda name: False
+) -> Iterator[tuple[str, int, int]]:
+    """Yield its name, its descriptor, and its number."""
+    for number in itertools.count():
+        try:
+            descriptor = create(name := _name(target, number))
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(shown)) from None
+        try:
+            with contextlib.suppress(OSError):  # on a file system with no locks, nothing is ever swept
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if _still_has(name, descriptor):  # else it was swept before it was locked
+                yield name, descriptor, number
+                return
+        finally:
+            if _still_has(name, descriptor) and not is_needed(name):
+                _remove(name)
+            os.close(descriptor)
+
+
+def _sweep(target: str, own: int, is_litter: Callable[[str], bool]) -> None:
+    for name in filter(is_litter, (_name(target, each) for each in range(own + 1 + _SWEPT_AHEAD) if each != own)):
+        with contextlib.suppress(OSError):  # its writer lives, or has just finished
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if _still_has(name, descriptor):
+                    _remove(name)
+            finally:
+                os.close(descriptor)
+
+
+def _still_has(name: str, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.lstat(name), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
+
+
+def _remove(name: str) -> None:
+    shutil.rmtree(name) if os.path.isdir(name) else os.unlink(name)

@@ -8,9 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from devaddr.dtypes import DType
-from devaddr.errors import Error, FileFormatError, printable
-from devaddr.files import atb, cann, mindspore, npy, pytorch, safetensors, shards
+from devaddr.errors import Error, FileFormatError, naming_file, printable
+from devaddr.files import atb, cann, mindspore, npy, pytorch
+from devaddr.files.checkpoints import Listing, read_checkpoint
 from devaddr.files.found import Found, Hints, Place, dense
+from devaddr.files.kinds import other_kind
 from devaddr.files.safetensors import Entry
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import device_layout
@@ -24,7 +26,7 @@ def read_file(path: str, hints: Hints = _NO_HINTS, name: str | None = None) -> t
     """Its tensors, and whether it is a kind of file that holds just one. `name` is what it was meant to be called."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise FileFormatError(f"{path}: not a regular file")
-    with open(path, "rb", buffering=0) as stream:
+    with open(path, "rb", buffering=0) as stream, naming_file(path):
         try:
             found = _read(stream.fileno(), path, name or os.path.basename(path), hints)
         except Error as error:
@@ -43,13 +45,13 @@ def _read(descriptor: int, path: str, name: str, hints: Hints) -> Found | list[F
         return _array(descriptor, path, place, named, hints)
     if start.startswith(atb.MAGIC):
         return atb.read_tensor(descriptor, path, place).hinted(hints)
-    if start.startswith(pytorch.MAGIC) and suffix in pytorch.SUFFIXES:
+    if start.startswith(pytorch.MAGIC) and (suffix in pytorch.SUFFIXES or pytorch.is_archive(descriptor)):
         _refuse(hints, "it describes its tensors")
         return pytorch.read_tensors(descriptor, path, place)
-    if suffix == ".safetensors" or (start[8:10] == b'{"' and length < size):
-        return _checkpoint(descriptor, path, hints)
-    if suffix == ".json":
-        return _sharded(path, hints)
+    if suffix in (".safetensors", ".json") or (start[8:10] == b'{"' and length < size):
+        listing = read_checkpoint(path)
+        _refuse(hints, "it describes its tensors")
+        return in_checkpoint(listing)
     if named and named.dims is not None and (dtype := hints.dtype or named.dtype):
         dims = () if named.dims == (0,) and size else named.dims  # as early MindSpore spells a scalar
         found = dense(path, place, dims, dtype, 0, size).labelled(named.format)
@@ -62,6 +64,8 @@ def _read(descriptor: int, path: str, name: str, hints: Hints) -> Found | list[F
     try:
         return _operator(descriptor, path, hints)
     except Error:
+        if kind := other_kind(descriptor, name):
+            raise FileFormatError(kind) from None
         need = "give --shape" if hints.shape is None else "their dtype is missing"
         raise npy.UntypedError(
             f"its {size} bytes are not .npy, safetensors or an operator dump; if they are raw, {need}"
@@ -115,21 +119,11 @@ def place_metadata(place: Place, order: int) -> dict[str, str]:
     return {key: str(value) for key, value in place._asdict().items()} | {"order": str(order)}
 
 
-def _checkpoint(descriptor: int, path: str, hints: Hints) -> list[Found]:
-    entries, metadata = safetensors.read_header(descriptor, path)
-    _refuse(hints, "it describes its tensors")
+def in_checkpoint(listing: Listing) -> list[Found]:
     return [
-        Found(path, Place(name), entry.layout, entry, metadata=metadata, in_checkpoint=True)
-        for name, entry in entries.items()
+        Found(file.name, Place(name), entry.layout, entry, metadata=listing.metadata, in_checkpoint=True)
+        for name, (file, entry) in listing.tensors.items()
     ]
-
-
-def _sharded(path: str, hints: Hints) -> list[Found]:
-    def read_shard(shard: str) -> dict[str, Found]:
-        with open(shard, "rb", buffering=0) as stream:
-            return {found.place.name: found for found in _checkpoint(stream.fileno(), shard, hints)}
-
-    return list(shards.read_sharded(path, read_shard).values())
 
 
 def _operator(descriptor: int, path: str, hints: Hints) -> list[Found]:

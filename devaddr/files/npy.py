@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import io
 import json
 import math
 import os
-import re
+import tokenize
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ import numpy as np
 from devaddr import dtypes
 from devaddr.dtypes import STRING, DType
 from devaddr.errors import Error, FileFormatError, check_version
+from devaddr.files.kinds import other_kind
 from devaddr.files.safetensors import Entry
 from devaddr.layout.format import PLAIN, as_shape
 from devaddr.layout.layout import Element, Layout, byte_layout, c_strides, device_layout, host_layout
@@ -38,6 +38,7 @@ _LONGEST_HEADER, _LONGEST_TRAILER = 10_000, 100_000_000  # the first is NumPy's 
 _WIDE = {"float": "float32", "complex": "complex64"}
 # What np.save writes for two types of ml_dtypes and MindSpore for a third, and np.load then refuses.
 _MISNAMED = {"<f1": "float8_e5m2", "<c4": "complex32", "<E2": "bfloat16"}
+_READERS = {1: np.lib.format.read_array_header_1_0, **dict.fromkeys((2, 3), np.lib.format.read_array_header_2_0)}
 
 
 class UntypedError(FileFormatError):
@@ -63,7 +64,7 @@ class Frame(NamedTuple):
 class _Array(NamedTuple):
     """What NumPy's header says."""
 
-    descr: Any
+    items: np.dtype[Any]
     fortran_order: bool
     shape: tuple[int, ...]
 
@@ -84,7 +85,9 @@ def scaled_frame(layout: ScaledLayout, metadata: Mapping[str, str]) -> Frame:
 
 def _frame(stored: Layout, nbytes: int, ours: Mapping[str, object]) -> Frame:
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, _describe(stored, nbytes)._asdict())
+    items, _, shape = _describe(stored, nbytes)
+    fields = {"descr": np.lib.format.dtype_to_descr(items), "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, fields)
     trailer = _TRAILER_MAGIC + json.dumps(ours, separators=(",", ":")).encode()
     return Frame(header.getvalue(), Entry(stored, header.tell(), nbytes), trailer)
 
@@ -105,10 +108,13 @@ def _in_numpy(dtype: DType) -> bool:
 def _describe(stored: Layout, nbytes: int) -> _Array:
     dtype = stored.dtype
     if stored.element.packed or dtype is STRING:
-        return _Array("|u1", False, (nbytes,))
-    # A record of one field is the only way to name a type that NumPy lacks.
-    descr = dtype.numpy.str if _in_numpy(dtype) else [(dtype.name, np.dtype(f"u{dtype.itemsize}").str)]
-    return _Array(descr, False, stored.stored_shape)
+        return _Array(np.dtype("u1"), False, (nbytes,))
+    return _Array(dtype.numpy if _in_numpy(dtype) else _as_record(dtype), False, stored.stored_shape)
+
+
+def _as_record(dtype: DType) -> np.dtype[Any]:
+    """A record of one field is the only way to name a type that NumPy lacks."""
+    return np.dtype([(dtype.name, f"<u{dtype.itemsize}")])
 
 
 def read_header(descriptor: int, name: str, dtype: DType | None = None) -> Header:
@@ -118,8 +124,8 @@ def read_header(descriptor: int, name: str, dtype: DType | None = None) -> Heade
     """
     try:
         size = os.fstat(descriptor).st_size
-        array, start = _read_array(descriptor, size)
-        items, own = _items(array.descr)
+        array, start = _read_array(descriptor, name, size)
+        items, own = _items(array.items)
         nbytes = math.prod(array.shape) * items.itemsize
         if start + nbytes > size:
             raise FileFormatError(f"truncated: shape {array.shape} ends at byte {start + nbytes}, the file at {size}")
@@ -136,57 +142,48 @@ def read_header(descriptor: int, name: str, dtype: DType | None = None) -> Heade
         raise (UntypedError if isinstance(error, UntypedError) else FileFormatError)(f"{name}: {error}") from None
 
 
-def _read_array(descriptor: int, size: int) -> tuple[_Array, int]:
-    """NumPy's header, and where it ends. NumPy's own reader refuses some files that `np.save` writes."""
+def _read_array(descriptor: int, name: str, size: int) -> tuple[_Array, int]:
+    """NumPy's header, and where it ends."""
     start = os.pread(descriptor, 12, 0)
     if len(start) < 12 or not start.startswith(MAGIC):
-        raise FileFormatError(f"not a .npy file, or a truncated one: its {size} bytes start with {start!r}")
-    if start[6] not in (1, 2, 3):
+        problem = f"not a .npy file, or a truncated one: its {size} bytes start with {start!r}"
+        raise FileFormatError(other_kind(descriptor, name) or problem)
+    if start[6] not in _READERS:
         raise FileFormatError(f"it has .npy version {start[6]}.{start[7]}, and only 1 to 3 are known")
     at = 10 if start[6] == 1 else 12
     length = int.from_bytes(start[8:at], "little")
     if length > min(size - at, _LONGEST_HEADER):
         raise FileFormatError(f"truncated or corrupt: the header claims {length} bytes, and the file has {size}")
-    text = os.pread(descriptor, length, at).decode(errors="replace")
+    text = os.pread(descriptor, length, at)
+    for descr, dtype in _MISNAMED.items():
+        if (quoted := repr(descr).encode()) in text:
+            text = text.replace(quoted, repr(_as_record(dtypes.resolve(dtype)).descr).encode())
     try:
-        with warnings.catch_warnings(action="ignore"):
-            fields = _literal(text)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        fields = None
-    match fields:
-        case {"descr": descr, "fortran_order": bool(fortran_order), "shape": tuple(shape)}:
-            return _Array(descr, fortran_order, as_shape(shape)), at + length
-    raise FileFormatError(f"its header is not a descr, a fortran_order and a shape: {text.strip()!r:.100}")
+        with warnings.catch_warnings(action="ignore"):  # of Python 2's files, and of deprecated spellings
+            shape, fortran_order, items = _parse(start[6], len(text).to_bytes(at - 8, "little") + text)
+    except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError, tokenize.TokenError) as error:
+        raise FileFormatError(f"its header is not one that NumPy reads: {error!s:.200}") from None
+    return _Array(items, fortran_order, as_shape(shape)), at + length
 
 
-def _literal(text: str) -> object:
+def _parse(version: int, header: bytes) -> Any:
     # Some releases of CPython 3.11 raise this if a finalizer or another thread parses source meanwhile.
     for _ in range(3):
         with contextlib.suppress(SystemError):
-            return ast.literal_eval(text)
-    return ast.literal_eval(text)
+            return _READERS[version](io.BytesIO(header))
+    return _READERS[version](io.BytesIO(header))
 
 
-def _items(descr: object) -> tuple[np.dtype[Any], DType | None]:
+def _items(items: np.dtype[Any]) -> tuple[np.dtype[Any], DType | None]:
     """The size and the byte order of the items, and their type if they have one."""
-    named = None
-    match descr:
-        case [(str(field), str(bits))] if bits[1:2] == "u":
-            named, descr = dtypes.resolve(field), bits
-        case str() if descr in _MISNAMED:
-            named, descr = dtypes.resolve(_MISNAMED[descr]), f"<u{descr[2:]}"
-    match descr:
-        case str() if descr[1:2] == "O":
-            raise FileFormatError("it holds pickled Python objects, which are never loaded")
-        case str() if re.fullmatch(r"[<>|=]?[\w?]{1,16}", descr):
-            try:
-                with warnings.catch_warnings(action="ignore"):  # of deprecated spellings
-                    items = np.dtype(descr)
-            except (TypeError, ValueError, SyntaxError):
-                raise FileFormatError(f"NumPy has no dtype {descr!r}") from None
-            if items.kind in "biufcV" and not items.subdtype:
-                return items, None if items.type is np.void else named or dtypes.resolve(items)
-    raise FileFormatError(f"its dtype {descr!r:.80} is not a number")
+    if items.hasobject:
+        raise FileFormatError("it holds pickled Python objects, which are never loaded")
+    match items.descr:
+        case [(str(field), str(bits))] if field and bits[1] == "u":
+            return np.dtype(bits), dtypes.resolve(field)
+    if items.kind not in "biufcV" or items.subdtype or items.names is not None:
+        raise FileFormatError(f"its dtype {items!s:.80} is not a number")
+    return items, None if items.type is np.void else dtypes.resolve(items)
 
 
 def _read_trailer(descriptor: int, start: int, size: int) -> object:
@@ -208,7 +205,7 @@ def _described(array: _Array, start: int, nbytes: int, trailer: object) -> Heade
             scaled = scaled_from_record(record)
             if _describe(image := byte_layout(scaled.nbytes), scaled.nbytes) != array:
                 raise FileFormatError(
-                    f"its parts take {scaled.nbytes} bytes, but the array is {array.descr} {array.shape}"
+                    f"its parts take {scaled.nbytes} bytes, but the array is {array.items} {array.shape}"
                 )
             real = device_layout(scaled.parts.values.shape, FLOAT32, PLAIN)
             return Header(real, Entry(image, start, nbytes), metadata, True, scaled)
@@ -217,6 +214,6 @@ def _described(array: _Array, start: int, nbytes: int, trailer: object) -> Heade
             stored = stored_as(layout, raw)
             if _describe(stored, nbytes) != array or not holds(stored, nbytes):
                 described = f"{layout.dtype} {layout.shape} in {layout.format}"
-                raise FileFormatError(f"the metadata says {described}, but the array is {array.descr} {array.shape}")
+                raise FileFormatError(f"the metadata says {described}, but the array is {array.items} {array.shape}")
             return Header(layout, Entry(stored, start, nbytes), metadata, ours=True)
     raise FileFormatError("the metadata after the array lacks a valid tensor, raw or metadata")

@@ -26,6 +26,15 @@ class NoPyTorchError(FileFormatError):
     """The file may be sound, but PyTorch is not there to read it."""
 
 
+class NoTensorsError(FileFormatError):
+    """It holds something else, such as a trainer's arguments."""
+
+
+def is_archive(descriptor: int) -> bool:
+    """Whether a zip file is one of `torch.save`, whose first member is its pickle."""
+    return b"/data.pkl" in os.pread(descriptor, 512, 0)
+
+
 def read_tensors(descriptor: int, path: str, place: Place) -> Found | list[Found]:
     """One tensor, or a dict of them."""
     try:
@@ -37,10 +46,12 @@ def read_tensors(descriptor: int, path: str, place: Place) -> Found | list[Found
         with warnings.catch_warnings(action="ignore"):
             saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        raise FileFormatError("it holds pickled objects other than tensors, which are never loaded") from None
+        raise NoTensorsError("it holds pickled objects other than tensors, which are never loaded") from None
     except Exception as error:  # a damaged pickle can raise anything
         raise FileFormatError(f"PyTorch cannot load it: {str(error).partition(chr(10))[0]:.200}") from None
     tensors = saved if isinstance(saved, dict) else {place.name: saved}
+    if tensors and not any(isinstance(value, torch.Tensor | dict | list | tuple) for value in tensors.values()):
+        raise NoTensorsError(f"{next(iter(tensors))!r} is not a plain tensor; expected one, or a dict of them")
     for name, tensor in tensors.items():
         if (
             not isinstance(tensor, torch.Tensor)

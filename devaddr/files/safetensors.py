@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from devaddr import dtypes
 from devaddr.dtypes import STRING, DType
-from devaddr.errors import ArgumentError, Error, FileFormatError, check_version
+from devaddr.errors import ArgumentError, Error, FileFormatError, check_version, naming_file
+from devaddr.files.kinds import other_kind
 from devaddr.layout.catalogue import MAX_RANK
 from devaddr.layout.format import PLAIN, as_shape
 from devaddr.layout.layout import Layout, device_layout
@@ -55,10 +56,12 @@ class Header(NamedTuple):
 
 def read_header(descriptor: int, name: str) -> Header:
     """Check the whole header against the file's size, before any data is touched."""
-    try:
-        return _parse(descriptor)
-    except Error as error:
-        raise FileFormatError(f"{name}: {error}") from None
+    with naming_file(name):
+        try:
+            return _parse(descriptor)
+        except Error as error:
+            is_json = os.pread(descriptor, 2, 8) == b'{"'  # its length may look like another kind's magic number
+            raise FileFormatError(f"{name}: {(not is_json and other_kind(descriptor, name)) or error}") from None
 
 
 def _parse(descriptor: int) -> Header:
@@ -121,7 +124,25 @@ def _our_records(text: str) -> dict[str, Any]:
     check_version("the devaddr metadata", ours.get("version"), VERSION)
     if not isinstance(records := ours.get("tensors"), dict):
         raise FileFormatError("the devaddr metadata lacks its tensors")
-    return records
+    # Other tools cast, drop and rename tensors, and copy the metadata along. That is harmless in logical order.
+    return {name: record for name, record in records.items() if not _adds_nothing(record)}
+
+
+def _adds_nothing(record: Any) -> bool:
+    """Whether it describes a tensor that every reader takes for what it is."""
+    try:
+        return _is_standard(layout_from_record(record))
+    except Error:
+        return False
+
+
+def _is_standard(layout: Layout) -> bool:
+    return layout.format.name == PLAIN.name and layout.format == PLAIN and _has_code(layout)
+
+
+def _has_code(layout: Layout) -> bool:
+    shape = layout.stored_shape
+    return layout.dtype.name in _CODES and not (layout.element.packed and (not shape or shape[-1] % 2))
 
 
 def _sizes(value: object, what: str) -> tuple[int, ...]:
@@ -165,10 +186,17 @@ def _plain(shape: tuple[int, ...], dtype: DType) -> Layout:
 
 def _as_stored(layout: Layout, nbytes: int) -> tuple[str, tuple[int, ...]]:
     """The dtype and shape that other readers see: plain bytes, where safetensors has no such dtype."""
-    shape = layout.stored_shape
-    if layout.dtype.name not in _CODES or (layout.element.packed and (not shape or shape[-1] % 2)):
-        return "U8", (nbytes,)
-    return _CODES[layout.dtype.name], shape
+    return (_CODES[layout.dtype.name], layout.stored_shape) if _has_code(layout) else ("U8", (nbytes,))
+
+
+def check_metadata(metadata: object) -> None:
+    if not isinstance(metadata, Mapping):
+        raise ArgumentError(f"metadata is a dict of strings, not {type(metadata).__name__}")
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise ArgumentError(f"metadata maps strings to strings, not {key!r} to {value!r:.80}")
+        if key == _OURS:
+            raise ArgumentError(f"the metadata key {_OURS!r} is reserved for the tensors' formats")
 
 
 def write_header(
@@ -181,15 +209,17 @@ def write_header(
     # The widest types go first, so that every tensor is aligned for a reader that maps the file.
     for name in sorted(tensors, key=lambda name: (tensors[name][0].dtype is STRING, -tensors[name][0].dtype.itemsize)):
         offsets[name], end = end, end + tensors[name][1]
-    ours = {"version": VERSION, "tensors": {name: layout_to_record(layout) for name, (layout, _) in tensors.items()}}
-    fields: dict[str, Any] = {_METADATA: {**metadata, _OURS: json.dumps(ours, separators=(",", ":"))}}
+    records = {name: layout_to_record(layout) for name, (layout, _) in tensors.items() if not _is_standard(layout)}
+    ours = json.dumps({"version": VERSION, "tensors": records}, separators=(",", ":"))
+    # transformers 4 and accelerate refuse metadata that names no framework.
+    fields: dict[str, Any] = {_METADATA: {"format": "pt", **metadata, _OURS: ours}}
     for name, (layout, nbytes) in tensors.items():
         code, shape = _as_stored(layout, nbytes)
         fields[name] = {"dtype": code, "shape": shape, "data_offsets": [offsets[name], offsets[name] + nbytes]}
     try:
         text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
     except UnicodeEncodeError as error:
-        raise ArgumentError(f"a tensor's name is not valid Unicode: {error}") from None
+        raise ArgumentError(f"a tensor's name or the metadata is not valid Unicode: {error}") from None
     text += b" " * (-len(text) % 8)
     if len(text) > _LONGEST_HEADER:
         raise ArgumentError(f"the header would take {len(text)} bytes, and safetensors allows {_LONGEST_HEADER}")

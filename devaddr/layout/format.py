@@ -18,6 +18,8 @@ from devaddr.layout.pattern import Index, Round, parse
 
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
+PERMUTED = "Permuted"  # the name of an order of axes that has no other
+
 _PICKLE_VERSION = 1
 _CUBE = 16  # the block of output channels in grouped weights
 
@@ -104,6 +106,15 @@ class Format:
         self._set(stored._definition, stored._groups, stored._c0, stored._axes)
 
 
+class InferredFormat(Format):
+    """One that was read off the strides of another library's tensor. It equals the format that a user could choose."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Format, (PLAIN.name,), self.__getstate__()
+
+
 FormatLike: TypeAlias = Format | str
 
 
@@ -120,7 +131,8 @@ def to_record(format: Format) -> dict[str, Any]:
     """What a file or a pickle stores: the whole definition, so that it opens where the name is unknown."""
     name, pattern, *_ = definition = format._definition
     rules = catalogue.rules(definition)
-    return {"name": name, "pattern": pattern, **({"rules": rules} if rules else {}), **format._options()}
+    record = {"name": name, "pattern": pattern, **({"rules": rules} if rules else {}), **format._options()}
+    return record | {"inferred": True} if isinstance(format, InferredFormat) else record
 
 
 def from_record(record: Mapping[str, Any]) -> Format:
@@ -129,7 +141,7 @@ def from_record(record: Mapping[str, Any]) -> Format:
     if not isinstance(name, str) or not isinstance(pattern, str):
         raise FormatError(f"a stored format needs a name and a pattern, got {dict(record)!r}")
     definition = catalogue.restore(name, pattern, record.get("rules", {}))
-    format = Format.__new__(Format)
+    format = Format.__new__(InferredFormat if record.get("inferred") or name == PERMUTED else Format)
     format._set(definition, record.get("groups", 1), record.get("c0"), record.get("axes"))
     return format
 

@@ -201,7 +201,7 @@ def device_element(dtype: DType) -> Element:
     return Element(dtype, packed=dtype.bits == 4)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096, typed=True)
 def device_layout(shape: Index, dtype: DType, format: Format) -> Layout:
     """A tensor as it lies on a device: dense, in C order, 4-bit values packed."""
     return Layout(shape, format, device_element(dtype), None, dtype)

@@ -67,6 +67,18 @@ class Plan:
         return result
 
     @cached_property
+    def source_range(self) -> tuple[int, int]:
+        """The bytes [start, stop) that it reads within."""
+        spans = [(box.reach("src"), src) for page, src, _ in self.repeats for box in page.copies]
+        start = min(low // self.src.per_byte + int(src.min()) for (low, _), src in spans)
+        return start, max(high // self.src.per_byte + int(src.max()) for (_, high), src in spans) + self.src.step
+
+    @property
+    def repeats_source(self) -> bool:
+        """Whether it broadcasts. Such a plan has no `window` on its source."""
+        return any(not dim.src for page, _, _ in self.repeats for box in page.copies for dim in box.dims)
+
+    @cached_property
     def only_zeros(self) -> Plan:
         return Plan(self.src, self.dst, (), self.zeros, self.layered)
 

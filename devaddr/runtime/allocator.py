@@ -49,7 +49,7 @@ class Allocator(_core.Pool):
         """
         if block := self.reuse(nbytes, timeline):
             return block
-        if self.limit is not None and self.allocated + aligned(nbytes) > self.limit:
+        if not self.allows(nbytes):
             raise LimitReached(f"the limit is {self.limit} bytes")
         shared = nbytes <= SEGMENT // 4 and (self.ceiling is None or self.ceiling >= 8 * SEGMENT)
         size = SEGMENT if shared else aligned(nbytes, _PAGE)

@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from devaddr import dtypes
 from devaddr.backends.protocol import CUDA, Backend
@@ -20,8 +20,9 @@ from devaddr.errors import ArgumentError, DeviceError, DTypeError
 from devaddr.layout.format import PLAIN, ShapeLike
 from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.operation import Operation
-from devaddr.runtime.residency import ManagedDevice
+from devaddr.runtime.residency import ManagedDevice, Policy
 from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.snapshot import snapshot
 from devaddr.runtime.state import DeviceState, block_memory
 from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Task, check_timeout, fence_of
@@ -101,9 +102,19 @@ class Device:
     def memory_stats(self) -> MemoryStats:
         """What this device's addresses and caches hold now. It does not wait for pending work."""
         state = self._state
-        memory, offloaded = state.memory, (state.bytes_in("host"), state.bytes_in("file"))
+        memory, offloaded = (
+            state.memory,
+            (state.bytes_in("host") + state.bytes_in("held on host"), state.bytes_in("file")),
+        )
         reserved = memory.reserved + state.scratch.reserved
         return MemoryStats(memory.allocated, memory.peak, reserved, state.pinned_bytes(), *offloaded)
+
+    def memory_snapshot(self) -> list[Any]:
+        """A record for each storage that holds data, largest first. Printed, the list is a table.
+
+        A record has `name`, `nbytes`, `location` and `held_by`, which says why no limit can move it now, or is None.
+        """
+        return snapshot(self._state)
 
     @uninterrupted
     def empty_cache(self) -> None:
@@ -120,15 +131,22 @@ class Device:
         *,
         spill: bool = True,
         directory: str | os.PathLike[str] | None = None,
+        policy: Literal["adaptive", "lru"] = "adaptive",
     ) -> None:
         """Bound the bytes that addresses hold on the device, and offloaded on the host; None is no bound.
 
         Past a limit, the least recently used addresses move to the host, and from there to a file in
-        `directory`; or, with `spill=False`, `OutOfMemoryError` is raised. The limits hold when this
-        returns, and `peak` starts anew. Each call replaces all the settings of the last.
+        `directory`; or, with `spill=False`, `OutOfMemoryError` is raised. Once the "adaptive" `policy` sees a loop,
+        it keeps as much of the loop as fits, and fetches the rest ahead. The limits hold when this returns, and
+        `peak` starts anew. Each call replaces all the settings of the last.
         """
-        limits = _limit("device", device), _limit("host", host)
-        self._state.set_limits(*limits, bool(spill), None if directory is None else os.path.abspath(directory))
+        if policy not in get_args(Policy):
+            raise ArgumentError(f"policy={policy!r} is not 'adaptive' or 'lru'")
+        limits, folder = (
+            (_limit("device", device), _limit("host", host)),
+            None if directory is None else os.path.abspath(directory),
+        )
+        self._state.set_limits(*limits, bool(spill), folder, policy)
 
     def pinned_empty(self, shape: ShapeLike, dtype: DTypeLike) -> Array:
         """An uninitialised array that this device copies to and from directly.

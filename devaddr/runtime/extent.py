@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import mmap
-import os
-import stat
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +13,8 @@ from devaddr._core import Block
 from devaddr.dtypes import Array
 from devaddr.errors import FileFormatError, OutOfMemoryError
 from devaddr.runtime.allocator import aligned
-from devaddr.runtime.memory import FileMemory, OwnedFile
-from devaddr.runtime.signals import uninterrupted
+from devaddr.runtime.checkpoint import Checkpoint, Region
+from devaddr.runtime.memory import FileMemory
 from devaddr.runtime.spill import CHUNK, Disk, import_file_modules
 from devaddr.runtime.waiting import in_parallel
 
@@ -26,39 +23,6 @@ _SECTORS = CHUNK // SECTOR
 _DIGEST = 16  # bytes of a checksum
 _UNKNOWN = bytes(_DIGEST)
 _MOST_SPACE = 3  # times its size, that a chunk takes in the spill file
-
-
-class Checkpoint(OwnedFile):
-    """A user's file of weights, which unchanged weights fall back on."""
-
-    @uninterrupted
-    def __init__(self, path: str) -> None:
-        if stat.S_ISFIFO(os.stat(path).st_mode):  # opening it would block, with Ctrl-C put off
-            raise FileFormatError(f"{path} is a pipe, and weights are read out of order; save it to a file first")
-        with open(path, "rb", buffering=0) as opened:
-            super().__init__(opened, path)
-        self._stamp = self._current_stamp()
-        # Descriptors are given out lowest first, so this leaves half of them to the rest of the program.
-        self.may_stay_open = self.descriptor < os.sysconf("SC_OPEN_MAX") // 2
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.descriptor)
-        return status.st_size, status.st_mtime_ns
-
-    def unchanged(self) -> bool:
-        return self._current_stamp() == self._stamp
-
-    def mapped(self, offset: int, nbytes: int) -> Array | None:
-        """The bytes themselves, if the last one is in the page cache, so that the rest likely are.
-
-        A mapping has no way to report an error, so what has to come from the disk is better read.
-        """
-        start = offset - offset % mmap.ALLOCATIONGRANULARITY
-        with contextlib.suppress(AttributeError, OSError, NotImplementedError, ValueError):
-            if os.preadv(self.descriptor, [bytearray(1)], offset + nbytes - 1, os.RWF_NOWAIT):
-                pages = mmap.mmap(self.descriptor, offset + nbytes - start, access=mmap.ACCESS_READ, offset=start)
-                return np.frombuffer(pages, np.uint8, nbytes, offset - start)
-        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +52,7 @@ def _checksums(data: Array) -> bytes:
 
 
 class Extent:
-    """A `File` that holds one storage. Sectors are never overwritten, so a `copy` is a transaction."""
+    """A `File` that holds one storage. Sectors are never overwritten, so a `draft` is a transaction."""
 
     name = "offloaded data"
 
@@ -100,10 +64,15 @@ class Extent:
         except MemoryError:
             raise OutOfMemoryError(f"no host memory to keep track of {nbytes} bytes in a file") from None
 
-    @classmethod
-    def within(cls, checkpoint: Checkpoint, offset: int, nbytes: int, disk: Disk) -> Extent:
-        extent = cls(nbytes, disk)
-        runs = (_Run(FileMemory(checkpoint, offset + at), 0) for at in range(0, nbytes, CHUNK))
+    @staticmethod
+    def draft(original: Extent | Region, disk: Disk) -> Extent:
+        """One with the same bytes, which can be written while the original stays as it is."""
+        if isinstance(original, Extent):
+            extent = Extent(0, disk)
+            extent.nbytes, extent._chunks = original.nbytes, original._chunks.copy()
+            return extent
+        extent, start = Extent(original.nbytes, disk), FileMemory(original.checkpoint, original.offset)
+        runs = (_Run(start.at(at), 0) for at in range(0, original.nbytes, CHUNK))
         extent._chunks = [_Chunk((run,) * _SECTORS, bytearray(_ZEROS.checksums)) for run in runs]
         return extent
 
@@ -112,11 +81,6 @@ class Extent:
         """The checkpoint that any of it lies in."""
         files = (run.place.file for chunk in self._chunks for run in set(chunk.runs) if run)
         return next((file for file in files if isinstance(file, Checkpoint)), None)
-
-    def copy(self, disk: Disk) -> Extent:
-        twin = Extent(0, disk)
-        twin.nbytes, twin._chunks = self.nbytes, self._chunks.copy()
-        return twin
 
     def read(self, offset: int, into: Array) -> None:
         def one(index: int) -> None:
@@ -139,7 +103,10 @@ class Extent:
                 }:  # sectors that it writes in part
                     self._load(index, first + at, sectors[at * SECTOR : (at + 1) * SECTOR])
                 sectors[skipped : skipped + part.size] = part
-            checksums = _checksums(sectors)
+            checksums, (runs, known) = _checksums(sectors), self._chunks[index]
+            if runs[first] and known.startswith(_UNKNOWN, first * _DIGEST):  # the checkpoint may have these bytes
+                with contextlib.suppress(FileFormatError):
+                    self._load(index, first, np.empty(size, np.uint8))
             if not self._chunks[index].checksums.startswith(checksums, first * _DIGEST):
                 self._store(index, first, sectors, checksums)
                 self._compact(index)
@@ -194,10 +161,13 @@ def _read(place: FileMemory, into: Array, expected: bytearray) -> bytes:
     for _ in range(2):  # direct I/O into private memory can be lost when another thread forks
         file.read(offset, into)
         found = _checksums(into)
-        if found == expected or expected == bytes(len(found)):
+        if found == expected:
             return found
-        places = (slice(at, at + _DIGEST) for at in range(0, len(found), _DIGEST))
+        known = 0 if expected == bytes(len(found)) else len(found)
+        places = (slice(at, at + _DIGEST) for at in range(0, known, _DIGEST))
         if not (wrong := [at for at, own in enumerate(places) if expected[own] not in (_UNKNOWN, found[own])]):
+            assert isinstance(file, Checkpoint)
+            file.check()  # some sectors have no checksum yet
             return found
     problem = "has changed since it was loaded" if isinstance(file, Checkpoint) else "is corrupt"
     raise FileFormatError(f"{file.name} {problem}: the checksum fails at byte {offset + wrong[0] * SECTOR}")

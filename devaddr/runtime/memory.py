@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from typing import IO, NamedTuple, Protocol
 
 from devaddr._core import Descriptor
 from devaddr.dtypes import Array
 from devaddr.engine.memory import bytes_at
-from devaddr.errors import FileFormatError
+from devaddr.errors import FileFormatError, naming_file
 
 
 class HostMemory(NamedTuple):
@@ -48,17 +49,19 @@ class PlainFile:
 
     def read(self, offset: int, into: Array) -> None:
         done = 0
-        while done < into.size:
-            if not (count := os.preadv(self.descriptor, [into[done:].data], offset + done)):
-                raise FileFormatError(f"{self.name} is truncated: it ends before byte {offset + into.size}")
-            done += count
+        with naming_file(self.name):
+            while done < into.size:
+                if not (count := os.preadv(self.descriptor, [into[done:].data], offset + done)):
+                    raise FileFormatError(f"{self.name} is truncated: it ends before byte {offset + into.size}")
+                done += count
 
     def write(self, offset: int, data: Array) -> None:
         done = 0
-        while done < data.size:  # a full disk writes less first, and fails on the next call
-            if not (count := os.pwrite(self.descriptor, data[done:].data, offset + done)):
-                raise OSError(f"{self.name} took none of {data.size - done} bytes")
-            done += count
+        with naming_file(self.name):
+            while done < data.size:  # a full disk writes less first, and fails on the next call
+                if not (count := os.pwrite(self.descriptor, data[done:].data, offset + done)):
+                    raise OSError(errno.EIO, f"the file took none of {data.size - done} bytes")
+                done += count
 
 
 class OwnedFile(PlainFile):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from devaddr._core import Block, Storage
+from devaddr.runtime.checkpoint import Region
 from devaddr.runtime.extent import Extent
 from devaddr.runtime.memory import FileMemory
 from devaddr.runtime.operation import Operation, reserve
@@ -24,7 +25,7 @@ class Move(Operation):
         self.add(storage, 0, storage.nbytes, "prefetch" if to == "device" else "offload")
         self.name, self._storage, self._to = storage.name, storage, to
         self._host: Block | None = None
-        self._file: Extent | None = None
+        self._file: Extent | Region | None = None
 
     def prepare(self) -> None:
         if self._to == "device" and (self._storage.has_device_memory or not self._storage.unwritten):
@@ -53,13 +54,15 @@ class Move(Operation):
         if self._host:
             _copy(pipeline, block_memory(self._host), storage)
         elif storage.tier != "file":
-            old: Extent | None = storage.file
+            old: Extent | Region | None = storage.file
             if old and old.checkpoint and not old.checkpoint.unchanged():
                 old = None
+            if old and not storage.file_is_stale:
+                self._file = old
+                return
             # From an outdated copy, the chunks that still match are kept.
-            self._file = old.copy(device.disk) if old else Extent(storage.nbytes, device.disk)
-            if not old or storage.file_is_stale:
-                _copy(pipeline, FileMemory(self._file, 0), storage)
+            self._file = Extent.draft(old, device.disk) if old else Extent(storage.nbytes, device.disk)
+            _copy(pipeline, FileMemory(self._file, 0), storage)
 
     def conclude(self, pipeline: Pipeline) -> None:
         storage = self._storage

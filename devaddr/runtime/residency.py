@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import heapq
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from devaddr import _core
 from devaddr._core import Block, Fence, Storage
 from devaddr.backends.protocol import Backend
 from devaddr.errors import ArgumentError, Error, OutOfMemoryError, StateError
 from devaddr.runtime.allocator import Allocator, LimitReached, aligned
+from devaddr.runtime.checkpoint import Region
 from devaddr.runtime.extent import Extent
+from devaddr.runtime.failures import Failure
 from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.offload import Move
 from devaddr.runtime.operation import Operation, run_now
+from devaddr.runtime.pipeline import Pipeline
 from devaddr.runtime.signals import allow_interrupt, uninterrupted
+from devaddr.runtime.snapshot import snapshot
 from devaddr.runtime.spill import Disk
 from devaddr.runtime.state import DeviceState, block_memory
 from devaddr.runtime.storage import Tier, View, why_immovable
@@ -27,9 +30,11 @@ from devaddr.runtime.task import Task
 from devaddr.runtime.timeline import Timeline
 from devaddr.runtime.waiting import wait, wait_all
 
+Policy: TypeAlias = Literal["adaptive", "lru"]
+
 _PATIENCE = 2.0  # seconds to wait for memory that others may be about to let go of
 _POLL = 0.001  # seconds between looks at it
-_KERNEL_PATIENCE = 0.05  # seconds to wait for the kernels on the least recently used storage, before another goes
+_KERNEL_PATIENCE = 0.05  # seconds to wait for the kernels on the best storage to evict, before another goes
 _MOST_STREAMS = 4  # for moves that can start at once
 _MOST_WAITING_STREAMS = 64
 _HOLDERS_LISTED = 5
@@ -42,31 +47,80 @@ class _Eviction(Move):
         raise StateError("another thread has used the storage first")
 
 
+class _FetchAhead(Move):
+    """Nobody asked for it, so nobody is told if it fails. The use that needs the data tries again."""
+
+    def __init__(self, storage: Storage, block: Block, timeline: Timeline) -> None:
+        super().__init__(storage, "device", timeline)
+        self._block = block
+
+    def prepare(self) -> None:
+        self.pin(self._storage)
+        self._storage.install(self._block)
+
+    def end(self, pipeline: Pipeline | None, failure: Failure | None = None) -> None:
+        if failure:
+            failure.reported = True
+        self._block.release()
+        super().end(pipeline, failure)
+
+
 class ManagedDevice(DeviceState):
     def __init__(self, name: str, backend: Backend, handle: Any) -> None:
         super().__init__(name, backend, handle)
-        self.spills = True
+        self.spills, self.policy = True, "adaptive"
         self._ready_streams: list[Timeline] = []
         self._waiting_streams: list[Timeline] = []
 
     @uninterrupted
     def move(self, view: View, to: Tier) -> Task[Any]:
-        """A move that can start now never shares a stream with one that waits for the user's work."""
         storage = view.storage
         if to != "device" and (storage.exports or storage.is_foreign):
             raise StateError(f"the address cannot be offloaded: {why_immovable(storage)}")
         if to != "device" and not storage.forget_pointers(view.start, view.stop):
             raise StateError("the address cannot be offloaded: it shares its storage with one whose ptr was taken")
         storage.touch()
-        in_place = to == "device" and storage.is_resident
-        ready = in_place or storage.is_idle()
+        if to == "device":
+            storage.record_use()
+            if storage.is_resident:
+                return submit(Operation(self._stream_for_move(ready=True)))
+        return submit(Move(storage, to, self._stream_for_move(storage.is_idle())))
+
+    def _stream_for_move(self, ready: bool) -> Timeline:
+        """A move that can start now never shares a stream with one that waits for the user's work."""
         streams, most = (
             (self._ready_streams, _MOST_STREAMS) if ready else (self._waiting_streams, _MOST_WAITING_STREAMS)
         )
         timeline = min(streams, key=lambda timeline: timeline.backlog, default=None)
         if timeline is None or (timeline.backlog and len(streams) < most):
             streams.append(timeline := Timeline(self.name, self.backend, None))
-        return submit(Operation(timeline) if in_place else Move(storage, to, timeline))
+        return timeline
+
+    @uninterrupted
+    def fetch_ahead(self) -> None:
+        """Start to fetch what a loop is about to need, but not in place of what it needs sooner."""
+        started = set()
+        with contextlib.suppress(Error, OSError):  # the use that needs the data meets the error again
+            while (storage := self.due_for_fetch()) and storage not in started and storage.is_idle():
+                if self._start_fetch(storage):
+                    started.add(storage)
+                elif not self._evict("device", to_file=False, needed_after=storage):
+                    return
+
+    def _start_fetch(self, storage: Storage) -> bool:
+        """False if there is no room."""
+        if _is_mapped(storage):
+            return self._map(storage)
+        try:
+            block = self.memory.allocate(storage.nbytes)
+        except MemoryError:
+            return False
+        submit(_FetchAhead(storage, block, self._stream_for_move(ready=True)), throttled=False)
+        return True
+
+    def _map(self, storage: Storage) -> bool:
+        """Bring a weight to the device by mapping its checkpoint, if it is meant for that and has room."""
+        return _is_mapped(storage) and storage.tier == "file" and bool(storage.file.map_into(storage))
 
     @uninterrupted
     def start_in(self, tier: Tier, storage: Storage) -> None:
@@ -82,9 +136,12 @@ class ManagedDevice(DeviceState):
         storage.arrive("host" if host else "file", host, None if host else Extent(storage.nbytes, self.disk))
 
     @uninterrupted
-    def set_limits(self, device: int | None, host: int | None, spill: bool, directory: str | None) -> None:
-        before = self.memory.limit, self.offload.limit, self.spills, self.disk
-        self.memory.limit, self.offload.limit, self.spills = device, host, spill
+    def set_limits(
+        self, device: int | None, host: int | None, spill: bool, directory: str | None, policy: Policy
+    ) -> None:
+        before = self.memory.limit, self.offload.limit, self.spills, self.disk, self.policy
+        self.memory.limit, self.offload.limit, self.spills, self.policy = device, host, spill, policy
+        self._restart_forecast()
         if directory != self.disk.directory:
             self.disk = Disk(directory)
         try:
@@ -93,12 +150,17 @@ class ManagedDevice(DeviceState):
             self._enforce(self.offload, "host")
             self._enforce(self.memory, "device")
         except BaseException:
-            self.memory.limit, self.offload.limit, self.spills, self.disk = before
+            self.memory.limit, self.offload.limit, self.spills, self.disk, self.policy = before
+            self._restart_forecast()
             raise
         for pool in (self.memory, self.offload):
             pool.ceiling, pool.peak = pool.limit, pool.allocated
             if pool.limit is not None:
                 pool.trim(pool.limit)
+
+    def _restart_forecast(self) -> None:
+        """With no limit, it starts at the first eviction."""
+        self.restart_forecast(self.memory.limit is not None and self.spills and self.policy == "adaptive")
 
     def _enforce(self, pool: Allocator, tier: Tier) -> None:
         attempts = self._attempts_to_free(tier, patient=True)
@@ -118,7 +180,7 @@ class ManagedDevice(DeviceState):
         self.refuse_inherited()
         attempts, trimmed = None, False  # each failure of the driver is first answered by giving caches back
         on_device = pool is self.memory or pool is self.scratch
-        while not (storage and storage.has_device_memory):
+        while not (storage and (storage.has_device_memory or self._map(storage))):
             try:
                 return pool.allocate(nbytes, timeline)
             except MemoryError as error:
@@ -197,22 +259,30 @@ class ManagedDevice(DeviceState):
     def _free_some(self, tier: Tier, to_file: bool) -> bool:
         return (tier == "host" and self.drop_spare_copy()) or (self.spills and self._evict(tier, to_file))
 
-    def _evict(self, tier: Tier, to_file: bool) -> bool:
-        """Move out the least recently used storage that is idle, if there is one."""
-        for oldest in self.storages(tier, 1):  # its kernels have likely ended, but only an event can tell
-            wait_all(oldest.device_work(), _KERNEL_PATIENCE, raises=False)
-        if not (storage := self.victim(tier)):
+    def _evict(self, tier: Tier, to_file: bool, needed_after: Storage | None = None) -> bool:
+        """Move out one storage that is idle, if there is one."""
+
+        def will_do(storage: Storage) -> bool:
+            return not needed_after or self.uses_until(storage) > self.uses_until(needed_after)
+
+        if tier == "device" and self.policy == "adaptive" and not self.is_forecasting:
+            self.restart_forecast(True)
+        if (best := self.victim(tier, despite_kernels=True)) and will_do(best):
+            # Its kernels have likely ended, but only an event can tell.
+            wait_all(best.device_work(), _KERNEL_PATIENCE, raises=False)
+        if not (storage := self.victim(tier)) or not will_do(storage):
             return False
-        with contextlib.suppress(StateError):  # another thread may have used it first, or freed it
-            run_now(_Eviction(storage, "file" if to_file or self._belongs_in_file(storage) else "host"))
+        to: Tier = "file" if to_file or self._belongs_in_file(storage) else "host"
+        if not ((to == "host" or _file_is_sound(storage)) and storage.evict_clean(to)):
+            with contextlib.suppress(StateError):  # another thread may have used it first, or freed it
+                run_now(_Eviction(storage, to))
         return True
 
     def _belongs_in_file(self, storage: Storage) -> bool:
         """A weight goes back to its checkpoint; nor does one that has a file push others off the host."""
         if not (file := storage.file) or storage.has_host_copy:
             return False
-        room = self.offload.limit is None or self.offload.allocated + aligned(storage.nbytes) <= self.offload.limit
-        return file.checkpoint is not None or not room
+        return file.checkpoint is not None or not self.offload.allows(storage.nbytes)
 
     def _await_offload(self) -> bool:
         """One that is under way waits for nothing, and may be about to free what is needed."""
@@ -254,10 +324,10 @@ class ManagedDevice(DeviceState):
         )
 
     def _out_of_memory(self, problem: str, tier: Tier = "device") -> OutOfMemoryError:
-        present = self.storages(tier) + (self.storages("immovable") if tier == "device" else [])
+        present = [record for record in snapshot(self) if record.location == tier]
         holders = [
-            f"{storage.name or 'unnamed'} ({storage.nbytes} bytes{_why_it_stays(storage)})"
-            for storage in heapq.nlargest(_HOLDERS_LISTED, present, key=lambda storage: storage.nbytes)
+            f"{name or 'unnamed'} ({nbytes} bytes{f'; {held_by}' if held_by else ''})"
+            for name, nbytes, _, held_by in present[:_HOLDERS_LISTED]
         ]
         pool = self.offload if tier == "host" else self.memory
         message = f"{problem}: {pool.allocated} bytes are allocated and {pool.reserved} reserved"
@@ -266,7 +336,11 @@ class ManagedDevice(DeviceState):
         return OutOfMemoryError(message + ("" if self.spills else "; spill=False keeps them there"))
 
 
-def _why_it_stays(storage: Storage) -> str:
-    if reason := why_immovable(storage):
-        return f"; {reason}"
-    return "; in use" if storage.pins or not storage.is_idle() else ""
+def _is_mapped(storage: Storage) -> bool:
+    return isinstance(file := storage.file, Region) and file.is_mapped
+
+
+def _file_is_sound(storage: Storage) -> bool:
+    """False if its checkpoint has changed, and it has better bytes of its own."""
+    checkpoint = storage.file and not _is_mapped(storage) and storage.file.checkpoint
+    return not checkpoint or checkpoint.unchanged()

@@ -179,7 +179,7 @@ class SpillFile(OwnedFile, ForkAware):
             move(offset, whole)
         except OSError as error:
             if error.errno != errno.EINVAL or not direct:
-                raise OSError(error.errno or errno.EIO, f"{error.strerror or error}: {self.name}") from None
+                raise
             self._set_direct(False)  # the file system took the flag, but not the request
             self._retrying(move, offset, whole)
 

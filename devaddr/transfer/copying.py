@@ -23,6 +23,7 @@ from devaddr.runtime.storage import View
 from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Outcome, PendingWarning, Task
 from devaddr.runtime.timeline import Timeline
+from devaddr.transfer import mapped
 from devaddr.transfer import overflow as overflows
 from devaddr.transfer.hold import Hold
 from devaddr.transfer.scaled.transfer import ScaledTransfer
@@ -42,13 +43,20 @@ def copy_now(dst: View, src: View, overflow: Overflow, fresh: bool = False) -> N
         warn(warning)
 
 
-def copy_silently(dst: View, src: View, overflow: Overflow) -> bool:
+def copy_silently(dst: View, src: View, overflow: Overflow, fresh: bool = False) -> bool:
     """The same, but it returns whether to warn of overflow."""
     warns = _in_one_step(dst, src, overflow, None)
-    return bool(_in_steps(dst, src, overflow, False)) if warns is None else warns
+    return bool(_in_steps(dst, src, overflow, fresh)) if warns is None else warns
 
 
 def _in_steps(dst: View, src: View, overflow: Overflow, fresh: bool) -> Warning | None:
+    if fresh and dst.on_host and (pages := mapped.unordered_pages_of(src)):
+        if (storage := dst.storage).unwritten and not storage.has_device_memory:  # the one step cannot grow the pool
+            storage.install(storage.device.allocate(storage.device.memory, storage.nbytes))
+        warns = _in_one_step(dst, View.of(pages, src.layout), overflow, None)
+        if warns is not None:
+            mapped.let_go(pages, src.stop - src.start)
+            return overflows.warning(src.layout.dtype, dst.layout.dtype) if warns else None
     pending = run_now(_transfer(dst, src, overflow, None, None, fresh)).warning
     return pending.take() if pending else None
 

@@ -15,7 +15,7 @@ from devaddr.backends import cuda
 from devaddr.backends.protocol import CUDA, HOST, Backend
 from devaddr.dtypes import BYTE
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError, SharingError
-from devaddr.layout.format import PLAIN, Format, as_shape, from_record
+from devaddr.layout.format import PERMUTED, PLAIN, Format, InferredFormat, as_shape, from_record
 from devaddr.layout.layout import Layout, byte_layout, device_element, device_layout, may_overlap_itself
 from devaddr.layout.pattern import Index
 from devaddr.layout.views import strided
@@ -171,7 +171,11 @@ def _format_of(shape: Index, strides: Index) -> Format | None:
     rank = len(shape)
     order = sorted(range(rank), key=lambda axis: -strides[axis])
     pattern = " ".join([*(f"a{axis}" for axis in range(rank)), "->", *(f"a{axis}" for axis in order)])
-    for format in (PLAIN, *map(Format, _PERMUTED.get(rank, ())), from_record({"name": "Permuted", "pattern": pattern})):
+    for format in (
+        PLAIN,
+        *map(InferredFormat, _PERMUTED.get(rank, ())),
+        from_record({"name": PERMUTED, "pattern": pattern}),
+    ):
         ours = device_layout(shape, BYTE, format).logical_strides or ()
         if 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, ours, strides)):
             return format

@@ -7,6 +7,7 @@ wire layout skips its step. So extra memory is a few windows, whatever the tenso
 
 A file, or a device with no kernel, can only copy ranges of bytes. If a view there has gaps, its own layout is the
 wire, and only the ranges that it touches are copied. A range with gaps is read before it is written.
+But a checkpoint that is in the page cache is converted straight from its mapping, as host memory is.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from devaddr.runtime.memory import FileMemory, HostMemory
 from devaddr.runtime.pipeline import Pipeline, Routine
 from devaddr.runtime.state import DeviceMemory, DeviceState, Memory, block_memory, one_hop
 from devaddr.runtime.storage import View
+from devaddr.transfer import mapped
 
 WINDOW = 4 << 20
 _IN_FLIGHT = 3
@@ -47,6 +49,8 @@ class Route:
         if not src.storage.exposed and src.layout.dense and src.layout.same(dst.layout):
             dst, src = dst.as_bytes(), src.as_bytes()  # its padding is zero, so its bytes will do
         self.dst, self.dst_layout, self.src, self.src_layout = dst.memory, dst.layout, src.memory, src.layout
+        if isinstance(self.src, FileMemory) and not _is_read_as_it_lies(dst, src):
+            self.src = mapped.pages_of(self.src, src.layout.reach[1]) or self.src
         self._in_place = in_place and not isinstance(self.dst, FileMemory)  # a file is written as a draft
         self.local = _together(self.dst, self.src) and (_verbatim(src.layout, dst.layout) or converts(self.dst))
         self.wire = self.produce = self.consume = None
@@ -114,7 +118,7 @@ class Route:
         if _verbatim(self.src_layout, self.dst_layout):
             pipeline.copy(self.dst, self.src, self.dst_layout.nbytes)
         else:
-            pipeline.convert(plan(self.src_layout, self.dst_layout), self.dst, self.src, saturate)
+            mapped.convert(pipeline, plan(self.src_layout, self.dst_layout), self.dst, self.src, saturate)
 
     def _stream(
         self, pipeline: Pipeline, produce: Plan | None, consume: Plan | None, dst: Memory, wire: Layout, saturate: bool
@@ -164,7 +168,7 @@ class Route:
                 pipeline.copy(staging, target, piece.nbytes)
                 yield src.device
             else:
-                pipeline.convert(piece.plan, staging, src, saturate)
+                mapped.convert(pipeline, piece.plan, staging, src, saturate)
             yield from self._scatter(pipeline, staging, piece.ranges)
             for block in blocks:
                 pipeline.release(block)
@@ -199,7 +203,7 @@ class Route:
 
         here = scratch(src, dst) if produce else src.at(start)
         if produce:
-            pipeline.convert(produce, here, src, saturate)
+            mapped.convert(pipeline, produce, here, src, saturate)
             if isinstance(src, DeviceMemory) and isinstance(dst, DeviceMemory):
                 yield src.device  # the copy will be on the other device's queue
         there = scratch(dst, src) if consume else dst.at(start)
@@ -230,6 +234,11 @@ class Route:
             pipeline.drain()
             pipeline.start(self._scatter(pipeline, staging, ranges))
             pipeline.drain()
+
+
+def _is_read_as_it_lies(dst: View, src: View) -> bool:
+    """Whether a read of a file puts its bytes where they are needed: in the destination, or in staging for a device."""
+    return src.layout.dense and (isinstance(dst.memory, DeviceMemory) or _verbatim(src.layout, dst.layout))
 
 
 def choose_wire(dst: Memory, dst_layout: Layout, src: Memory, src_layout: Layout, staged: bool) -> Layout | None:

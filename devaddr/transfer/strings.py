@@ -78,6 +78,7 @@ def write(old: View, image: View, overflow: Overflow, timeline: Timeline | None)
     """Each write takes a new storage of the size it needs, in the tier of the `old` one, which earlier reads keep."""
     device = old.storage.device
     new = View(Storage(device, image.layout.nbytes, old.storage.name), 0, image.layout)
+    new.storage.evictable = old.storage.evictable
     device.start_in(old.storage.tier, new.storage)
     later = timeline if new.storage.tier == "device" else None  # a file can be full, and then the old values must stay
     transfer = Transfer(new, image, overflow, later)

@@ -30,7 +30,7 @@ class Drafts(dict[Storage, Extent]):
             return dst
         if storage not in self:
             disk = storage.device.disk
-            self[storage] = Extent(storage.nbytes, disk) if dst.is_whole else storage.file.copy(disk)
+            self[storage] = Extent(storage.nbytes, disk) if dst.is_whole else Extent.draft(storage.file, disk)
         return View.of(FileMemory(self[storage], dst.start), dst.layout)
 
     def commit(self) -> None:

@@ -25,6 +25,7 @@ SUITES = {
     "views": "views",
     "sharing": "sharing",
     "weights": "weights",
+    "models": "models",
     "scaling": "scaling",
     "async": "async_copies",
     "offload": "offload",

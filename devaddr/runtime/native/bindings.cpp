@@ -23,7 +23,7 @@ const nb::call_guard<Flush> flushed;
 const auto any = nb::arg().none();
 
 constexpr Name TIERS[] = {"device", "host", "file"}, MODES[] = {"r", "w", "patch", "rw", "offload", "prefetch"};
-constexpr Name LISTS[] = {"device", "host", "file", "immovable", "spare"};
+constexpr Name LISTS[] = {"device", "host", "file", "held on device", "held on host", "spare"};
 
 template <class Enum, size_t N> Enum parse(const Name (&names)[N], Name name) {
   for (size_t i = 0; i < N; i++)
@@ -55,6 +55,8 @@ struct Descriptor {
 nb::object held(Block block) { return block ? make<HeldBlock>(std::move(block)).object() : nb::none(); }
 
 Block taken(HeldBlock* given) { return given ? std::move(given->block) : Block(); }
+
+nb::object found(const Storage* storage) { return storage ? nb::find(storage) : nb::none(); }
 
 void bind_timeline(nb::module_& m) {
   nb::class_<Fence>(m, "Fence")
@@ -135,6 +137,7 @@ void bind_pool(nb::module_& m) {
       .def_prop_rw(
           "limit", [](const Pool& self) { return self.limit < 0 ? std::nullopt : std::optional(self.limit); },
           [](Pool& self, std::optional<i64> limit) { self.limit = limit.value_or(-1); }, nb::for_setter(any))
+      .def("allows", &Pool::allows)
       .def_ro("allocated", &Pool::allocated)
       .def_rw("peak", &Pool::peak)
       .def_ro("reserved", &Pool::reserved)
@@ -182,16 +185,14 @@ void bind_device(nb::module_& m) {
           nb::arg(), nb::arg() = SIZE_MAX, flushed)
       .def(
           "victim",
-          [=](DeviceState& self, Name name) -> nb::object {
-            Link<Storage>& head = list(self, name);
-            for (const Storage* last = head.previous->item; Storage* storage = head.next->item;) {
-              if (!storage->pins && storage->is_idle()) return nb::find(storage);
-              storage->touch();  // so that the next search does not meet it first
-              if (storage == last) break;
-            }
-            return nb::none();
+          [](DeviceState& self, Name tier, bool despite_kernels) {
+            return found(self.victim(parse<Tier>(TIERS, tier), despite_kernels));
           },
-          flushed);
+          nb::arg(), "despite_kernels"_a = false, flushed)
+      .def_prop_ro("is_forecasting", [](const DeviceState& self) { return self.forecast.is_on(); })
+      .def("restart_forecast", [](DeviceState& self, bool on) { self.forecast.restart(on); })
+      .def("due_for_fetch", [](const DeviceState& self) { return found(self.due_for_fetch()); })
+      .def("uses_until", [](const DeviceState& self, const Storage& storage) { return self.forecast.uses_until(storage); });
 }
 
 // The collector sees the owner and the deleter of foreign memory, which may well refer to its address.
@@ -234,7 +235,12 @@ void bind_storage(nb::module_& m) {
           nb::arg(), any, nb::arg().none() = nb::none(), nb::arg().none() = nb::none(), nb::arg() = 0,
           nb::arg().none() = nb::none())
       .def_prop_ro("device", [](const Storage& self) { return self.device.object(); })
-      .def_prop_ro("name", getter(&Storage::name))
+      .def_prop_rw(
+          "name", getter(&Storage::name), [](Storage& self, nb::handle name) { self.name = Ref(name); },
+          nb::for_setter(any), nb::for_setter(flushed))
+      .def_prop_rw(
+          "evictable", [](const Storage& self) { return self.evictable; },
+          [](Storage& self, bool evictable) { self.evictable = evictable, self.update_lists(); })
       .def_prop_ro("file", getter(&Storage::file))
       .def_prop_ro("tier", [](const Storage& self) { return TIERS[self.tier]; })
       .def_ro("nbytes", &Storage::nbytes)
@@ -305,6 +311,15 @@ void bind_storage(nb::module_& m) {
             if (self.tier != FILE_TIER) self.file = Ref(file), self.file_is_stale = false;
           },
           flushed)
+      .def(
+          "map",
+          [](Storage& self, nb::handle memory, std::uintptr_t pointer, nb::handle unmap) {
+            return self.map({Ref(memory), pointer}, Ref(unmap));
+          },
+          flushed)
+      .def(
+          "evict_clean", [](Storage& self, Name tier) { return self.evict_clean(parse<Tier>(TIERS, tier)); }, flushed)
+      .def("record_use", &Storage::record_use)
       .def("drop_spare_copy", &Storage::drop_spare_copy, flushed)
       .def("begin_write", &Storage::begin_write, flushed)
       .def("touch", &Storage::touch)

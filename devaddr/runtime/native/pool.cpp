@@ -73,9 +73,16 @@ Span* Pool::grow(i64 nbytes, Place place, Ref free, i64 size, bool any_size) {
   return allows(nbytes) ? take(whole, aligned(nbytes)) : nullptr;
 }
 
+Span* Pool::borrow(i64 nbytes, Place place, Ref free) {
+  Span* span = grow(nbytes, std::move(place), std::move(free), aligned(nbytes), true);
+  span->segment->is_borrowed = true;
+  return span;
+}
+
 void Pool::free(Span* span, std::vector<Owned<Fence>> outstanding) {
   allocated -= span->size;
   if (tracing) trace(name, "free", span->size);
+  if (span->segment->is_borrowed) return call_later(remove_segment(used_, *span->segment).release());
   if (span->last_use) outstanding.push_back(std::exchange(span->last_use, {}));
   if (outstanding.size() > 1) keep_latest(outstanding);
   if (outstanding.size() > 1) return contended_.push_back({span, std::move(outstanding)});
@@ -86,13 +93,17 @@ void Pool::free(Span* span, std::vector<Owned<Fence>> outstanding) {
 Ref Pool::remove_idle_segment(i64 keep) {
   if (reserved > keep && idle_.empty()) reclaim();
   if (reserved <= keep || idle_.empty()) return {};
-  Segment& segment = idle_.front();
+  return remove_segment(idle_, idle_.front());
+}
+
+// One that is a single span.
+Ref Pool::remove_segment(std::list<Segment>& list, Segment& segment) {
   Span* whole = first_spans_.extract(&segment).mapped();
   holes_.erase(whole);
   delete whole;
   reserved -= segment.size;
   Ref free = std::move(segment.free);
-  idle_.pop_front();
+  list.erase(segment.position);
   return free;
 }
 

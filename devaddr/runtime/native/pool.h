@@ -28,6 +28,7 @@ struct Segment {
   bool takes_any_size;
   u64 serial;
   std::list<Segment>::iterator position;
+  bool is_borrowed = false;  // it is one block, and is not reused
 };
 
 // A range of a segment: a block, or a hole between blocks.
@@ -79,6 +80,8 @@ class Pool {
   Span* allocate(i64 nbytes, const Timeline* timeline);
   // Adds a segment, and allocates from it. With `any_size`, even a large one takes small blocks.
   Span* grow(i64 nbytes, Place place, Ref free, i64 size, bool any_size);
+  // A block on memory that is not the pool's, but counts as allocated. `free` is called when the block goes.
+  Span* borrow(i64 nbytes, Place place, Ref free);
   void free(Span* span, std::vector<Owned<Fence>> outstanding);
 
   Ref remove_idle_segment(i64 keep);  // its `free`; null if there is none, or at most `keep` bytes are reserved
@@ -99,6 +102,7 @@ class Pool {
   void add_hole(Span* span);
   void remove_hole(Span* span);
   void absorb_next(Span* span);
+  Ref remove_segment(std::list<Segment>& list, Segment& segment);
   void reclaim();
 
   std::list<Segment> used_, idle_;  // the idle ones are a single hole each, oldest first

@@ -162,19 +162,24 @@ nb::object pointers_of(const UseBlock& block) {
   return pointers;
 }
 
+void call_python(PyObject* function, PyObject* argument) {
+  nb::object result;
+  parking_at_shutdown([&] { result = nb::steal(PyObject_CallFunctionObjArgs(function, argument, nullptr)); });
+  if (!result.is_valid()) throw nb::python_error();
+}
+
 // Python looks for signals neither between a native `__enter__` and its block, nor between that and `__exit__`.
 nb::object enter_block(PyObject* self, Arguments) {
   UseBlock& block = *nb::inst_ptr<UseBlock>(self);
   const bool is_new = !block.fence;
+  const Owned<DeviceState>* device = block.accesses.empty() ? nullptr : &block.accesses[0].storage->device;
+  const bool forecasts = device && (*device)->forecast.is_on();
+  if (forecasts)
+    for (const Access& access : block.accesses) access.storage->record_use();
   try {
-    if (block.try_start(true)) {
-      block.enter({}, {}, 0, false);
-    } else {
-      nb::object result;
-      parking_at_shutdown(
-          [&] { result = nb::steal(PyObject_CallFunctionObjArgs(UseBlock::remove_obstacles, self, nullptr)); });
-      if (!result.is_valid()) throw nb::python_error();
-    }
+    if (block.try_start(true)) block.enter({}, {}, 0, false);
+    else call_python(UseBlock::remove_obstacles, self);
+    if (forecasts && (*device)->due_for_fetch()) call_python(nb::getattr(device->ptr(), "fetch_ahead").ptr(), nullptr);
     return pointers_of(block);
   } catch (const nb::python_error&) {
     if (is_new) block.close(false);

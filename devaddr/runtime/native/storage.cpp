@@ -28,6 +28,35 @@ const Owned<Fence>* Uses::last_overlapping(i64 start, i64 stop) const {
   return last && !last->fence->done() ? &last->fence : nullptr;
 }
 
+Storage* DeviceState::victim(Tier tier, bool despite_kernels) {
+  constexpr int RIVALS = 8;
+  const auto can_move = [&](Storage* storage) {
+    return !storage->pins && (despite_kernels ? !storage->operations : storage->is_idle());
+  };
+  Storage* best = nullptr;
+  Link<Storage>& head = lists[tier];
+  for (const Storage* last = head.previous->item; Storage* storage = head.next->item;) {
+    if (can_move(storage)) best = storage;
+    else storage->touch();  // so that the next search does not meet it first
+    if (best || storage == last) break;
+  }
+  if (!best || tier != DEVICE || !forecast.sees_loop()) return best;
+  // While the gaps in a loop are few they are kept apart, so that a pass has an even share of them to fetch.
+  const bool has_few_gaps = 4 * (nbytes[ON_HOST] + nbytes[IN_FILE]) <= pool->allocated;
+  const Link<Storage>* link = forecast.by_next_use.previous;
+  for (int i = 0; i < RIVALS && link->item; i++, link = link->previous) {
+    Storage* rival = link->item;
+    if (has_few_gaps && rival->trail.is_beside_gap) continue;
+    if (forecast.uses_until(*rival) > forecast.uses_until(*best) && can_move(rival)) best = rival;
+  }
+  return best;
+}
+
+// What is fetched ahead takes the room of what the loop would keep, so it adds to the bytes that a pass fetches.
+Storage* DeviceState::due_for_fetch() const {
+  return forecast.next_missing(std::min(nbytes[ON_HOST] + nbytes[IN_FILE], pool->allocated) / 16);
+}
+
 bool Storage::is_idle() { return prune(), uses.empty() && !operations; }
 
 void Storage::add_use(Uses::Order order, const void* source, bool writes, Uses::Use use) {
@@ -108,6 +137,20 @@ void Storage::arrive(Tier to, Block host_copy, Ref file_copy) {
   update_lists();
 }
 
+// Brings it from its file to the device with no copy: `pages` are a mapping of that file.
+bool Storage::map(Place pages, Ref unmap) {
+  if (tier != FILE_TIER || operations || block || !device->pool->allows(nbytes)) return false;
+  install({device->pool, device->pool->borrow(nbytes, std::move(pages), std::move(unmap))});
+  return arrive(DEVICE, {}, {}), true;
+}
+
+// An eviction in one step, if the tier has a current copy and nothing uses the storage.
+bool Storage::evict_clean(Tier to) {
+  const bool has_copy = to == HOST ? bool(host) : file && !file_is_stale;
+  if (!has_copy || tier >= to || pins || is_immovable() || !outside_streams.empty() || !is_idle()) return false;
+  return arrive(to, {}, {}), true;
+}
+
 void Storage::begin_write(bool replaces_all) {
   unwritten = false;
   if (tier == FILE_TIER || !(host || file)) return;
@@ -155,17 +198,22 @@ void Storage::release() {
     queue_deleter(std::move(released));
   file = {}, foreign = {}, write_notice = {};
   uses.clear(), faults.clear();
+  if (device && trail.last >= 0) device->forecast.forget(*this);
   update_lists();
 }
 
 void Storage::update_lists() {
   using State = DeviceState;
   if (!device) return;
-  const State::List on_device = !block ? State::LISTS : is_immovable() ? State::IMMOVABLE : State::ON_DEVICE;
-  const State::List list = tier == HOST ? State::ON_HOST : tier == FILE_TIER ? State::IN_FILE : on_device;
+  State::List list = State::LISTS;
+  if (tier == FILE_TIER) list = State::IN_FILE;
+  else if (tier == HOST) list = evictable ? State::ON_HOST : State::HELD_ON_HOST;
+  else if (block || (is_foreign && !freed)) list = evictable && !is_immovable() ? State::ON_DEVICE : State::HELD_ON_DEVICE;
   if (list != list_) {
-    if (list_ != State::LISTS) link_.unlink(), device->nbytes[list_] -= nbytes;
+    if (list_ == State::ON_DEVICE && tier != DEVICE) device->forecast.note_eviction(*this);
+    if (list_ != State::LISTS) link_.unlink(), trail.link.unlink(), device->nbytes[list_] -= nbytes;
     if (list != State::LISTS) device->lists[list].append(link_), device->nbytes[list] += nbytes;
+    if (list == State::ON_DEVICE && trail.last >= 0) device->forecast.rank(*this);
     list_ = list;
   }
   if (tier != DEVICE || !host) spare_link_.unlink();
@@ -174,6 +222,11 @@ void Storage::update_lists() {
 
 void Storage::touch() {
   if (list_ != DeviceState::LISTS) device->lists[list_].append(link_);
+}
+
+void Storage::record_use() {
+  device->forecast.record(*this);
+  if (list_ == DeviceState::ON_DEVICE) device->forecast.rank(*this);
 }
 
 Export::Export(Owned<Storage> exported, std::vector<Owned<Timeline>> given)

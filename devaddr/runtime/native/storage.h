@@ -1,6 +1,7 @@
 // `Storage`: the bytes behind one or more addresses, where they lie, and the operations that still use them.
 #pragma once
 
+#include "forecast.h"
 #include "pool.h"
 
 namespace devaddr {
@@ -44,15 +45,21 @@ struct Storage;
 
 // A device's pool, and its storages, least recently used first.
 struct DeviceState {
-  enum List { ON_DEVICE, ON_HOST, IN_FILE, IMMOVABLE, SPARE_COPY, LISTS };
+  enum List { ON_DEVICE, ON_HOST, IN_FILE, HELD_ON_DEVICE, HELD_ON_HOST, SPARE_COPY, LISTS };
 
   Flush flush;
   Owned<Pool> pool;
   Owned<Timeline> consumers;  // stands for other libraries' streams; null if the device cannot wait for those
   Ref track;                  // in traces
   bool on_host;               // the host can work on the device's memory in place
-  Link<Storage> lists[LISTS] = {Link<Storage>(), Link<Storage>(), Link<Storage>(), Link<Storage>(), Link<Storage>()};
+  Link<Storage> lists[LISTS] = {Link<Storage>(), Link<Storage>(), Link<Storage>(),
+                                Link<Storage>(), Link<Storage>(), Link<Storage>()};
   i64 nbytes[LISTS] = {};
+  Forecast forecast = {};
+
+  // The least recently used storage in a tier that can move; in a loop, the one that is needed last.
+  Storage* victim(Tier tier, bool despite_kernels);
+  Storage* due_for_fetch() const;
 };
 
 // `tier` says which of `block`, `host` and `file` holds the values. A copy in a slower tier is kept until the
@@ -80,6 +87,7 @@ struct Storage {
   bool unwritten = true;    // it reads as zeros, whatever the block holds
   bool needs_zeros = true;  // False: until it is written, the block may be shown as it is
   bool exposed = false;     // written by other means than a plan, so padding may not be zero
+  bool evictable = true;
   bool read_only = false, freed = false, was_exported = false;
 
   i64 users = 1;       // addresses and exports that were not freed by name
@@ -91,6 +99,7 @@ struct Storage {
 
   std::vector<Uses> uses;
   std::vector<Fault> faults;
+  Forecast::Trail trail{this};
 
   Storage(Owned<DeviceState> device, i64 nbytes, Ref name)
       : device(std::move(device)), name(std::move(name)), nbytes(nbytes) {}
@@ -100,6 +109,7 @@ struct Storage {
   void wrap(Place place, Ref its_owner) {
     foreign = std::move(place), owner = std::move(its_owner);
     is_foreign = exposed = true, unwritten = false;
+    update_lists();
   }
 
   bool is_resident() const { return tier == DEVICE && !pending_offloads; }
@@ -120,6 +130,8 @@ struct Storage {
   void install(Block given);
   void release_block();
   void arrive(Tier to, Block host_copy, Ref file_copy);
+  bool map(Place pages, Ref unmap);
+  bool evict_clean(Tier to);
   void begin_write(bool replaces_all);
   void drop_spare_copy();
   void add_outside_stream(const Owned<Timeline>& timeline);
@@ -129,6 +141,7 @@ struct Storage {
   void release();
   void update_lists();
   void touch();
+  void record_use();  // for the forecast: it is needed on the device now
 
  private:
   DeviceState::List list_ = DeviceState::LISTS;

@@ -21,10 +21,14 @@ def new_view(device: ManagedDevice, layout: ScaledLayout, name: str | None, loca
     """Each part has a storage of its own, which is named after the tensor."""
     parts = {}
     for part, own in layout.parts.named().items():
-        parts[part] = View.of_new_storage(device, own, name if name is None or part == "values" else f"{name}.{part}")
+        parts[part] = View.of_new_storage(device, own, name_of(part, name))
         if location != "device":
             device.start_in(location, parts[part].storage)
     return ScaledView.join(layout.scaling, Parts(**parts))
+
+
+def name_of(part: str, tensor: str | None) -> str | None:
+    return tensor if tensor is None or part == "values" else f"{tensor}.{part}"
 
 
 def new_layout(values: Layout, scaling: object) -> ScaledLayout:

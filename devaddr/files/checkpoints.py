@@ -1,0 +1,176 @@
+"""The one reader of checkpoints: a safetensors file, the shards that an index lists, or a model's folder."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from devaddr.errors import FileFormatError, MissingFileError, naming_file, some
+from devaddr.files import safetensors
+from devaddr.files.kinds import other_kind
+from devaddr.files.safetensors import Entry
+from devaddr.runtime.checkpoint import Checkpoint, Region
+
+MODEL, INDEX_SUFFIX, CONFIG = "model.safetensors", ".index.json", "config.json"
+SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>(\..*)?)")
+
+_INDEX = re.compile(r"(?!.*\.(bin|h5|msgpack)\.index\.).*\.index(\.[^.]+)?\.json", re.IGNORECASE)
+_LARGEST_JSON = 100_000_000
+
+
+class Stored(NamedTuple):
+    file: Checkpoint
+    entry: Entry
+
+    def region(self) -> Region:
+        return Region(self.file, self.entry.offset, self.entry.nbytes)
+
+
+class Listing(NamedTuple):
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]  # of all its files. Where they differ, the first wins
+    folder: str  # where its config.json would be
+
+
+def read_checkpoint(path: str) -> Listing:
+    """Check every header, before any data is touched."""
+    if os.path.isdir(path):
+        return read_folder(path, _visible_files(path))
+    if not os.path.lexists(path) and os.path.exists(path + INDEX_SUFFIX):  # as it was named to `save_weights`
+        path += INDEX_SUFFIX
+    return _read_shards(path) if path.lower().endswith(".json") else _read_file(path)
+
+
+def is_part(name: str) -> bool:
+    """Whether a file in a folder belongs to the folder's checkpoint, by its name."""
+    return name.lower().endswith(".safetensors") or bool(_INDEX.fullmatch(name))
+
+
+def is_model_folder(folder: str) -> bool:
+    """Whether it says which of its files hold its tensors, so that all others are to be left alone."""
+    names = _visible_files(folder)
+    return any(map(_INDEX.fullmatch, names)) or {MODEL, CONFIG} <= set(names)
+
+
+def read_folder(folder: str, names: list[str], on_damage: Callable[[Exception], object] | None = None) -> Listing:
+    """Its index decides. With none, it is the model beside a config.json, or else all the safetensors files.
+
+    With `on_damage`, one of those files that cannot be read is reported there and left out.
+    """
+    indexes, files = (
+        [*filter(_INDEX.fullmatch, names)],
+        [name for name in names if name.lower().endswith(".safetensors")],
+    )
+    if len(indexes) > 1:
+        raise FileFormatError(f"{folder} has several indexes, so name one: {some(indexes)}")
+    if indexes:
+        return _read_shards(os.path.join(folder, indexes[0]))
+    if not files:
+        raise FileFormatError(f"{folder} has no safetensors file and no index{_what_it_has(folder)}")
+    if {MODEL, CONFIG} <= set(names):  # its variants, such as model.fp16.safetensors, will clash with it
+        files = [name for name in files if re.match("model[.-]", name)]
+    _require(folder, folder, (shard for name in files for shard in _siblings(name)))
+    listings = []
+    for name in files:
+        try:
+            listings.append(_read_file(os.path.join(folder, name)))
+        except (FileFormatError, OSError) as error:
+            if not on_damage:
+                raise
+            on_damage(error)
+    tensors: dict[str, Stored] = {}
+    for listing in listings:
+        for name, stored in listing.tensors.items():
+            if (first := tensors.setdefault(name, stored)) is not stored:
+                both = " and ".join(os.path.basename(each.file.name) for each in (first, stored))
+                raise FileFormatError(f"{folder} is ambiguous: {both} both hold tensor {name!r}, so name one file")
+    return Listing(tensors, _merged(listings), folder)
+
+
+def _read_file(path: str) -> Listing:
+    file = Checkpoint(path)
+    opened = file.open()
+    entries, metadata = safetensors.read_header(opened.descriptor, path)
+    return Listing({name: Stored(file, entry) for name, entry in entries.items()}, metadata, os.path.dirname(path))
+
+
+def _read_shards(path: str) -> Listing:
+    """The tensors that an index lists, in its order."""
+    folder, shard_of = os.path.dirname(path), weight_map(read_json(path, "the JSON index of a checkpoint"), path)
+    _require(path, folder, shard_of.values())
+    shards = {shard: _read_file(os.path.join(folder, shard)) for shard in dict.fromkeys(shard_of.values())}
+    for name, shard in shard_of.items():
+        if name not in shards[shard].tensors:
+            where = os.path.join(folder, shard)
+            raise FileFormatError(f"{path}: it puts tensor {name!r} in {where}, which does not hold it")
+    tensors = {name: shards[shard].tensors[name] for name, shard in shard_of.items()}
+    return Listing(tensors, _merged(shards.values()), folder)
+
+
+def read_json(path: str, what: str) -> Any:
+    with open(path, "rb") as file, naming_file(path):
+        try:
+            if os.path.getsize(path) > _LARGEST_JSON:
+                raise ValueError("it is too large")
+            return json.load(file)
+        except (ValueError, RecursionError) as error:
+            is_no_json = not isinstance(error, json.JSONDecodeError) or not error.doc[: error.pos].strip()
+            raise FileFormatError(
+                f"{path} is not {what}: {(is_no_json and other_kind(file.fileno(), path)) or error}"
+            ) from None
+
+
+def weight_map(index: object, path: str) -> dict[str, str]:
+    """The shard of each tensor. Shards lie in the index's folder, or below it."""
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise FileFormatError(f"{path} has no 'weight_map' from tensor names to file names")
+    for shard in set(shards.values()):
+        if os.path.isabs(shard) or ".." in shard.split("/") or "\0" in shard or not shard:
+            raise FileFormatError(f"{path} names the shard {shard!r}, which is not within its folder")
+    return shards
+
+
+def _siblings(name: str) -> list[str]:
+    """All the shards that its name says there are."""
+    if not (shard := SHARD.fullmatch(name)):
+        return [name]
+    count = int(shard["count"])
+    return [shard_name(shard["stem"], number, count, shard["suffix"]) for number in range(1, count + 1)]
+
+
+def shard_name(stem: str, number: int, count: int, suffix: str) -> str:
+    return f"{stem}-{number:05}-of-{count:05}{suffix}"
+
+
+def _require(checkpoint: str, folder: str, shards: Iterable[str]) -> None:
+    if missing := [shard for shard in dict.fromkeys(shards) if not os.path.exists(os.path.join(folder, shard))]:
+        error = MissingFileError(f"{checkpoint} is incomplete: it lacks {some(missing)}")
+        error.errno, error.filename = errno.ENOENT, os.path.join(folder, missing[0])
+        raise error
+
+
+def _merged(listings: Iterable[Listing]) -> dict[str, str]:
+    metadata: dict[str, str] = {}
+    for listing in listings:
+        metadata = metadata | listing.metadata | metadata
+    return metadata
+
+
+def _visible_files(folder: str) -> list[str]:
+    return sorted(entry.name for entry in os.scandir(folder) if not entry.name.startswith(".") and not entry.is_dir())
+
+
+def _what_it_has(folder: str) -> str:
+    entries = sorted(os.scandir(folder), key=lambda entry: -(entry.is_file() and entry.stat().st_size))
+    if not (entries := [entry for entry in entries if not entry.name.startswith(".")]):
+        return ": it is empty"
+    kind = None
+    if entries[0].is_file():
+        with open(entries[0].path, "rb") as file:
+            kind = other_kind(file.fileno(), entries[0].name)
+    return f", only {some([entry.name for entry in entries])}" + (f". {entries[0].name}: {kind}" if kind else "")

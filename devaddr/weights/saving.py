@@ -1,0 +1,100 @@
+"""`save_weights`: addresses and arrays to a safetensors file, or to shards."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from devaddr import dtypes
+from devaddr.address import DeviceAddress, layout_of, view_of
+from devaddr.dtypes import STRING
+from devaddr.errors import ArgumentError, naming
+from devaddr.files import safetensors, shards
+from devaddr.files.atomic import PathLike, replacing
+from devaddr.files.checkpoints import INDEX_SUFFIX, MODEL
+from devaddr.layout.format import PLAIN, InferredFormat
+from devaddr.layout.layout import Layout, device_layout
+from devaddr.runtime.memory import FileMemory, PlainFile
+from devaddr.runtime.signals import allow_interrupt, uninterrupted
+from devaddr.runtime.storage import View
+from devaddr.transfer import host, raw, strings
+from devaddr.transfer.copying import copy_now
+from devaddr.weights.opening import Weights
+
+
+class _Tensor(NamedTuple):
+    layout: Layout  # what the file says that it is
+    source: View
+    stored: Layout  # of its bytes in the file
+
+
+@uninterrupted
+def save_weights(
+    path: PathLike,
+    addresses: Mapping[str, Any],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int | None = None,
+) -> None:
+    """Write a dict of addresses or host arrays to safetensors, as they lie, so that loading them converts nothing.
+
+    It waits for their pending writes, and leaves offloaded data where it is. With `max_shard_bytes`, it writes shards
+    and an index, named after `path` as Hugging Face names them. The checkpoint appears whole or not at all. `metadata`
+    is by default that of `open_weights`, if the addresses are its mapping.
+    """
+    if not isinstance(addresses, Mapping):
+        raise ArgumentError(f"expected a dict of addresses by name, not {type(addresses).__name__}")
+    if metadata is None:
+        metadata = addresses.metadata if isinstance(addresses, Weights) else {}
+    safetensors.check_metadata(metadata)
+    tensors = {}
+    for name, value in addresses.items():
+        with naming("tensor", name):
+            tensors[name] = _as_tensor(value)
+    target = os.fsdecode(path)
+    if target.endswith(os.sep) or (max_shard_bytes is not None and os.path.isdir(target)):
+        os.makedirs(target, exist_ok=True)
+        target = os.path.join(target, MODEL)
+    if max_shard_bytes is None:
+        _write(target, tensors, metadata)
+        shards.retire_shards(target)
+        return
+    if isinstance(max_shard_bytes, bool) or not isinstance(max_shard_bytes, numbers.Real) or not max_shard_bytes >= 1:
+        raise ArgumentError(f"max_shard_bytes={max_shard_bytes!r} is not a positive number of bytes")
+    shards.write_sharded(
+        target.removesuffix(INDEX_SUFFIX),
+        {name: tensor.stored.nbytes for name, tensor in tensors.items()},
+        max_shard_bytes,
+        lambda shard, names: _write(shard, {name: tensors[name] for name in names}, metadata),
+    )
+
+
+def _as_tensor(value: Any) -> _Tensor:
+    if isinstance(value, DeviceAddress):
+        view, layout = view_of(value), layout_of(value)
+        if isinstance(layout.format, InferredFormat):  # nobody expects other readers to know of it
+            return _Tensor(layout.plain, view, layout.plain)
+        source = raw.image_source(view)
+        return _Tensor(layout, source, raw.image_layout(source))
+    array = np.asarray(host.as_array(value))
+    if strings.holds_strings(array):
+        image = raw.host_view(strings.encode(array))
+        return _Tensor(device_layout(array.shape, STRING, PLAIN), image, image.layout)
+    layout = device_layout(array.shape, dtypes.resolve(array.dtype), PLAIN)
+    return _Tensor(layout, host.view(array, array.shape, None, layout.dtype, "the array"), layout)
+
+
+def _write(path: str, tensors: Mapping[str, _Tensor], metadata: Mapping[str, str]) -> None:
+    described = {name: (tensor.layout, tensor.stored.nbytes) for name, tensor in tensors.items()}
+    header, offsets = safetensors.write_header(described, metadata)
+    with replacing(path) as descriptor:
+        file = PlainFile(descriptor, path)
+        file.write(0, np.frombuffer(header, np.uint8))
+        for name, (_, source, stored) in tensors.items():
+            allow_interrupt()
+            with naming("tensor", name):
+                copy_now(View.of(FileMemory(file, offsets[name]), stored), source, "ignore")
