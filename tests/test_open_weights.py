@@ -19,7 +19,7 @@ from support import MIB, PATIENCE, assert_holds, has_pointers, ramp, run_script,
 import devaddr
 from devaddr import FileFormatError, cli, load_weights, open_weights
 
-W = oracle.noise((96, 130), "float32")
+W = np.random.default_rng(0).standard_normal((96, 130), np.float32)
 A, B = {"a": np.float32([1])}, {"b": np.float32([2])}
 
 
