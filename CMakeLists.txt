@@ -9,6 +9,11 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 
 set(sources
+    backends/cuda/native/images.cpp
+    backends/cuda/native/jobs.cpp
+    backends/cuda/native/launches.cpp
+    backends/cuda/native/tiles.cpp
+    backends/cuda/native/warps.cpp
     engine/native/dlpack.cpp
     engine/native/module.cpp
     layout/native/bindings.cpp

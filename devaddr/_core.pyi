@@ -42,6 +42,22 @@ def repeated_index(index: _Array, count: int, size: int, /) -> int:
 def scale_indices(index: _Array, count: int, stride: int, /) -> tuple[int, int]:
     """Make each index its offset from the lowest, in place. Returns the lowest and the highest `index * stride`."""
 
+class CudaSchedule:
+    """A plan as tiles for transform.cu. A side is its step, its word, its elements in a byte, and its `Fields`."""
+
+    def __init__(
+        self, src: _Index, dst: _Index, copies: Sequence[Any], zeros: Sequence[Any], layered: bool, /
+    ) -> None: ...
+    def launches(self, resident: Callable[[int, int], int], writes: bool, /) -> list[tuple[bytes, int, int, int]]:
+        """Each as its `Batch`, blocks, threads and shared bytes. From the last two, `resident` gives how many blocks
+        run at once. Unless it `writes`, they only look for overflow.
+        """
+
+    def jobs(self) -> list[tuple[int, int, list[_Index], list[_Index]]]:
+        """What each job writes: its offset, the length of a row, the (size, stride) of a tile's rows, and the
+        (tiles, step, overlap, stride) of its grid.
+        """
+
 # The engine.
 
 class Program:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import locale
+import math
 
 import numpy as np
 import oracle
@@ -11,7 +12,6 @@ import pytest
 from support import driver_calls, need_cuda, need_kernels, run_script
 
 from devaddr import DeviceAddress
-from devaddr.backends.cuda.tiling.jobs import Job, schedule
 from devaddr.dtypes import Array, resolve
 from devaddr.errors import DeviceError
 from devaddr.layout.format import Format
@@ -21,7 +21,7 @@ from devaddr.layout.plan import plan
 pytest.importorskip("cuda.bindings.nvrtc")
 
 from devaddr.backends.cuda import nvrtc
-from devaddr.backends.cuda.kernels import Variant, build
+from devaddr.backends.cuda.kernels import Variant, build, schedule
 
 needs_nvrtc = pytest.mark.skipif(nvrtc.version() is None, reason="NVRTC is not installed")
 
@@ -93,14 +93,14 @@ def test_similar_dtypes_share_a_kernel() -> None:
     assert variant("float32", "float32") == variant("int32", "int32")
 
 
-def written(job: Job) -> Array:
+def written(offset, run, rows, grid) -> Array:
     """The offset of every byte that a job's tiles store."""
-    moves = [np.arange(size) * stride for size, stride in ((job.tile.dst.run, 1), *job.tile.dst.rows)]
-    for axis in job.grid:
-        starts = np.arange(axis.tiles) * axis.step
-        starts[-1] -= axis.overlap
-        moves.append(starts * axis.dst)
-    return np.ravel(sum(np.ix_(*moves), np.array(job.dst)))
+    moves = [np.arange(size) * stride for size, stride in ((run, 1), *rows)]
+    for tiles, step, overlap, stride in grid:
+        starts = np.arange(tiles) * step
+        starts[-1] -= overlap
+        moves.append(starts * stride)
+    return np.ravel(sum(np.ix_(*moves), np.array(offset)))
 
 
 @pytest.mark.parametrize(
@@ -110,19 +110,17 @@ def written(job: Job) -> Array:
 def test_tiles_cover_the_destination_and_repeat_little(shape: tuple[int, ...], name: str) -> None:
     src = device_layout(shape, resolve("float32"), Format("ND"))
     dst = device_layout(shape, resolve("float16"), Format(name))
-    counts = np.bincount(np.concatenate([written(job) for jobs in schedule(plan(src, dst)) for job in jobs]))
+    counts = np.bincount(np.concatenate([written(*job) for job in schedule(plan(src, dst)).jobs()]))
     assert len(counts) == dst.nbytes and counts.all()
     assert counts.mean() < 1.25
 
 
 def test_a_job_has_no_more_tiles_than_a_launch_can_number() -> None:
     src, dst = (device_layout((2**42,), resolve(dtype), Format("ND")) for dtype in ("float32", "float16"))
-    (jobs,) = schedule(plan(src, dst))
-    assert max(job.tiles for job in jobs) <= 2**27
-    assert [job.dst for job in jobs] == list(
-        itertools.accumulate((j.tiles * j.tile.dst.run for j in jobs[:-1]), initial=0)
-    )
-    assert sum(job.tiles * job.tile.dst.run for job in jobs) == dst.nbytes
+    offsets, runs, _, grids = zip(*schedule(plan(src, dst)).jobs())
+    tiles = [math.prod(axis[0] for axis in grid) for grid in grids]
+    assert max(tiles) <= 2**27
+    assert [*offsets, dst.nbytes] == [0, *itertools.accumulate(map(math.prod, zip(tiles, runs)))]
 
 
 @pytest.mark.parametrize(

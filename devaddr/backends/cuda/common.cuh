@@ -1,9 +1,11 @@
 // What transform.cu and scaled.cu share.
 #pragma once
 
+#include "batch.h"
 #include "cast.h"
 
 using namespace cast;
+using batch::Divisor, batch::Fields;
 
 #if __CUDA_ARCH__ < 700  // where the attribute is an error
 #undef __grid_constant__
@@ -28,27 +30,11 @@ template <class Raw, int N> struct alignas(N * sizeof(Raw)) Group { Raw words[N]
 using Float8 = SmallFloat<u8>;
 using UFloat8 = SmallFloat<u8, false>;
 
-// A row of the dtype table, and the type of cast.h that implements it.
-struct Fields {
-  i32 bits, is_signed, mantissa, bias, specials;
-};
-
+// The type of cast.h that implements a row of the dtype table.
 template <class T> CAST_INLINE T make(Fields) { return {}; }
 template <> CAST_INLINE SmallInt make(Fields f) { return {f.bits, f.is_signed != 0}; }
 template <> CAST_INLINE Float8 make(Fields f) { return {f.bits, f.mantissa, f.bias, f.specials}; }
 template <> CAST_INLINE UFloat8 make(Fields f) { return {f.bits, f.mantissa, f.bias, f.specials}; }
-
-// Division by multiplication: `magic` is 2^31 / size, rounded up.
-struct Divisor {
-  u32 size, magic;
-  CAST_INLINE u32 quotient(u32 n) const { return __umulhi(2 * n, magic); }
-  // Removes the lowest digit of `n`, and returns it.
-  CAST_INLINE u32 peel(u32& n) const {
-    const u32 before = n;
-    n = quotient(n);
-    return before - n * size;
-  }
-};
 
 // `at` is an address in nibbles. The other half of the byte may be another thread's, so no other bit of the word
 // changes, even for a moment.

@@ -1,5 +1,5 @@
 // Quantizes, dequantizes or measures a scaled tensor. Here a block is the values that share a scale, and a CUDA block
-// is a CTA. A CTA takes a region of whole blocks, which tiling/regions.py chooses, through three steps:
+// is a CTA. A CTA takes a region of whole blocks, which regions.py chooses, through three steps:
 //
 //   1. Merge the extent of each chunk of values into a table in shared memory, which has an entry for each block.
 //   2. A thread for each block finds or reads its scale and its zero point, and puts them in the table.
@@ -151,7 +151,7 @@ extern __shared__ uint4 shared[];  // the tile, then the table
 
 // Where a chunk spans blocks, a gap after every 32 entries keeps its threads out of each other's banks.
 template <int BLOCKS> CAST_INLINE Entry* entry(const Job& job, u32 number) {
-  return reinterpret_cast<Entry*>(shared + job.depth * THREADS) + (number + (BLOCKS > 1 ? number / 32 : 0));
+  return reinterpret_cast<Entry*>(shared + job.depth * CTA_SIZE) + (number + (BLOCKS > 1 ? number / 32 : 0));
 }
 
 CAST_INLINE bool is_finite(float x) { return fabsf(x) <= 0x1.fffffep127f; }
@@ -269,7 +269,7 @@ template <int N, int BLOCKS> struct Share {
   u32 start, count;  // the first chunk's place on that axis; how many chunks lie within the region
 
   CAST_INLINE typename In::Memory& held(u32 turn) const {
-    return reinterpret_cast<typename In::Memory*>(shared)[turn * THREADS + threadIdx.x];
+    return reinterpret_cast<typename In::Memory*>(shared)[turn * CTA_SIZE + threadIdx.x];
   }
   CAST_INLINE Entry* entries(u32 turn) const {
     return entry<BLOCKS>(job, first_entry + job.block.quotient(start + (turn << job.log_step)) * job.entry_stride);
@@ -426,7 +426,7 @@ template <int N, int BLOCKS> CAST_INLINE void run(const Job& job, const Call& ca
   u32 tile = blockIdx.y;
   if constexpr (MEASURES) {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < job.entries; i += THREADS) entry<BLOCKS>(job, i)->measured = {};
+    for (u32 i = threadIdx.x; i < job.entries; i += CTA_SIZE) entry<BLOCKS>(job, i)->measured = {};
     __syncthreads();
 #pragma unroll 1
     for (u32 next = tile; next < job.tiles; next += gridDim.y) share.fetch(call, region, tile = next), share.measure();
@@ -435,7 +435,7 @@ template <int N, int BLOCKS> CAST_INLINE void run(const Job& job, const Call& ca
     share.fetch(call, region, tile);
   }
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < job.entries; i += THREADS) settle(job, call, region, factor, i, *entry<BLOCKS>(job, i));
+  for (u32 i = threadIdx.x; i < job.entries; i += CTA_SIZE) settle(job, call, region, factor, i, *entry<BLOCKS>(job, i));
   if (KERNEL == MEASURE || !call.values) return;
   __syncthreads();
 
@@ -452,7 +452,7 @@ template <int N, int BLOCKS> CAST_INLINE void run(const Job& job, const Call& ca
   if (bad && call.flag) *call.flag = 1;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4)
+extern "C" __global__ void __launch_bounds__(CTA_SIZE, 4)
     convert_scaled(const Call call, const __grid_constant__ Job job) {
   constexpr int WIDTH = 128 / Real::BITS;
   if (job.width == 1) run<1, 1>(job, call);

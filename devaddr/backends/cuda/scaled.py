@@ -11,11 +11,8 @@ import struct
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, get_args
 
-from devaddr.backends.cuda import sources
+from devaddr.backends.cuda import regions, sources
 from devaddr.backends.cuda.driver import Context, cu
-from devaddr.backends.cuda.tiling import regions
-from devaddr.backends.cuda.tiling.images import THREADS, VECTOR, divides, round_up
-from devaddr.backends.cuda.tiling.warps import WARP
 from devaddr.dtypes import BYTE, resolve
 from devaddr.layout.layout import Element
 from devaddr.layout.scaled_plan import Operand, Rule, ScaledPlan, Triple
@@ -24,6 +21,7 @@ _JOB = struct.Struct("<" + "11Q8I" * 3 + "2Q12I")  # the struct of scaled.cu
 _CALL_BYTES = 48
 _Arguments = ctypes.c_uint64 * 8  # a `Call`, then the pointers to both parameters
 _MOST_ALONG_Y = 65535  # CTAs
+_WARP = 32
 _BUSY = 8  # CTAs for each multiprocessor, which keep a device busy
 _FLOAT32 = Element(resolve("float32"))
 _EXTENT_BYTES = 12
@@ -59,7 +57,7 @@ def build(variant: Variant, capability: int) -> bytes:
     macros["ZERO_POINTS_PACKED"] = int((variant.zero_points or variant.values).packed)
     macros["RULE"] = get_args(Rule).index(variant.rule) if variant.rule else -1
     macros |= {"FACTOR": (variant.tensor_factor or "no_factor").upper(), "JOB_BYTES": _JOB.size}
-    return sources.compile("scaled", macros | {"THREADS": THREADS, "DEPTH": regions.DEPTH}, capability)
+    return sources.compile("scaled", macros | {"CTA_SIZE": regions.THREADS, "DEPTH": regions.DEPTH}, capability)
 
 
 class ScaledKernels:
@@ -94,7 +92,7 @@ class ScaledKernels:
         """For blocks that several CTAs share. The extents lie where the values will, so nothing is allocated."""
         planes, rows, columns = _blocks(plan)
         strides = rows * columns * _EXTENT_BYTES, columns * _EXTENT_BYTES
-        extents, at = Operand(_FLOAT32, (*strides, _EXTENT_BYTES)), round_up(values, _FLOAT32.step)
+        extents, at = Operand(_FLOAT32, (*strides, _EXTENT_BYTES)), values + -values % _FLOAT32.step
         self.launch(
             stream, ScaledPlan("measure", plan.shape, plan.block, plan.real, None, extents), real, 0, at, 0, 0, 0
         )
@@ -111,7 +109,7 @@ class ScaledKernels:
             self._functions[variant] = sources.load(self._context, image, "convert_scaled")
         arguments = _Arguments(*pointers, 0, ctypes.addressof(job))
         arguments[6] = call = ctypes.addressof(arguments)
-        shape = tiling.regions, parts, 1, THREADS, 1, 1
+        shape = tiling.regions, parts, 1, regions.THREADS, 1, 1
         self._context(
             cu.cuLaunchKernel, self._functions[variant], *shape, tiling.shared_bytes, stream, call + _CALL_BYTES, 0
         )
@@ -119,12 +117,12 @@ class ScaledKernels:
 
 def _width(plan: ScaledPlan, real: int, values: int) -> int:
     """The columns in a chunk: a vector of real values if all such chunks are whole and aligned, or else one."""
-    width = VECTOR // plan.real.element.step
+    width = sources.VECTOR // plan.real.element.step
     if plan.shape[2] % width or (plan.block[2] > 1 and plan.block[2] % width):
         return 1
     for operand, pointer in (plan.real, real), (plan.values or _ABSENT, values):
         strides = (stride for stride, size in zip(operand.strides[:2], plan.shape) if size > 1)
-        if not divides(width * operand.element.step, [pointer * operand.element.per_byte, *strides]):
+        if math.gcd(pointer * operand.element.per_byte, *strides) % (width * operand.element.step):
             return 1
     return width
 
@@ -165,6 +163,6 @@ def _pack(plan: ScaledPlan, tiling: regions.Tiling, width: int) -> ctypes.Array[
     axis, by_column = tiling.axis, plan.block[2] < width
     step = cuts[axis].tile // tiling.depth
     fields += [step * real_strides[axis], step * values_strides[axis], *blocks[axis], entry_strides[axis], axis]
-    lanes = math.gcd(WARP, cuts[2].threads, -(-plan.block[2] // width) if cuts[2].entries > 1 else 0)
+    lanes = math.gcd(_WARP, cuts[2].threads, -(-plan.block[2] // width) if cuts[2].entries > 1 else 0)
     fields += [step.bit_length() - 1, tiling.depth, tiling.tiles, tiling.entries, width, by_column, lanes]
     return ctypes.create_string_buffer(_JOB.pack(*fields, plan.saturate))

@@ -10,9 +10,11 @@ from devaddr.backends.cuda import nvrtc
 from devaddr.backends.cuda.driver import Context, cu
 from devaddr.dtypes import DType
 
+VECTOR = 16  # bytes: a thread's widest access
+
 _HERE = Path(__file__).parent
 _ENGINE = _HERE.parents[1] / "engine" / "native"
-_HEADERS = _HERE / "common.cuh", _HERE / "shortcut.cuh", _ENGINE / "cast.h", _ENGINE / "scaled.h"
+_HEADERS = _HERE / "batch.h", _HERE / "common.cuh", _HERE / "shortcut.cuh", _ENGINE / "cast.h", _ENGINE / "scaled.h"
 
 
 def compile(name: str, macros: Mapping[str, object], capability: int) -> bytes:

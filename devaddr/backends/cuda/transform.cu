@@ -1,13 +1,15 @@
-// Runs the tiles of backends/cuda/tiling/: rows in, convert, rows out. Only the middle step knows the dtypes,
+// Runs the tiles of backends/cuda/native/: rows in, convert, rows out. Only the middle step knows the dtypes,
 // and shapes are data, so one compilation serves a pair of types. A block takes many tiles of one shape,
-// so each thread works out its places in a tile once. kernels.py defines the macros and fills the structs.
+// so each thread works out its places in a tile once. kernels.py defines the macros.
 #include "common.cuh"
 #include "shortcut.cuh"
+
+using namespace batch;
 
 // The compiler fetches only the words that a shift needs, in several narrow loads.
 CAST_INLINE uint4 whole(uint4 v) { return keep(v.x, v.y, v.z, v.w), v; }
 
-// ---- Parameters. Lengths, strides and addresses count bytes, or nibbles on a packed side.
+// ---- Places. As in batch.h, lengths, strides and addresses count bytes, or nibbles on a packed side.
 
 // The part of a row that one thread moves.
 struct Slot {
@@ -19,53 +21,18 @@ struct Slot {
   CAST_INLINE u32 row() const { return offset - column(); }  // where the row starts in memory
 };
 
-struct Image {
-  struct { Divisor count; u32 stride; } rows[ROW_RANK];
-  Divisor vectors;  // threads to a row
-  u16 height, run, pitch;
-  u16 skew;  // the low bits that are set in any stride
-
-  // What thread `n` moves, when `threads` share a row and each takes `length` of it.
-  CAST_INLINE Slot slot(u32 n, Divisor threads, u32 length) const {
-    const u32 column = threads.peel(n) * length;
-    Slot slot{column, n < height ? column << 16 | (n * pitch + column) : Slot::IDLE};
+// What thread `n` moves, when `threads` share a row of the image and each takes `length` of it.
+CAST_INLINE Slot slot_of(const Image& image, u32 n, Divisor threads, u32 length) {
+  const u32 column = threads.peel(n) * length;
+  Slot slot{column, n < image.height ? column << 16 | (n * image.pitch + column) : Slot::IDLE};
 #pragma unroll
-    for (int d = 0; d < ROW_RANK; d++) slot.offset += (d + 1 < ROW_RANK ? rows[d].count.peel(n) : n) * rows[d].stride;
-    return slot;
-  }
-};
+  for (int d = 0; d < ROW_RANK; d++)
+    slot.offset += (d + 1 < ROW_RANK ? image.rows[d].count.peel(n) : n) * image.rows[d].stride;
+  return slot;
+}
 
-struct Axis { u64 magic, src, dst; u32 tiles; u16 step, overlap; };  // magic: 2^63 / tiles, rounded up
-struct Loop {
-  u8 log_step, backwards;
-  u16 src, dst, src_step, dst_step;
-  u8 lane_shift, lane_mask, warp_shift, warp_mask;
-  CAST_INLINE u32 directed(u32 distance) const { return backwards ? -distance : distance; }  // in the source
-};
-struct Part { u16 src, dst, sizes[TILE_RANK]; };
-
-struct Job {
-  u64 src, dst;
-  Image reading, writing;
-  Divisor ends;  // threads to a row of the destination, one for each word that its ends may have
-  u32 span;      // of a tile in the source; 0 for zeros
-  u32 tiles, blocks;
-  Loop loops[TILE_RANK];
-  Part parts[PARTS];
-  u16 dst_image;  // where it starts, in vectors
-  u8 first_axis, rank, part_count, grouped, blank, halo;
-};
-static_assert(sizeof(Job) == JOB_BYTES, "kernels.py packs another layout");
-
-struct Bounds { u64 low, high; };  // in bytes
-
-struct Batch {
-  Bounds readable;  // counted from the source's pointer
-  Fields src, dst;
-  u16 counting[4];  // 0, 1, 2, 3. From constants, the compiler would make a chain of sums in each thread
-  Job jobs[JOBS];
-  Axis axes[AXES];
-};
+// A distance along a loop in the source, which may run backwards.
+CAST_INLINE u32 directed(const Loop& loop, u32 distance) { return loop.backwards ? -distance : distance; }
 
 // With a table, the batch runs once for each page. Its blocks are numbered along x, and the pages along y and z.
 struct Page { u64 src, dst; };
@@ -157,7 +124,7 @@ template <class S> struct Rows {
 
   CAST_INLINE Rows(const Image& image, uint4* vectors) : image(image), vectors(vectors) {
 #pragma unroll
-    for (int i = 0; i < DEPTH; i++) slots[i] = image.slot(threadIdx.x + i * THREADS, image.vectors, S::VECTOR);
+    for (int i = 0; i < DEPTH; i++) slots[i] = slot_of(image, threadIdx.x + i * THREADS, image.vectors, S::VECTOR);
   }
 
   CAST_INLINE void keep_slots() {
@@ -197,7 +164,7 @@ template <class S> struct Rows {
   CAST_INLINE void read_within(u64 start, Bounds bounds) const {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < image.height * image.vectors.size; i += THREADS) {
-      const Slot slot = image.slot(i, image.vectors, S::VECTOR);
+      const Slot slot = slot_of(image, i, image.vectors, S::VECTOR);
       const u64 at = start + slot.offset, end = bounds.high << S::PACKED;
       if (slot.column() >= image.run || at >= end) continue;  // the box around a tile's parts may pass the end
       const u32 length = least<u64>(least(image.run - slot.column(), S::VECTOR), end - at), skew = at % S::VECTOR;
@@ -243,7 +210,7 @@ template <class S> struct Rows {
     if (!heads && !tails) return;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < image.height * ends.size; i += THREADS) {
-      const Slot slot = image.slot(i, ends, S::WORD);
+      const Slot slot = slot_of(image, i, ends, S::WORD);
       const bool first = slot.column() < head(slot);
       const u32 jump = first ? 0 : body(slot), column = slot.column() + jump;
       if (column >= image.run || !(first ? heads : tails)) continue;
@@ -268,7 +235,7 @@ struct Share {
       const Loop& loop = loops[d];
       const u32 i = (threadIdx.x >> loop.lane_shift & loop.lane_mask) |
                     (threadIdx.x >> loop.warp_shift & loop.warp_mask);
-      first_in += loop.directed(i * loop.src), first_out += i * loop.dst, busy &= i < part.sizes[d];
+      first_in += directed(loop, i * loop.src), first_out += i * loop.dst, busy &= i < part.sizes[d];
       keep(trips[d] = ((part.sizes[d] - 1 - i) >> loop.log_step) + 1);
     }
     keep(first_in, first_out, busy);
@@ -284,7 +251,7 @@ struct Share {
       if constexpr (D > 1) nest<D - 1>(visit, in, out);
       else visit(in, out);
       if (!--left) break;
-      in += loops[D].directed(loops[D].src_step), out += loops[D].dst_step;
+      in += directed(loops[D], loops[D].src_step), out += loops[D].dst_step;
     }
   }
 };
@@ -301,7 +268,7 @@ struct Burst {
     keep(zero), origin = static_cast<u8*>(__cvta_shared_to_generic(zero));
 #pragma unroll
     for (int i = 0; i < GROUP; i++) {
-      in[i] = (first << Src::PACKED) + batch.counting[i] * loop.directed(loop.src_step);
+      in[i] = (first << Src::PACKED) + batch.counting[i] * directed(loop, loop.src_step);
       out[i] = (first << Dst::PACKED) + job.dst_image * Dst::VECTOR + batch.counting[i] * loop.dst_step;
     }
   }
@@ -313,7 +280,7 @@ CAST_INLINE bool convert(const Share& share, const Burst& burst, bool grouped, c
   const auto from = make<Src::Type>(batch.src);
   const auto to = make<Dst::Type>(DST_FIELDS);
   const Loop& inner = share.loops[0];
-  const u32 trips = share.trips[0], in_step = inner.directed(inner.src_step), out_step = inner.dst_step;
+  const u32 trips = share.trips[0], in_step = directed(inner, inner.src_step), out_step = inner.dst_step;
   Shortcut shortcut{saturate};
   const auto exact = [&](Src::Raw raw) { return to.encode(from.decode(raw), saturate, shortcut.bad); };
   const auto cast = [&](auto given) {

@@ -63,6 +63,7 @@ void bind_dlpack(nb::module_& m);
 void bind_signals(nb::module_& m);
 namespace devaddr {
 std::vector<Box> to_boxes(nb::handle boxes);
+void bind_cuda(nb::module_& m);
 void bind_indexing(nb::module_& m);
 void bind_planner(nb::module_& m);
 void bind_runtime(nb::module_& m);
@@ -125,6 +126,7 @@ NB_MODULE(_core, m) {
   m.def("num_threads", num_threads);
   bind_indexing(m);
   bind_planner(m);
+  bind_cuda(m);
   bind_dlpack(m);
   bind_signals(m);
   bind_runtime(m);

@@ -11,9 +11,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from devaddr.backends.cuda.tiling.images import THREADS, VECTOR
+from devaddr.backends.cuda.sources import VECTOR
 from devaddr.layout.scaled_plan import Triple
 
+THREADS = 256  # in a CTA
 DEPTH = 8  # the most chunks of a tile for each thread
 MANY_TILES = 8  # in a region: from so many on, more launches cost less than one CTA that works alone
 
