@@ -35,9 +35,9 @@ bool Caster::try_quick(const char* in, char* out, const Moves& moves, bool strea
 
 void Caster::scalars(const char* in, char* out, i64 count, bool stream) {
   const i64 in_size = cast_.in_size, out_size = cast_.out_size;
-  // One block up front lets the others start on a vector: a store that straddles two lines costs two.
-  if (const i64 head = count >= 16 * CAST_BLOCK ? -std::uintptr_t(out) % VECTOR / out_size : 0)
-    blocks(in, out, 1), in += head * in_size, out += head * out_size, count -= head;
+  // A block or two up front let the others start on a line: a store that straddles two lines costs two.
+  if (const i64 head = count >= 16 * CAST_BLOCK ? -std::uintptr_t(out) % LINE / out_size : 0)
+    blocks(in, out, ceil_div(head, CAST_BLOCK)), in += head * in_size, out += head * out_size, count -= head;
   if (count >= CAST_BLOCK) {
     const i64 last = count - CAST_BLOCK;  // a ragged end is covered by a block that overlaps the others
     blocks(in, out, count / CAST_BLOCK, stream);

@@ -6,6 +6,16 @@
 namespace devaddr {
 namespace {
 
+constexpr i64 LONG_COPY = 8 << 10;  // bytes
+
+INLINE bool is_intel() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 template <int BYTES = 1> void rearrange(const char* in, char* out, const Moves& moves, i64 bytes) {
   if constexpr (BYTES < LINE)
     if (BYTES < bytes) return rearrange<2 * BYTES>(in, out, moves, bytes);
@@ -18,9 +28,10 @@ template <int BYTES = 1> void rearrange(const char* in, char* out, const Moves& 
   }
 }
 
-// Unlike memcpy, never a string instruction: those start slowly, and on Zen 3 crawl at some alignments.
+// memcpy's string instructions start slowly, and on Zen 3 crawl at some alignments. On Intel's processors they are the
+// quickest way for long runs, since they do not read the lines that they overwrite.
 void copy(const char* in, char* out, i64 bytes) {
-  if (bytes < 2 * WIDTH) return void(__builtin_memcpy(out, in, bytes));
+  if (bytes < 2 * WIDTH || (bytes >= LONG_COPY && is_intel())) return void(__builtin_memcpy(out, in, bytes));
   const auto two = [&](i64 at) { store(out + at, load(in + at)), store(out + at + WIDTH, load(in + at + WIDTH)); };
   // A store that straddles two vectors costs two. And a load waits for a recent store at the same place in
   // another page, so a destination that is just ahead of its source there is written backwards.

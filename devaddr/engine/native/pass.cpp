@@ -84,33 +84,40 @@ class Pass : Transfer {
       later = {src + at.src, next.list.data() + now, all - now};
     } else {
       regrouped = fetch(tile, source, at.src);
-      if (tile.transposition) kernels.transpose(in, spare, tile.transposition.matrices(), {}), std::swap(in, spare);
+      if (tile.transposition) {
+        const Tile& next = tiling_.shapes[at.shape];
+        const Wanted start{src + at.src, next.fetch.list.data(), conversion.prefetches() ? next.lead : 0};
+        kernels.transpose(in, spare, tile.transposition.matrices(), start), std::swap(in, spare);
+      }
     }
     if (tile.regroup && !regrouped) {
       if (tiling_.box.pad) std::memset(spare, 0, writes.elements() * out_size_);
       kernels.rearrange(in, spare, tile.regroup.moves(), tile.regroup.bytes), std::swap(in, spare);
     }
-    if (casts && (tile.store || streams)) caster_(in, spare, writes.elements()), in = spare, casts = false;
+    const Segments& store = tile.store;
+    if (store.casts && dst && caster_.try_quick(in, dst + target, store.moves())) return;
+    const bool copies = store && !store.casts;
+    if (casts && (copies || streams)) caster_(in, spare, writes.elements()), in = spare, casts = false;
 
     if (streams) {
       kernels.stream(in, dst + target, {writes.offsets.data(), runs, writes.length * out_size_, carries}, later);
-    } else if (!tile.store) {
+    } else if (!copies) {
       for (i64 run = 0; run < runs; run++, in += writes.length * (casts ? in_size_ : out_size_))
         write(in, casts, target + writes.offsets[run], writes.stride, writes.length);
     } else if (dst) {
-      kernels.rearrange(in, dst + target, tile.store.moves(), tile.store.bytes);
+      kernels.rearrange(in, dst + target, store.moves(), store.bytes);
     }
   }
 
   // Fills the first buffer, and returns whether the tile is regrouped already. It prefetches the rest of
-  // this tile, and then the start of the `next`.
+  // this tile, and then the start of the `next`, unless a transposition follows and can do that.
   bool fetch(const Tile& tile, i64 source, i64 next) {
     const Runs& reads = tile.reads;
     const Segments& all = tile.fetch;
     const i64 early = conversion.prefetches() ? all.size() - tile.lead : 0;
-    const Moves parts[]{
-        {all.list.data(), early, src + source, tile.lead},
-        {all.list.data() + early, all.size() - early, conversion.prefetches() ? src + next : nullptr, -early}};
+    const char* const later = conversion.prefetches() && !tile.transposition ? src + next : nullptr;
+    const Moves parts[]{{all.list.data(), early, src + source, tile.lead},
+                        {all.list.data() + early, all.size() - early, later, -early}};
     const auto try_quick = [&](const Moves& part) {
       return !part.count || caster_.try_quick(src + source, space_.first, part);
     };

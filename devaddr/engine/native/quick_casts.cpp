@@ -213,12 +213,30 @@ template <> struct Codec<Float16> : Peak {
   CAST_INLINE void read(Source<2> in, Block& v) {
     EACH(k, 4) v[k] = _mm256_cvtph_ps(load16(in.part<4>(k)));
   }
+  static CAST_INLINE Halves round(Floats a, Floats b) {
+    return Halves(_mm256_set_m128i(_mm256_cvtps_ph(b, 0), _mm256_cvtps_ph(a, 0)));
+  }
   template <class Out> CAST_INLINE void write(Out out, const Block& v) {
     EACH(k, 2) {
-      const Halves codes = Halves(_mm256_set_m128i(_mm256_cvtps_ph(v[2 * k + 1], 0), _mm256_cvtps_ph(v[2 * k], 0)));
+      const Halves codes = round(v[2 * k], v[2 * k + 1]);
       see(codes), out.put(codes);
     }
   }
+};
+
+// The upper and the lower halves of 16 floats, sorted apart, so that rounding to bfloat16 works on all at once.
+struct SplitFloats {
+  Halves low, high;
+  CAST_INLINE SplitFloats(Floats first, Floats second) {
+    const __m256i apart =
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i a = _mm256_shuffle_epi8(__m256i(first), apart), b = _mm256_shuffle_epi8(__m256i(second), apart);
+    low = Halves(_mm256_unpacklo_epi64(a, b)), high = Halves(_mm256_unpackhi_epi64(a, b));
+  }
+  CAST_INLINE Halves carry() const {
+    return Halves(_mm256_avg_epu16(__m256i(low), __m256i((high & 1) + 0x7ffe))) >> 15;
+  }
+  static CAST_INLINE __m256i in_order(Halves codes) { return _mm256_permute4x64_epi64(__m256i(codes), 0xd8); }
 };
 
 template <> struct Codec<BFloat16> : Peak {
@@ -226,16 +244,10 @@ template <> struct Codec<BFloat16> : Peak {
   CAST_INLINE void read(Source<2> in, Block& v) {
     EACH(k, 4) v[k] = Floats(Words(_mm256_cvtepu16_epi32(load16(in.part<4>(k)))) << 16);
   }
-  // The upper and the lower halves of 16 floats are sorted apart, so that rounding works on all at once.
   template <class Out> CAST_INLINE void write(Out out, const Block& v) {
-    const __m256i apart =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     EACH(k, 2) {
-      const __m256i a = _mm256_shuffle_epi8(__m256i(v[2 * k]), apart),
-                    b = _mm256_shuffle_epi8(__m256i(v[2 * k + 1]), apart);
-      const Halves low = Halves(_mm256_unpacklo_epi64(a, b)), high = Halves(_mm256_unpackhi_epi64(a, b));
-      const Halves carry = Halves(_mm256_avg_epu16(__m256i(low), __m256i((high & 1) + 0x7ffe))) >> 15;
-      see(high), out.put(_mm256_permute4x64_epi64(__m256i(high + carry), 0xd8));
+      const SplitFloats split(v[2 * k], v[2 * k + 1]);
+      see(split.high), out.put(split.in_order(split.high + split.carry()));
     }
   }
 };
@@ -245,19 +257,38 @@ template <class T> struct Careful : T {};
 template <class T> constexpr bool is_careful = false;
 template <class T> constexpr bool is_careful<Careful<T>> = true;
 
-template <class T> struct Codec<Careful<T>> : Exact {
-  static constexpr i32 TOO_LARGE = std::is_same_v<T, Float16> ? 0x477ff000 : 0x7f7f8000;
-  CAST_INLINE Codec(T type) : Exact(type), plain(type) {}
-  Codec<T> plain;
-  Ints over{};
+// `codes`, with the quiet NaN wherever `sizes` is above `infinity`.
+CAST_INLINE Halves one_nan(Halves codes, Halves sizes, short infinity, short nan) {
+  const __m256i is_nan = _mm256_cmpgt_epi16(__m256i(sizes), _mm256_set1_epi16(infinity));
+  return Halves(_mm256_andnot_si256(is_nan, __m256i(codes)) | (is_nan & _mm256_set1_epi16(nan)));
+}
+
+template <> struct Codec<Careful<Float16>> : Exact {
+  using Exact::Exact;
+  static constexpr u32 RAISE = 1 << 24, TOO_LARGE = 0x477ff000;
+  Words peak{};  // without the sign, and raised so that infinity and NaN wrap around
+  CAST_INLINE bool overflowed() const { return any(peak >= 2 * TOO_LARGE + RAISE); }
   template <class Out> CAST_INLINE void write(Out out, const Block& v) {
-    Block tamed;
-    EACH(k, 4) {
-      const Ints size = Ints(v[k]) & MAGNITUDE;
-      over |= (size > TOO_LARGE - 1) & (size < INF);
-      tamed[k] = Floats(size > INF ? Ints{} + (INF | 1 << 22) : Ints(v[k]));
+    EACH(k, 4) peak = larger(peak, Words(v[k]) + Words(v[k]) + RAISE);
+    EACH(k, 2) {
+      const Halves codes = Codec<Float16>::round(v[2 * k], v[2 * k + 1]);
+      out.put(one_nan(codes, codes & 0x7fff, 0x7c00, 0x7e00));
     }
-    plain.write(out, tamed);
+  }
+};
+
+template <> struct Codec<Careful<BFloat16>> : Exact {
+  using Exact::Exact;
+  Halves over{};
+  CAST_INLINE bool overflowed() const { return any(over); }
+  template <class Out> CAST_INLINE void write(Out out, const Block& v) {
+    EACH(k, 2) {
+      const SplitFloats split(v[2 * k], v[2 * k + 1]);
+      const Halves sizes = split.high & 0x7fff, carry = split.carry();
+      const Halves sticky = Halves(_mm256_min_epu16(__m256i(split.low), _mm256_set1_epi16(1)));
+      over |= carry & Halves(sizes == 0x7f7f);
+      out.put(split.in_order(one_nan(split.high + carry, sizes | sticky, 0x7f80, 0x7fc0)));
+    }
   }
 };
 
@@ -340,9 +371,10 @@ Verdict convert(const char* from, char* to, const Moves& moves, const Type& from
       }
     }
   }
+  if constexpr (IN == 1 && is_integer<From> && !is_integer<To> && OUT > 1) return Verdict::Right;  // all of them fit
   if (reader.failed() || writer.failed() || exact_as_floats.failed()) return Verdict::Wrong;
   if constexpr (is_careful<To>)
-    if (any(writer.over)) return Verdict::Overflowed;
+    if (writer.overflowed()) return Verdict::Overflowed;
   return Verdict::Right;
 }
 

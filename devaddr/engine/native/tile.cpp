@@ -8,8 +8,9 @@ namespace devaddr {
 namespace {
 
 // A shorter run is not worth a call of its own.
-constexpr i64 SHORT_RUN = 4 * LINE;    // the bytes of one that is dense
-constexpr i64 SHORT_STRIDED_RUN = 64;  // the elements of another
+constexpr i64 SHORT_RUN = 4 * LINE;     // the bytes of one that is dense
+constexpr i64 SHORT_CACHED_RUN = 2048;  // of one that is written, and not streamed
+constexpr i64 SHORT_STRIDED_RUN = 24;   // the elements of one that is not dense
 
 constexpr i64 WORTH_A_SQUARE = 24;  // elements in the registers; fewer are quicker to move one at a time
 constexpr i64 LEAD = 6 << 10;       // bytes. From further ahead, runs a power of two apart would evict each other.
@@ -82,6 +83,8 @@ Cutter::Cutter(const Box& box, const Conversion& conversion, bool casts_first)
       dst_(conversion.to),
       casts_first_(casts_first),
       fetch_casts_(casts_first && conversion.cast.is_quick() && src_.dense(dims_[by_src[0]].src)),
+      store_casts_(!casts_first && conversion.cast.is_quick() && dst_.dense(dims_[0].dst)),
+      streams_(conversion.streams()),
       element_(casts_first ? dst_.size() : src_.size()) {}
 
 Cutter::Run Cutter::reads(const Extents& extents) const {
@@ -155,13 +158,22 @@ Tile Cutter::cut(const Extents& extents) const {
                                      : fetch(extents, reading, element_, read);
     tile.lead = std::min(LEAD / tile.fetch.bytes, tile.fetch.size()) & -2;
   }
-  const bool long_runs = dst_.dense(dims_[0].dst) && writing.length * dst_.size() >= SHORT_RUN;
-  if (suits_segments(dst_, tile.writes) && !long_runs) {
-    tile.store = copy_run(writing.length, dst_.size(), {dst_.size(), dims_[0].dst});
-    for (int d = writing.dims; d < rank_; d++)
-      spread(tile.store.list, extents[d], Move{written[d] / element_ * dst_.size(), dims_[d].dst});
-  }
+  const bool long_runs =
+      dst_.dense(dims_[0].dst) && writing.length * dst_.size() >= (streams_ ? SHORT_RUN : SHORT_CACHED_RUN);
+  if (suits_segments(dst_, tile.writes) && !long_runs) tile.store = store(extents, writing, written);
   return tile;
+}
+
+// `from` has the strides in the buffer, before any cast.
+Segments Cutter::store(const Extents& extents, Run run, const Extents& from) const {
+  const bool casts = store_casts_ && run.length >= SEGMENT;
+  const Move step{casts ? element_ : dst_.size(), dims_[0].dst};
+  Segments all = casts ? Segments{cover(run.length, SEGMENT, step), SEGMENT * element_, true}
+                       : copy_run(run.length, dst_.size(), step);
+  for (int d = run.dims; d < rank_; d++)
+    spread(all.list, extents[d], Move{from[d] / element_ * step.from, dims_[d].dst});
+  if (casts && all.size() % 2) all.list.push_back(all.list.back());
+  return all;
 }
 
 // In the buffer, the elements of a run lie `stride` apart, and the other dims as `to` says. Both hold

@@ -74,7 +74,7 @@ struct Tile {
   Transposition in_place;  // the same from the source itself, which spares the fetch
   i64 reach;               // how far into the source that reads
   Segments regroup;        // into the destination's order, around the padding
-  Segments store;          // does the `writes` faster, if they are short
+  Segments store;          // does the `writes` faster, unless they are long or streamed
   Runs writes;
 };
 
@@ -106,6 +106,7 @@ class Cutter {
  private:
   Run run(const Extents& extents, const std::vector<int>& order, i64 Dim::* stride, i64 pad, i64 gap) const;
   Segments fetch(const Extents& extents, Run run, i64 stride, const Extents& to) const;
+  Segments store(const Extents& extents, Run run, const Extents& from) const;
   Transposition transposition(const Extents& extents, Extents& strides) const;
   Transposition in_place(const Extents& extents) const;
 
@@ -113,7 +114,7 @@ class Cutter {
   const int rank_;
   const i64 pad_;
   const Element &src_, &dst_;
-  const bool casts_first_, fetch_casts_;
+  const bool casts_first_, fetch_casts_, store_casts_, streams_;
   const i64 element_;  // the size of what is permuted
 };
 

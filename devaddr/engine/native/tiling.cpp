@@ -9,7 +9,7 @@ namespace {
 
 // All in bytes. Small tiles keep reads, arithmetic and writes going on together.
 constexpr i64 MOVED_TILE = 2 << 10, TRANSPOSED_TILE = 8 << 10;
-constexpr i64 LARGE_TILE = 32 << 10;  // if it takes that to get good runs
+constexpr i64 LARGE_TILE = 16 << 10;  // if it takes that to get good runs
 constexpr i64 GOOD_READ = 256, GOOD_WRITE = 512;
 constexpr i64 LONG_RUN = 2048;  // a run that both sides share needs no tile from here on
 constexpr i64 LONGEST_STRETCH = 64 << 10;
@@ -80,12 +80,22 @@ Tiling tiles(const Box& box, const Conversion& conversion, Extents least) {
   }
   tiling.shapes.push_back(std::move(whole));
 
-  // Tiles follow the source, unless too many written runs would be waiting for their next part.
+  // Tiles follow the source, in bands if too many written runs would be waiting for their next part.
   std::vector<int> order = cutter.by_src;
+  int banded = -1;
   if (const Cutter::Run writes = cutter.writes(extents); writes.grows) {
     const auto onward = std::find(order.begin(), order.end(), writes.dims - 1);
-    for (auto d = order.begin(); d != onward; d++) tiling.period *= ceil_div(dims[*d].size, extents[*d]);
-    if (tiling.period * writes.count > MOST_CARRIES) tiling.period = 1, std::rotate(order.begin(), onward, onward + 1);
+    for (auto d = order.begin(); d != onward; d++) {
+      const i64 count = ceil_div(dims[*d].size, extents[*d]);
+      const i64 room = MOST_CARRIES / (tiling.period * writes.count);
+      if (count <= room) {
+        tiling.period *= count;
+        continue;
+      }
+      if (room > 1) banded = *d++, tiling.period *= tiling.band = ceil_div(count, ceil_div(count, room));
+      std::rotate(d, onward, onward + 1);
+      break;
+    }
   }
   std::vector<Extents> kinds{extents};
   for (int d : order) {
@@ -94,6 +104,7 @@ Tiling tiles(const Box& box, const Conversion& conversion, Extents least) {
     const int ragged = rest ? kinds.size() : 0;
     tiling.grid.push_back(
         {ceil_div(dims[d].size, extents[d]), extents[d] * dims[d].src, extents[d] * dims[d].dst, ragged});
+    if (d == banded) tiling.banded = tiling.grid.size() - 1;
     for (int i = 0; i < ragged; i++) {
       kinds.push_back(kinds[i]), kinds.back()[d] = rest;
       tiling.shapes.push_back(cutter.cut(kinds.back()));
@@ -145,6 +156,26 @@ i64 Tiling::pieces() const {
   i64 count = 1;
   for (const Axis& axis : grid) count *= axis.count;
   return count;
+}
+
+void Cursor::seek(i64 piece) {
+  piece_ = piece, src = tiling_.box.src, dst = tiling_.box.dst, shape = 0;
+  for (size_t a = 0; a < grid_.size(); piece /= grid_[a++].count) {
+    if (a != tiling_.banded) {
+      index_[a] = piece % grid_[a].count;
+      continue;
+    }
+    const i64 count = grid_[a].count, next = grid_[a + 1].count, within = piece % (count * next);
+    band_.first = within / (tiling_.band * next) * tiling_.band,
+    band_.end = std::min(band_.first + tiling_.band, count);
+    const i64 in_band = within - band_.first * next, length = band_.end - band_.first;
+    index_[a] = band_.first + in_band % length, index_[a + 1] = in_band / length;
+    piece /= count, a++;
+  }
+  for (size_t a = 0; a < grid_.size(); a++) {
+    src += index_[a] * grid_[a].src, dst += index_[a] * grid_[a].dst;
+    if (index_[a] == grid_[a].count - 1) shape += grid_[a].ragged;
+  }
 }
 
 Tiling tile_zeros(const Box& box, const Conversion& conversion) {

@@ -20,6 +20,9 @@ struct Tiling {
   std::vector<Axis> grid;    // the fastest first
   i64 stretch = 0;           // without tiles: the elements in a piece, all but the last of a run
   std::vector<Tile> shapes;
+  // One axis may be walked in bands of this many pieces. Each band takes all of the next axis before the next band.
+  i64 band = 0;
+  size_t banded = SIZE_MAX;
   i64 period = 1;   // how many tiles later the runs that a tile writes go on
   i64 src_end = 0;  // past the last byte that is known to be readable
 
@@ -32,31 +35,38 @@ std::vector<Tiling> tile_copy(const Box& box, const Conversion& conversion);
 // Walks the grid of a tiling.
 class Cursor {
  public:
-  Cursor(const Tiling& tiling, i64 piece) : src(tiling.box.src), dst(tiling.box.dst), grid_(tiling.grid) {
-    for (size_t a = 0; a < grid_.size(); piece /= grid_[a++].count) {
-      index_[a] = piece % grid_[a].count;
-      src += index_[a] * grid_[a].src, dst += index_[a] * grid_[a].dst;
-      if (index_[a] == grid_[a].count - 1) shape += grid_[a].ragged;
-    }
-  }
+  Cursor(const Tiling& tiling, i64 piece) : tiling_(tiling), grid_(tiling.grid) { seek(piece); }
 
   void advance() {
+    piece_++;
     for (size_t a = 0; a < grid_.size(); a++) {
       const Tiling::Axis& axis = grid_[a];
-      if (++index_[a] < axis.count) {
-        src += axis.src, dst += axis.dst, shape += index_[a] == axis.count - 1 ? axis.ragged : 0;
+      const auto [first, end] = a == tiling_.banded ? band_ : Range{0, axis.count};
+      const int ragged = end == axis.count ? axis.ragged : 0;
+      if (++index_[a] < end) {
+        src += axis.src, dst += axis.dst, shape += index_[a] == end - 1 ? ragged : 0;
         return;
       }
-      src -= (axis.count - 1) * axis.src, dst -= (axis.count - 1) * axis.dst, shape -= axis.count > 1 ? axis.ragged : 0;
-      index_[a] = 0;
+      if (tiling_.band && a == tiling_.banded + 1) return seek(piece_);
+      src -= (end - first - 1) * axis.src, dst -= (end - first - 1) * axis.dst, shape -= end - first > 1 ? ragged : 0;
+      index_[a] = first;
     }
   }
 
   i64 src, dst;
-  int shape = 0;
+  int shape;
 
  private:
+  struct Range {
+    i64 first, end;
+  };
+
+  void seek(i64 piece);
+
+  const Tiling& tiling_;
   const std::vector<Tiling::Axis>& grid_;
+  i64 piece_;
+  Range band_{};
   i64 index_[64];  // no axis but the first has one piece, and sizes fit in 63 bits
 };
 

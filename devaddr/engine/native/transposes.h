@@ -52,14 +52,6 @@ template <class T> INLINE void advance(T*& pointer, i64 bytes) {
   asm("" : "+r"(pointer));
 }
 
-// Calls `f` with the start of each block. One that would pass the end moves back, and does some work twice.
-template <class F> INLINE void in_blocks(i64 size, i64 block, F f) {
-  const i64 last = size > block ? size - block : 0;
-  i64 start = 0;
-  do f(start < last ? start : last);
-  while ((start += block) < size);
-}
-
 // Lanes hold different rows, so whole vectors are stored. Needs `WIDTH` bytes of height.
 // When NARROW, at most N columns fill a lane several rows at a time, and `pick` sorts them into units.
 template <int N, bool NARROW, bool EVEN>

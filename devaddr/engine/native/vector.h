@@ -37,6 +37,12 @@ INLINE Vector load(const char* from) {
 
 INLINE void store(char* to, Vector v) { __builtin_memcpy(to, &v, WIDTH); }
 
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool PICKS_QUICKLY = true;  // in one instruction, where an index of -1 gives 0
+#else
+constexpr bool PICKS_QUICKLY = false;
+#endif
+
 #ifdef __AVX2__
 INLINE Vector load_lanes(const char* first, const char* last) {
   return Vector(_mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i*)first)),
@@ -69,6 +75,14 @@ INLINE void bypass(char* to, Vector v) {
 #else
   store(to, v);
 #endif
+}
+
+// Calls `f` with the start of each block. One that would pass the end moves back, and does some work twice.
+template <class F> INLINE void in_blocks(i64 size, i64 block, F f) {
+  const i64 last = size > block ? size - block : 0;
+  i64 start = 0;
+  do f(start < last ? start : last);
+  while ((start += block) < size);
 }
 
 // Asks for the wanted lines evenly over some work, so that memory is never idle and never swamped.
