@@ -17,7 +17,8 @@ from support import need_kernels
 
 import devaddr
 from devaddr import DeviceAddress, Format, cli, dtypes, engine
-from devaddr.cli.bench import onednn
+from devaddr.cli.bench import onednn, quantizers, scaled
+from devaddr.cli.bench.measure import Options
 from devaddr.files import npy
 from devaddr.layout.layout import device_layout
 
@@ -324,6 +325,17 @@ def test_the_sweep_names_its_worst_ten(run):
     for case in suites["sweep"]["cases"].values():
         leads = [float(note.partition("x")[0]) for note in case["notes"]]
         assert len(leads) == 10 and leads == sorted(leads) and case["figures"]["cases"] > 150
+
+
+def test_the_scaled_suite_counts_memcpys_and_checks_the_values(run, monkeypatch):
+    monkeypatch.setattr(quantizers, "modes", lambda options: {})  # torchao takes seconds to import
+    cases = run("bench scaled --quick --json")["suites"]["scaled"]["cases"]
+    assert len(cases) == 16
+    assert all(case["figures"]["memcpys"] == pytest.approx(1 / case["ratios"]["memcpy"]) for case in cases.values())
+    write = DeviceAddress.sync_host_to_device
+    monkeypatch.setattr(DeviceAddress, "sync_host_to_device", lambda addr, x: write(addr, np.roll(x, 1)))
+    with pytest.raises(devaddr.Error, match="wrong result"):
+        scaled.CASES["nvfp4/quantize"](Options(1, None, quick=True))
 
 
 def test_the_overhead_suite_shows_the_difference_at_start(run):

@@ -21,6 +21,7 @@ SUITES = {
     "engine": "engine",
     "shapes": "shapes",
     "sweep": "sweep",
+    "scaled": "scaled",
     "overhead": "overhead",
     "views": "views",
     "sharing": "sharing",

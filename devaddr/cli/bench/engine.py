@@ -82,7 +82,7 @@ def race(case: Conversion, packing: bool, options: Options) -> Result:
         with excusing("onednn", absent):
             if dnnl := onednn.load():
                 enter("onednn", [dnnl.reorder(stack, case.blocking, logical, packed, packing, options.threads)])
-        ways["memcpy"] = [_memcpy((logical.nbytes + packed.nbytes) // 2, pool, options.threads)]
+        ways["memcpy"] = [memcpy((logical.nbytes + packed.nbytes) // 2, pool, options.threads)]
         times = best_of_each(ways, options)
     return Result(times.pop("devaddr"), {name: times.pop(name) for name in libraries}, times, absent=absent)
 
@@ -94,7 +94,7 @@ def _values(shape: tuple[int, ...], dtype: str) -> Array:
     return random.integers(256, size=shape, dtype=np.uint8).view(dtype)
 
 
-def _memcpy(nbytes: int, pool: ThreadPoolExecutor, threads: int) -> Call:
+def memcpy(nbytes: int, pool: ThreadPoolExecutor, threads: int) -> Call:
     dst, src = (np.array_split(np.ones(nbytes, np.uint8), threads) for _ in range(2))
     spread = map if threads == 1 else pool.map
     return lambda: list(spread(np.copyto, dst, src))

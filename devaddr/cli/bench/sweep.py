@@ -91,7 +91,7 @@ def _sweep(entries: Iterator[_Entry], options: Options) -> Result:
             out.view(np.uint8).fill(2)
             ours()
             check(f"devaddr, on {name},", out, expected)
-            times[name] = _best(ours, options), _best(theirs, options)
+            times[name] = _in_turns((ours, theirs), options)
     leads = {name: theirs / ours for name, (ours, theirs) in times.items()}
     mean = [statistics.geometric_mean(column) for column in zip(*times.values())]
     worst = [f"{leads[name]:.2f}x  {name}" for name in sorted(leads, key=leads.__getitem__)[:10]]
@@ -99,10 +99,12 @@ def _sweep(entries: Iterator[_Entry], options: Options) -> Result:
     return Result(mean[0], {}, {"numpy": mean[1]}, figures, notes=worst)
 
 
-def _best(call: Call, options: Options) -> float:
-    """A quick call is repeated more, since noise counts for more in it."""
-    first = timeit.timeit(call, number=1)
-    return first if options.quick else min(timeit.repeat(call, number=1, repeat=max(2, min(30, int(0.003 / first)))))
+def _in_turns(calls: tuple[Call, Call], options: Options) -> list[float]:
+    """The shortest time of each. A quick pair has more turns, since noise counts for more in it."""
+    best = [timeit.timeit(call, number=1) for call in calls]
+    for _ in range(0 if options.quick else max(1, min(15, int(0.004 / max(best))))):
+        best = [min(before, *timeit.repeat(call, number=1, repeat=2)) for before, call in zip(best, calls)]
+    return best
 
 
 CASES: dict[str, Case] = {
