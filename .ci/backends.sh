@@ -39,6 +39,12 @@ older_bindings() {
   "$cudasim" "$python" -m pytest --device cuda:0 tests/test_{cuda_core,cuda_driver,ownership,ordering,async}.py -k "$two_gpus"
 }
 
+# The machine instructions of the CUDA kernels, against what an H100 can issue.
+issue_slots() {
+  "$python" -m pip install -q nvidia-cuda-nvdisasm
+  "$cudasim" "$python" .ci/issue_slots.py
+}
+
 # A sample of each step of .ci/gpu. Nothing may be skipped but what needs a real GPU, or is too long for a sample.
 gpu_rehearsal() {
   local own=$work/gpu-rehearsal

@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ sys.path.insert(0, str(ROOT))
 
 from devaddr import formats  # noqa: E402
 from devaddr.backends.cuda.driver import Context, cu, initialize  # noqa: E402
-from devaddr.backends.cuda.kernels import Kernels  # noqa: E402
+from devaddr.backends.cuda.kernels import Kernels, schedule  # noqa: E402
 from devaddr.backends.cuda.scaled import ScaledKernels  # noqa: E402
 from devaddr.dtypes import resolve  # noqa: E402
 from devaddr.errors import Error  # noqa: E402
@@ -270,6 +271,12 @@ def scaled_misses(case: ScaledCase, there: Figures, back: Figures) -> list[str]:
     return [target for target, ok in met.items() if not ok]
 
 
+def planning_ms(transfer: Transfer) -> float:
+    """From a plan's boxes to its launches, without the driver's answer to how many blocks fit."""
+    boxes = plan(transfer.src, transfer.dst)
+    return 1e3 * min(timeit.repeat(lambda: schedule(boxes).launches(lambda *_: 396, True), number=1, repeat=5))
+
+
 def main(simulator: str) -> int:
     with tempfile.NamedTemporaryFile("r") as log:
         counts = subprocess.check_output([simulator, "--stats", log.name, sys.executable, __file__, "--launch"])
@@ -297,6 +304,11 @@ def main(simulator: str) -> int:
     for scheme, there, back in zip(SCALED_CASES, scaled[::2], scaled[1::2]):
         print(f"| {scheme.name} | {there} | {back} |")
         faults += [f"{scheme.name}: {miss}" for miss in scaled_misses(scheme, there, back)]
+
+    print("\n| Planning, in ms | Median | Worst | Over 0.3 |\n" + "|---" * 4 + "|")
+    for name, cases in ("named", CASES), ("odd", odd_cases()):
+        times = np.array([planning_ms(each) for each in transfers(cases)])
+        print(f"| {len(times)} {name} transforms | {np.median(times):.2f} | {times.max():.2f} | {sum(times > 0.3)} |")
     for fault in faults:
         print("MISSED", fault)
     return bool(faults)

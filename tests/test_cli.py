@@ -378,13 +378,13 @@ def test_the_scaling_suite_sees_a_temporary(run, device, monkeypatch):
 
 def test_the_cuda_suite_runs_on_a_gpu_and_is_skipped_elsewhere(run, device):
     need_kernels(device)
-    cases = "--case small_5hd --case pinned --case pageable --case host_f64"
+    cases = "--case small_5hd --case pinned --case pageable --case host_f64 --case scaled_mxfp4"
     suites = run(f"bench --quick {cases} --device {device} --json")["suites"]
     on_gpu = str(device).startswith("cuda")
     assert ("cuda" in suites, run.stderr.count("cuda is skipped: ")) == (on_gpu, not on_gpu)
     if on_gpu:
         cases = suites["cuda"]["cases"]
-        assert len(cases) == 7
+        assert len(cases) == 9
         assert "device copy" in cases["small_5hd_f16/unpack"]["ratios"]
         assert "pinned cuMemcpyAsync" in cases["pageable/download"]["ratios"]
 

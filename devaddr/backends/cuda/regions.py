@@ -16,8 +16,10 @@ from devaddr.layout.scaled_plan import Triple
 
 THREADS = 256  # in a CTA
 DEPTH = 8  # the most chunks of a tile for each thread
-MANY_TILES = 8  # in a region: from so many on, more launches cost less than one CTA that works alone
 
+_LAUNCHES_COST = 100  # of the three more that blocks need when CTAs share them
+_BUSY = 8  # CTAs for each multiprocessor, which keep a device busy
+_MOST_PARTS = 65535  # a grid's limit along y
 _ENTRY_BYTES = 12
 _MAX_SHARED = 48 << 10  # bytes that any GPU lets a CTA have
 
@@ -45,20 +47,28 @@ class Tiling(NamedTuple):
         return self.depth * THREADS * VECTOR + (self.entries + self.entries // 32) * _ENTRY_BYTES
 
 
-def best(shape: Triple, block: Triple, width: int, finds_scales: bool, processors: int) -> Tiling:
-    """The tiling that should take the least time, with chunks of `width` columns."""
+def best(shape: Triple, block: Triple, width: int, measures: bool, processors: int) -> tuple[Tiling, int]:
+    """The tiling that should take the least time with chunks of `width` columns, and how many CTAs share a region."""
 
-    def cost(tiling: Tiling) -> float:
+    def rated(tiling: Tiling) -> tuple[float, int, Tiling]:
         """The unit is a CTA's time for one chunk in each thread. The weights are guesses from instruction counts."""
-        each = 2 + tiling.depth + 2 * math.ceil(tiling.entries / THREADS)
-        if finds_scales and tiling.tiles > 1:
-            each += tiling.depth  # it is read twice
-        serial = tiling.tiles if finds_scales and tiling.tiles < MANY_TILES else 1
-        waves = serial * math.ceil(tiling.regions * tiling.tiles / serial / processors)
         row = tiling.cuts[2].threads * width
-        return waves * each * (1 + 32 / row if row < shape[2] else 1)  # short rows waste sectors
+        reread = 1 - 1 / tiling.tiles if measures else 0  # all but the last tile
+        each = 2 + tiling.depth * (1 + reread) + 2 * math.ceil(tiling.entries / THREADS)
+        if row < shape[2]:
+            each *= 1 + 32 / row  # short rows waste sectors
+        shared = each * waves(tiling.regions * tiling.tiles)
+        if not reread:
+            return shared, min(tiling.tiles, _MOST_PARTS), tiling
+        alone = each * waves(tiling.regions) * tiling.tiles
+        parts = min(tiling.tiles, math.ceil(_BUSY * processors / tiling.regions))
+        return min((alone, 1, tiling), (shared + _LAUNCHES_COST, parts, tiling))
 
-    return min((each for each in _tilings(shape, block, width) if each.shared_bytes <= _MAX_SHARED), key=cost)
+    def waves(ctas: int) -> int:
+        return max(2, math.ceil(ctas / processors))  # a CTA that is alone waits for memory
+
+    _, parts, tiling = min(rated(each) for each in _tilings(shape, block, width) if each.shared_bytes <= _MAX_SHARED)
+    return tiling, parts
 
 
 def _tilings(shape: Triple, block: Triple, width: int) -> Iterator[Tiling]:

@@ -435,7 +435,8 @@ template <int N, int BLOCKS> CAST_INLINE void run(const Job& job, const Call& ca
     share.fetch(call, region, tile);
   }
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < job.entries; i += CTA_SIZE) settle(job, call, region, factor, i, *entry<BLOCKS>(job, i));
+  for (u32 i = threadIdx.x; i < job.entries; i += CTA_SIZE)
+    settle(job, call, region, factor, i, *entry<BLOCKS>(job, i));
   if (KERNEL == MEASURE || !call.values) return;
   __syncthreads();
 

@@ -20,9 +20,7 @@ from devaddr.layout.scaled_plan import Operand, Rule, ScaledPlan, Triple
 _JOB = struct.Struct("<" + "11Q8I" * 3 + "2Q12I")  # the struct of scaled.cu
 _CALL_BYTES = 48
 _Arguments = ctypes.c_uint64 * 8  # a `Call`, then the pointers to both parameters
-_MOST_ALONG_Y = 65535  # CTAs
 _WARP = 32
-_BUSY = 8  # CTAs for each multiprocessor, which keep a device busy
 _FLOAT32 = Element(resolve("float32"))
 _EXTENT_BYTES = 12
 _ABSENT = Operand(Element(BYTE), (0, 0, 0))
@@ -73,11 +71,7 @@ class ScaledKernels:
     ) -> None:
         """Queue a plan on `stream`. A pointer that is absent is 0. With no `values`, "quantize" only finds scales."""
         pointers = real, values, scales, zeros, factor, flag
-        tiling, job = _prepare(plan, _width(plan, real, values), self._processors)
-        parts = min(tiling.tiles, _MOST_ALONG_Y)  # how many CTAs share a region
-        if plan.kernel == "measure" or plan.rule:
-            wanted = -(-_BUSY * self._processors // tiling.regions)
-            parts = min(parts, wanted) if tiling.tiles >= regions.MANY_TILES else 1
+        tiling, parts, job = _prepare(plan, _width(plan, real, values), self._processors)
         if parts > 1 and plan.kernel == "measure":  # they merge into extents that must start empty
             self._launch(stream, plan, _pack(plan, tiling._replace(tiles=0), 1), tiling, 1, pointers)
         elif parts > 1 and plan.rule:
@@ -142,9 +136,10 @@ def _has_room_for_extents(plan: ScaledPlan) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _prepare(plan: ScaledPlan, width: int, processors: int) -> tuple[regions.Tiling, ctypes.Array[ctypes.c_char]]:
-    tiling = regions.best(plan.shape, plan.block, width, plan.rule is not None, processors)
-    return tiling, _pack(plan, tiling, width)
+def _prepare(plan: ScaledPlan, width: int, processors: int) -> tuple[regions.Tiling, int, ctypes.Array[ctypes.c_char]]:
+    measures = plan.kernel == "measure" or plan.rule is not None
+    tiling, parts = regions.best(plan.shape, plan.block, width, measures, processors)
+    return tiling, parts, _pack(plan, tiling, width)
 
 
 def _pack(plan: ScaledPlan, tiling: regions.Tiling, width: int) -> ctypes.Array[ctypes.c_char]:

@@ -274,6 +274,22 @@ struct Burst {
   }
 };
 
+template <int N>
+CAST_INLINE Group<Dst::Raw, N> cast_all(Group<Src::Raw, N> given, Src::Type from, Dst::Type to, Shortcut& shortcut) {
+  if constexpr (Dst::PACKED) {  // a nibble cannot be written again, so it takes no shortcut
+    Group<Dst::Raw, N> result;
+#pragma unroll
+    for (int i = 0; i < N; i++)
+      result.words[i] = to.encode(from.decode(given.words[i]), shortcut.saturate, shortcut.bad);
+    return result;
+  } else {
+    decltype(from.decode(given.words[0])) values[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) values[i] = shortcut.decode(from, given.words[i]);
+    return shortcut.encode_all(to, values);
+  }
+}
+
 // Returns whether a value overflowed.
 CAST_INLINE bool convert(const Share& share, const Burst& burst, bool grouped, const Batch& batch, const u8* src,
                          u8* dst, bool saturate) {
@@ -282,28 +298,15 @@ CAST_INLINE bool convert(const Share& share, const Burst& burst, bool grouped, c
   const Loop& inner = share.loops[0];
   const u32 trips = share.trips[0], in_step = directed(inner, inner.src_step), out_step = inner.dst_step;
   Shortcut shortcut{saturate};
-  const auto exact = [&](Src::Raw raw) { return to.encode(from.decode(raw), saturate, shortcut.bad); };
-  const auto cast = [&](auto given) {
-    constexpr int N = sizeof(given) / Src::WORD;
-    if constexpr (Dst::PACKED) {  // a nibble cannot be written again
-      Group<Dst::Raw, N> result;
-#pragma unroll
-      for (int i = 0; i < N; i++) result.words[i] = exact(given.words[i]);
-      return result;
-    } else {
-      decltype(from.decode(given.words[0])) values[N];
-#pragma unroll
-      for (int i = 0; i < N; i++) values[i] = shortcut.decode(from, given.words[i]);
-      return shortcut.encode_all(to, values);
-    }
-  };
 
   share.runs([&](u32 in, u32 out) {
     if (grouped) {
       u32 done = 0;
 #pragma unroll 1
-      do Dst::store(dst, out + done * out_step, cast(Src::load<GROUP>(src, in + done * in_step)));
-      while (++done < trips);
+      do {
+        const auto given = Src::load<GROUP>(src, in + done * in_step);
+        Dst::store(dst, out + done * out_step, cast_all(given, from, to, shortcut));
+      } while (++done < trips);
       return;
     }
     const u32 end = out + trips / GROUP * GROUP * out_step;
@@ -313,13 +316,13 @@ CAST_INLINE bool convert(const Share& share, const Burst& burst, bool grouped, c
       Group<Src::Raw, GROUP> given;
 #pragma unroll
       for (int i = 0; i < GROUP; i++) given.words[i] = Src::load<1>(burst.origin, in + burst.in[i]).words[0];
-      const auto result = cast(given);
+      const auto result = cast_all(given, from, to, shortcut);
 #pragma unroll
       for (int i = 0; i < GROUP; i++) Dst::store<1>(burst.origin, out + burst.out[i], {result.words[i]});
     }
 #pragma unroll 1
     for (u32 i = 0; i < trips % GROUP; i++)
-      Dst::store(dst, out + i * out_step, cast(Src::load<1>(src, in + i * in_step)));
+      Dst::store(dst, out + i * out_step, cast_all(Src::load<1>(src, in + i * in_step), from, to, shortcut));
   });
 
   if (shortcut.rare) {
@@ -329,7 +332,8 @@ CAST_INLINE bool convert(const Share& share, const Burst& burst, bool grouped, c
       for (u32 i = 0; i < trips * GROUP; i += grouped ? 1 : GROUP) {
         const u32 trip = i / GROUP, word = i % GROUP;
         const Src::Raw raw = Src::load<1>(src, in + trip * in_step + word * Src::WORD).words[0];
-        Dst::store<1>(dst, out + trip * out_step + word * Dst::WORD, {exact(raw)});
+        const Dst::Raw exact = to.encode(from.decode(raw), saturate, shortcut.bad);
+        Dst::store<1>(dst, out + trip * out_step + word * Dst::WORD, {exact});
       }
     });
   }

@@ -1,4 +1,4 @@
-"""Transforms on a GPU and copies to and from it, beside PyTorch, CuPy and the bare driver."""
+"""Transforms and quantizing on a GPU, and copies to and from it, beside PyTorch, CuPy and the bare driver."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from devaddr import DeviceAddress, device
+from devaddr import DeviceAddress, Scaling, device, dtypes
 from devaddr.cli.bench import peers
 from devaddr.cli.bench.engine import CONVERSIONS, Conversion, operands
 from devaddr.cli.bench.gpu import STREAM, Gpu, Peer
@@ -18,6 +18,17 @@ from devaddr.runtime.registry import probe
 
 _NBYTES = 256 << 20
 _ROUNDS = 25
+_E4M3, _E2M1, _E8M0 = "float8_e4m3fn", "float4_e2m1fn", "float8_e8m0fnu"
+_SCHEMES = {
+    "fp8_128x128": (_E4M3, Scaling((128, 128))),
+    "fp8_tensor": (_E4M3, Scaling((None, None))),
+    "int8_row": ("int8", Scaling((None,))),
+    "int8_column": ("int8", Scaling((None, 1))),
+    "uint4_128": ("uint4", Scaling((128,), "float16", "minmax")),
+    "mxfp8": (_E4M3, Scaling((32,), _E8M0, "ceil")),
+    "mxfp4": (_E2M1, Scaling((32,), _E8M0, "floor")),
+    "nvfp4": (_E2M1, Scaling((16,), _E4M3, "nvfp4")),
+}
 
 
 def why_not(options: Options) -> str | None:
@@ -39,17 +50,42 @@ def transform(case: Conversion, packing: bool, options: Options) -> Result:
             lambda peer: peers.strategies(peer.library, case.blocking, logical, packed, packing, by_item=False),
             partial(_check_on_device, gpu, dst, expected),
         )
-        nbytes = (logical.nbytes + packed.nbytes) // 2
-        noise = gpu.twin(np.random.default_rng(0).integers(256, size=nbytes, dtype=np.uint8))
-        ways["device copy"] = [partial(gpu.copy, gpu.empty(nbytes).ptr, noise.ptr, nbytes)]
-        clock, rounds = gpu.clock(), range(1 if options.quick else _ROUNDS)
-        laps = [{name: [*map(clock, calls)] for name, calls in ways.items()} for _ in rounds]
-        medians = {name: np.median([lap[name] for lap in laps], axis=0) for name in ways}
-        times = {name: float(medians[name].min()) for name in ways}
-        fastest = {name: calls[medians[name].argmin()] for name, calls in ways.items() if name != "device copy"}
-        host = _host_times(gpu, fastest, options)
-        blocking = best_of_each({"call": [partial(dst.sync_device_to_device, src)]}, options)["call"]
-    figures = {"GB/s": 2 * nbytes / times["devaddr"] / 1e9, **host, "us a blocking call": blocking * 1e6}
+        blocking = partial(dst.sync_device_to_device, src)
+        return _on_device(gpu, ways, absent, blocking, logical.nbytes + packed.nbytes, options)
+
+
+def scaled(dtype: str, scaling: Scaling, quantizing: bool, options: Options) -> Result:
+    """A bfloat16 matrix. The result must be that of the host."""
+    shape = (16, 128) if options.quick else (8192, 4096)
+    matrix = np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtypes.resolve("bfloat16").numpy)
+    on_host = DeviceAddress.from_host(matrix, dtype, device="cpu", scaling=scaling)
+    with Gpu(options) as gpu:
+        plain = gpu.enter_context(gpu.twin(matrix).view(shape, matrix.dtype))
+        stored = gpu.enter_context(on_host.to(gpu.device))
+        assert stored.values and on_host.values
+        if quantizing:
+            dst, src, out, expected = stored, plain, stored.values, np.frombuffer(on_host.values.read_bytes(), np.uint8)
+        else:
+            dst, src, out, expected = plain, stored, plain, np.asarray(on_host.to(dtype="bfloat16"))
+        ours = partial(dst.async_device_to_device, src, overflow="ignore", stream=STREAM)
+        _check_on_device(gpu, out, expected, "devaddr", ours)
+        blocking = partial(dst.sync_device_to_device, src)
+        return _on_device(gpu, {"devaddr": [ours]}, {}, blocking, plain.nbytes + stored.nbytes, options)
+
+
+def _on_device(
+    gpu: Gpu, ways: dict[str, list[Call]], absent: dict[str, str], blocking: Call, nbytes: int, options: Options
+) -> Result:
+    """Times calls that read and write `nbytes` in all, beside a copy that does."""
+    noise = gpu.twin(np.random.default_rng(0).integers(256, size=nbytes // 2, dtype=np.uint8))
+    ways = ways | {"device copy": [partial(gpu.copy, gpu.empty(noise.nbytes).ptr, noise.ptr, noise.nbytes)]}
+    clock, rounds = gpu.clock(), range(1 if options.quick else _ROUNDS)
+    laps = [{name: [*map(clock, calls)] for name, calls in ways.items()} for _ in rounds]
+    medians = {name: np.median([lap[name] for lap in laps], axis=0) for name in ways}
+    times = {name: float(medians[name].min()) for name in ways}
+    fastest = {name: calls[medians[name].argmin()] for name, calls in ways.items() if name != "device copy"}
+    figures = {"GB/s": nbytes / times["devaddr"] / 1e9, **_host_times(gpu, fastest, options)}
+    figures["us a blocking call"] = best_of_each({"call": [blocking]}, options)["call"] * 1e6
     return _result(times, absent, figures)
 
 
@@ -164,6 +200,11 @@ CASES: dict[str, Case] = {
         f"{name}/{direction}": partial(transform, conversion, direction == "pack")
         for name, conversion in (CONVERSIONS | AWKWARD).items()
         for direction in ("pack", "unpack")
+    },
+    **{
+        f"scaled_{name}/{direction}": partial(scaled, *scheme, direction == "quantize")
+        for name, scheme in _SCHEMES.items()
+        for direction in ("quantize", "dequantize")
     },
     **{
         f"{memory}/{direction}": partial(copy, memory == "pinned", direction == "upload")
