@@ -350,7 +350,7 @@ template <int N, int BLOCKS> struct Share {
       for (int i = 0; i < N; i++) {
         const auto by = table[i % BLOCKS].scaling;
         quotients[i] = divide(Shortcut{}.decode(real_type(), chunk.get(i)), by.scale, by.reciprocal);
-        zero_points[i] = ZERO_POINTS ? by.zero_point : 0,
+        zero_points[i] = ZERO_POINTS ? by.zero_point : 0;
         ordinary &= is_finite(FINDS_SCALES ? by.reciprocal : quotients[i]);
       }
       Out result;

@@ -75,7 +75,7 @@ class ScaledKernels:
         if parts > 1 and plan.kernel == "measure":  # they merge into extents that must start empty
             self._launch(stream, plan, _pack(plan, tiling._replace(tiles=0), 1), tiling, 1, pointers)
         elif parts > 1 and plan.rule:
-            if _has_room_for_extents(plan):
+            if values and _has_room_for_extents(plan):
                 return self._quantize_in_steps(stream, plan, *pointers)
             parts = 1
         return self._launch(stream, plan, job, tiling, parts, pointers)
