@@ -111,13 +111,16 @@ CAST_INLINE float find_zero_point(Rule rule, Extent extent, Limits values, Divis
 
 // The element for `quotient`, which `Divisor` gave. Infinity clamps. NaN stays NaN in a dtype that has one, and else
 // becomes the zero point of an integer, or 0. The caller reports an overflow where the input is not finite.
-template <class V> CAST_INLINE typename V::Raw quantize(float quotient, float zero_point, V type) {
-  const Limits values = limits(type);
+template <class V> CAST_INLINE typename V::Raw quantize(float quotient, float zero_point, V type, Limits values) {
   const bool is_number = quotient == quotient;
   const float whole = round_even(clamp(pick(is_number, quotient, 0), -1024, 1024));
   const float shifted = (values.is_integer ? whole : quotient) - (0 - zero_point);  // keeps the sign of zero
   u32 ignored = 0;
   return type.encode(pick(shifted == shifted, clamp(shifted, values.low, values.high), shifted), true, ignored);
+}
+
+template <class V> CAST_INLINE typename V::Raw quantize(float quotient, float zero_point, V type) {
+  return quantize(quotient, zero_point, type, limits(type));
 }
 
 // `scale` has the tensor's factor in it. Processors differ in the NaN that they make, so it is always the same one.

@@ -115,7 +115,7 @@ CAST_INLINE i32 quantize_finite(float quotient, float zero_point, SmallInt type,
   return bits<i32>(clamp(quotient + MAGIC + zero_point, MAGIC + range.low, MAGIC + range.high)) & type.mask;
 }
 
-// As in `Codec<SmallFloat<u8>>`. It takes no zero point, and zero must have a sign.
+// As in `Codec<SmallFloat<u8>>`. It takes no zero point.
 CAST_INLINE i32 quantize_finite(float quotient, float, Float8 type, Limits range) {
   const i32 shift = 23 - type.mantissa, least_normal = (128 - type.bias) << 23;
   const i32 size = least(bits<i32>(quotient) & MAGNITUDE, bits<i32>(range.high));
@@ -124,30 +124,27 @@ CAST_INLINE i32 quantize_finite(float quotient, float, Float8 type, Limits range
   return steps + ((exponent - least_normal) >> shift) + (bits<i32>(quotient) >> 31 & (type.top() + 1));
 }
 
-// Returns false if a quotient was not finite. Then what it wrote is wrong.
+// The shortcut comes first. If a quotient was not finite, the line is done again.
 template <bool SHIFTS, class V>
-bool try_finite(const float* in, char* out, i64 count, Scales by, V type, const Upcoming& upcoming) {
+bool quantize_line(const float* in, char* __restrict out, i64 count, Scales by, V type, const Upcoming& upcoming) {
+  constexpr bool IS_FLOAT = std::is_same_v<V, Float8>;
   const Limits range = limits(type);
-  i32 peak = 0;
-  each_value(count, upcoming, [=, &peak](i64 i) {
-    const float quotient = in[i] / by.scales[i];
-    peak = most(peak, bits<i32>(quotient) & MAGNITUDE);
-    out[i] = quantize_finite(quotient, SHIFTS ? by.zero_points[i] : -0.f, type, range);
-  });
-  return peak < INF;
-}
-
-template <bool SHIFTS, class V>
-bool quantize_any(const float* in, char* __restrict out, i64 count, Scales by, V type, const Upcoming& upcoming) {
-  if constexpr (!std::is_same_v<V, Float8>) {
-    if (try_finite<SHIFTS>(in, out, count, by, type, upcoming)) return false;
-  } else if constexpr (!SHIFTS) {
-    if (type.specials != ZERO_NAN && try_finite<false>(in, out, count, by, type, upcoming)) return false;
+  if constexpr (!IS_FLOAT || !SHIFTS) {
+    i32 peak = 0;
+    each_value(count, upcoming, [=, &peak](i64 i) {
+      const float quotient = in[i] / by.scales[i];
+      peak = most(peak, bits<i32>(quotient) & MAGNITUDE);
+      out[i] = quantize_finite(quotient, SHIFTS ? by.zero_points[i] : -0.f, type, range);
+    });
+    if constexpr (IS_FLOAT)
+      if (type.specials == ZERO_NAN)  // it has no -0
+        for (i64 i = 0; i < count; i++) out[i] = u8(out[i]) == 0x80 ? 0 : out[i];
+    if (peak < INF) return false;
   }
   i32 peak = 0;
   for (i64 i = 0; i < count; i++) {
     peak = most(peak, bits<i32>(in[i]) & MAGNITUDE);
-    out[i] = scaled::quantize(Divisor{by.scales[i]}(in[i]), SHIFTS ? by.zero_points[i] : 0, type);
+    out[i] = scaled::quantize(Divisor{by.scales[i]}(in[i]), SHIFTS ? by.zero_points[i] : 0, type, range);
   }
   return peak >= INF;
 }
@@ -155,7 +152,7 @@ bool quantize_any(const float* in, char* __restrict out, i64 count, Scales by, V
 bool quantize(const float* in, char* out, i64 count, Scales by, const Type& values, const Upcoming& upcoming) {
   return with_values(values, [&](auto type) {
     using V = decltype(type);
-    return (by.zero_points ? quantize_any<true, V> : quantize_any<false, V>)(in, out, count, by, type, upcoming);
+    return (by.zero_points ? quantize_line<true, V> : quantize_line<false, V>)(in, out, count, by, type, upcoming);
   });
 }
 
