@@ -327,6 +327,11 @@ class DeviceAddress:
         """The float32 that multiplies every scale, if there is one."""
         return self._part("tensor_scale")
 
+    @property
+    def tensor_divisor(self) -> DeviceAddress | None:
+        """The float32 that divides every scale, if there is one."""
+        return self._part("tensor_divisor")
+
     def _part(self, name: str) -> DeviceAddress | None:
         if not isinstance(view := self._live(), ScaledView) or not (part := view.part_named(name)):
             return None

@@ -15,14 +15,16 @@ from devaddr import dtypes
 from devaddr.address import DeviceAddress, layout_of, use, view_of
 from devaddr.dtypes import DType, DTypeLike
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, FileFormatError, ShapeError, StateError, naming, some
+from devaddr.files import quantized
 from devaddr.files.atomic import PathLike
+from devaddr.files.checkpoints import read_checkpoint
 from devaddr.layout.format import PLAIN
 from devaddr.public import publish as _publish
 from devaddr.runtime import registry
 from devaddr.runtime.checkpoint import Checkpoint, Region
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.state import DeviceState
-from devaddr.weights import open_weights
+from devaddr.weights.opening import in_file
 
 __all__ = ["load_model"]
 
@@ -33,8 +35,8 @@ def load_model(model: Any, path: PathLike, *, device: DeviceLike = None, dtype: 
     """Bind an `nn.Module`, which may be on `meta`, to a checkpoint for inference, and return it.
 
     A submodule's weights are on the device while it runs, and the device's limit decides which stay there. `dtype`
-    applies to float tensors; by default they keep the file's. Tied weights stay tied, and parameters are read-only.
-    A call that is refused leaves the model as it was.
+    applies to float tensors; by default they keep the file's, and quantized weights take the model's. Tied weights stay
+    tied, and parameters are read-only. A call that is refused leaves the model as it was.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -44,7 +46,11 @@ def load_model(model: Any, path: PathLike, *, device: DeviceLike = None, dtype: 
     wanted = None if dtype is None else dtypes.resolve(dtype)
     if wanted and wanted.kind != "float":
         raise DTypeError(f"dtype={wanted} is not a floating-point type")
-    sources = _match(model, open_weights(path, device=target.handle), os.fsdecode(path))
+    listing, state = read_checkpoint(os.fsdecode(path)), model.state_dict(keep_vars=True)
+    joined = quantized.join(listing, foreign=not listing.tensors.keys() <= state.keys())  # a model may take the parts
+    if not joined.unscaled <= state.keys():
+        raise FileFormatError(f"{os.fsdecode(path)}: {joined.warning}")
+    sources = _match(model, state, in_file(joined.tensors, target), os.fsdecode(path))
     replacements = _unsaved_buffers(model, sources, target)
     for tensor, address in sources.items():
         with naming("tensor", address.name):
@@ -137,10 +143,12 @@ def _check(mapped: list[Any]) -> None:
         checkpoint.check()
 
 
-def _match(model: Any, weights: Mapping[str, DeviceAddress], path: str) -> dict[Any, DeviceAddress]:
+def _match(
+    model: Any, state: Mapping[str, Any], weights: Mapping[str, DeviceAddress], path: str
+) -> dict[Any, DeviceAddress]:
     """The address for each tensor of the model's state. A tied tensor may be in the file under any of its names."""
     aliases: dict[Any, list[str]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in state.items():
         if isinstance(tensor, torch.Tensor):
             aliases.setdefault(tensor, []).append(name)
     # In transformers, a model with a head and one without share their checkpoints.
@@ -195,7 +203,13 @@ def _computed_again(model: Any, module: Any) -> dict[str, Any]:
 
 def _stand_in(old: Any, address: DeviceAddress, dtype: DType | None) -> _Weight:
     own = layout_of(address).dtype
-    dtype = dtype if dtype and own.kind == "float" else own
+    dtype = (
+        (dtype or dtypes.resolve(old.dtype))
+        if address.scaling
+        else dtype
+        if dtype and own.kind == "float" and own.bits > 8
+        else own
+    )
     if (dtype.bits % 8 and dtype.kind != "bool") or not isinstance(getattr(torch, dtype.name, None), torch.dtype):
         raise DTypeError(f"PyTorch has no {dtype}; pass dtype=")
     address = address.to(dtype=dtype, format=PLAIN)

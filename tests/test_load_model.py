@@ -154,6 +154,17 @@ def test_a_model_of_transformers_is_built_on_meta_and_generates(device, tmp_path
     assert torch.equal(ours, theirs)
 
 
+def test_a_quantized_checkpoint_is_dequantized_to_the_dtype_of_the_model(device, tmp_path, plain):
+    values, scale = torch.randn(4, 8).to(torch.float8_e4m3fn), torch.tensor(0.25)
+    save_file({"weight": values, "weight_scale": scale}, tmp_path / "model.safetensors")
+    model = nn.Linear(8, 4, bias=False, device="meta")
+    with pytest.raises(devaddr.FileFormatError, match="no config.json"):
+        load_model(model, tmp_path, device=device)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    load_model(model, tmp_path, device=device)
+    assert torch.equal(model(torch.eye(8, device=str(device))).cpu(), (values.float() * scale).T)
+
+
 def test_only_its_own_module_imports_pytorch():
     script = (
         "import sys\nfrom devaddr import *\nprint('torch' in sys.modules, devaddr.torch and 'torch' in sys.modules)"

@@ -7,10 +7,13 @@ import fnmatch
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from devaddr.errors import Error, FormatError, ShapeError
+from devaddr import dtypes
+from devaddr.dtypes import DType
+from devaddr.errors import ArgumentError, Error, FormatError, ShapeError
 from devaddr.layout.format import Format, as_shape
+from devaddr.layout.scaling import Scaling
 
 T = TypeVar("T")
 
@@ -47,6 +50,41 @@ def parse_format(text: str) -> Format:
             raise FormatError(f"{option!r} is not an option of a format: expected groups=, c0= or axes=")
         options[key.lower()] = int(value) if value.isdecimal() else value.strip("'\"")
     return Format(name.strip(), **options)
+
+
+class Scheme(NamedTuple):
+    name: str
+    dtype: DType
+    scaling: Scaling
+
+
+_MX = (32,), "float8_e8m0fnu", "floor"
+SCHEMES: dict[str, tuple[Any, ...]] = {  # the dtype of the values, and the arguments of `Scaling`
+    "fp8": ("float8_e4m3fn", (128, 128)),
+    "fp8-row": ("float8_e4m3fn", (None,)),
+    "fp8-tensor": ("float8_e4m3fn", (None, None)),
+    "int8": ("int8", (None,)),
+    "int4": ("int4", (128,), "float16"),
+    "uint4": ("uint4", (128,), "float16", "minmax"),
+    "mxfp8": ("float8_e4m3fn", *_MX),
+    "mxfp4": ("float4_e2m1fn", *_MX),
+    "nvfp4": ("float4_e2m1fn", (16,), "float8_e4m3fn", "nvfp4"),
+}
+
+
+def parse_scheme(text: str) -> Scheme | None:
+    if (name := text.strip().lower().replace("_", "-")) == "none":
+        return None
+    if name not in SCHEMES:
+        raise ArgumentError(f"{text!r} is not one of {', '.join(SCHEMES)} or none")
+    dtype, *scaling = SCHEMES[name]
+    return Scheme(name, dtypes.resolve(dtype), Scaling(*scaling))
+
+
+def parse_size(text: str) -> int:
+    if not (size := re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*(?:([KMGT])(I?))?B?\s*", text.upper())) or not float(size[1]):
+        raise ArgumentError(f"{text!r} is not a size such as 500MB or 2GiB")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index(size[2] or " "))
 
 
 def selects(selector: str, name: str, shape: tuple[int, ...]) -> bool:

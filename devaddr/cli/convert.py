@@ -1,4 +1,4 @@
-"""Convert the tensors of a file or a run to other formats and dtypes."""
+"""Convert the tensors of a file or a run to other formats and dtypes, or quantize them."""
 
 from __future__ import annotations
 
@@ -10,15 +10,22 @@ from pathlib import Path
 from typing import Any, get_args
 
 from devaddr import dtypes
-from devaddr.cli import sources
-from devaddr.cli.arguments import choose, parse_format, rule_of, selects
+from devaddr.cli import model_folder, sources
+from devaddr.cli.arguments import SCHEMES, choose, parse_format, parse_scheme, parse_size, rule_of, selects, typed
 from devaddr.cli.output import complain, print_csv, print_json, printable, progress
-from devaddr.cli.rewriting import FRAMINGS, Rewriter, Sized
+from devaddr.cli.rewriting import FRAMINGS, Rewriter, Tensors
 from devaddr.dtypes import STRING, Overflow
 from devaddr.errors import ArgumentError, FileFormatError, naming
+from devaddr.files.checkpoints import MODEL
 from devaddr.files.found import Found, Place
+from devaddr.files.safetensors import Planned
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, device_layout
+from devaddr.layout.record import ScaledLayout
+from devaddr.transfer.entries import opened
+from devaddr.transfer.scaled.parts import layout_for
+
+_SHARD = 5_000_000_000  # bytes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,19 +39,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
     add("--format", type=rule_of(parse_format), metavar="[WHICH=]FORMAT", help="default: logical order", **repeated)
     add("--dtype", type=rule_of(dtypes.resolve), metavar="[WHICH=]DTYPE", help="default: unchanged", **repeated)
+    add("--quantize", type=rule_of(parse_scheme), metavar="[WHICH=]SCHEME", help=", ".join(SCHEMES), **repeated)
+    add("--max-shard-size", type=typed(parse_size), metavar="SIZE", help="write safetensors shards, such as of 2GB")
     add("--only", metavar="WHICH", help="leave the other tensors out", **repeated)
     add("--overflow", choices=get_args(Overflow), default="warn", help="for values that do not fit (default: warn)")
     sources.configure(parser, "--from-")
 
 
 def run(args: argparse.Namespace) -> int:
-    to_folder = args.output.endswith(os.sep) or os.path.isdir(args.output)
-    if not to_folder and Path(args.output).suffix.lower() not in FRAMINGS:
-        raise ArgumentError(f"{args.output}: the output's name must end in {', '.join(FRAMINGS)} or {os.sep}")
     from_folder = os.path.isdir(args.input)
-    if to_folder and from_folder and Path(args.output).resolve().is_relative_to(Path(args.input).resolve()):
-        raise ArgumentError(f"{args.output} is within {args.input}, which would then hold each tensor twice")
-    source = sources.opened(args.input, args)
+    source = sources.opened(args.input, args, raw=not (args.dtype or args.quantize))
     found = {
         name: replace(item.source, place=item.place)
         for name, item in source.labelled().items()
@@ -54,12 +58,16 @@ def run(args: argparse.Namespace) -> int:
         raise FileFormatError(next(iter(source.errors), f"{args.input} holds the values of no tensor"))
     tensors = _targets(found, source.lone, args)
     with progress(sum(nbytes for _, nbytes in tensors.values())) as bar:
-        rewriter = Rewriter(found, args.overflow, bar.update)
-        if to_folder:
-            overflowed = rewriter.to_folder(args.output, tensors)
-        else:
-            overflowed = rewriter.to_file(args.output, tensors, _metadata(found.values(), source.lone))
-    _report(args, tensors, overflowed)
+        _write(
+            rewriter := Rewriter(found, args.overflow, bar.update),
+            found,
+            tensors,
+            _metadata(found.values(), source.lone),
+            args,
+        )
+    _report(args, tensors, rewriter.overflowed)
+    for warning in dict.fromkeys(filter(None, (found[name].warning for name in tensors))):
+        complain("warning", f"{warning}, so they keep their dtypes and are not scaled")
     for name in tensors:
         if found[name].note:
             complain("warning", f"tensor {name!r} {found[name].note}")
@@ -68,6 +76,40 @@ def run(args: argparse.Namespace) -> int:
     for error in source.errors:
         complain("error", error)
     return 2 if source.errors else 0
+
+
+def _write(
+    rewriter: Rewriter, found: Mapping[str, Found], tensors: Tensors, metadata: dict[str, str], args: argparse.Namespace
+) -> None:
+    """A directory becomes a model's folder if anything is quantized or sharded, and else a run."""
+    suffix, most = Path(args.output).suffix.lower(), args.max_shard_size
+    is_quantized = any(
+        each.in_checkpoint and (each.scaled or each.role or _is_derived(each)) for each in found.values()
+    )
+    is_model = is_quantized or args.quantize or most
+    if not (args.output.endswith(os.sep) or os.path.isdir(args.output) or (is_model and suffix not in FRAMINGS)):
+        if suffix not in FRAMINGS or (most and suffix == ".npy"):
+            raise ArgumentError(f"{args.output}: the output's name must end in {', '.join(FRAMINGS)} or {os.sep}")
+        rewriter.to_shards(args.output, tensors, metadata, most) if most else rewriter.to_file(
+            args.output, tensors, metadata
+        )
+        return
+    from_folder = os.path.isdir(args.input)
+    if from_folder and Path(args.output).resolve().is_relative_to(Path(args.input).resolve()):
+        raise ArgumentError(f"{args.output} is within {args.input}, which would then hold each tensor twice")
+    if not is_model:
+        rewriter.to_run(args.output, tensors)
+        return
+    os.makedirs(args.output, exist_ok=True)
+    rewriter.to_shards(os.path.join(args.output, MODEL), tensors, metadata, most or _SHARD)
+    if from_folder and all(each.in_checkpoint for each in found.values()):
+        dtype = next((rule.value for rule in reversed(args.dtype) if rule.selector is None), None)
+        is_raw = not (args.dtype or args.quantize) or any(each.role == "unscaled" for each in found.values())
+        model_folder.copy_other_files(args.input, args.output, dtype, is_still_quantized=is_raw)
+
+
+def _is_derived(found: Found) -> bool:
+    return bool(found.region and not found.region.is_verbatim)
 
 
 def _metadata(tensors: Iterable[Found], lone: bool) -> dict[str, str]:
@@ -80,7 +122,7 @@ def _metadata(tensors: Iterable[Found], lone: bool) -> dict[str, str]:
     return merged
 
 
-def _report(args: argparse.Namespace, tensors: Sized, overflowed: list[str]) -> None:
+def _report(args: argparse.Namespace, tensors: Tensors, overflowed: list[str]) -> None:
     if overflowed:
         others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
         complain("warning", f"overflow in the cast of tensor {overflowed[0]!r}{others}; see --overflow")
@@ -94,10 +136,10 @@ def _report(args: argparse.Namespace, tensors: Sized, overflowed: list[str]) -> 
         print(printable(f"{args.output}: {what}, {sum(nbytes for _, nbytes in tensors.values())} bytes"))
 
 
-def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -> Sized:
+def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -> Tensors:
     """What each tensor is to become. Every choice is checked before any data is read."""
     layouts = {name: each.layout for name, each in found.items()}
-    for selector in (*args.only, *(rule.selector for rule in (*args.format, *args.dtype))):
+    for selector in (*args.only, *(rule.selector for rule in (*args.format, *args.dtype, *args.quantize))):
         if selector is not None and not any(selects(selector, name, of.shape) for name, of in layouts.items()):
             raise ArgumentError(f"{selector!r} selects none of the {len(layouts)} tensors of {args.input}")
     tensors = {}
@@ -105,24 +147,44 @@ def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -
         if args.only and not any(selects(selector, name, old.shape) for selector in args.only):
             continue
         with naming("tensor", name):
-            # A checkpoint's counters and indices are cast only when they are selected.
-            dtype = choose(args.dtype, name, old.shape, old.dtype, old.dtype.kind == "float" or lone)
-            dtypes.check_cast(old.dtype, dtype)
-            format = old.format if dtype is STRING else choose(args.format, name, old.shape, PLAIN)
-            if found[name].blocked and format != PLAIN:
-                raise ArgumentError(f"it cannot become {format}: it {found[name].note}")
-            if not found[name].entry.layout.dense:
-                raise ArgumentError("it was saved as a view with gaps or repeats; save a contiguous copy")
-            new = device_layout(old.shape, dtype, format)
-        tensors[name] = new, found[name].entry.nbytes_as(new)
+            tensors[name] = _target(name, found[name], lone, args)
+    # Scales for activations are of no use once no weight is quantized.
+    if any(each.scaled for each in found.values()) and not any(
+        isinstance(layout, ScaledLayout) for layout, _ in tensors.values()
+    ):
+        return {name: tensor for name, tensor in tensors.items() if found[name].role != "for activations"}
     return tensors
 
 
-def _describe(layout: Layout, nbytes: int) -> dict[str, Any]:
+def _target(name: str, found: Found, lone: bool, args: argparse.Namespace) -> Planned:
+    shape, own = found.layout.shape, found.layout.dtype
+    # A checkpoint's counters and indices are cast only when they are selected, and so are vectors quantized.
+    is_real = (own.kind == "float" or lone) and not found.role
+    dtype = choose(args.dtype, name, shape, None, is_real)
+    scheme = choose(args.quantize, name, shape, None, is_real and (len(shape) > 1 or lone))
+    if scheme and (own.kind != "float" or found.role):
+        scheme = None
+    dtypes.check_cast(own, dtype or own)
+    format = found.layout.format if own is STRING else choose(args.format, name, shape, PLAIN)
+    if found.blocked and (format != PLAIN or scheme):
+        raise ArgumentError(f"it cannot become {scheme.name if scheme else format}: it {found.note}")
+    if not found.entry.layout.dense:
+        raise ArgumentError("it was saved as a view with gaps or repeats; save a contiguous copy")
+    stored = scheme.dtype if scheme else dtype or (found.scaled[1].values if found.scaled else found).layout.dtype
+    layout = device_layout(shape, stored, format)
+    if not (scheme or found.scaled):
+        return Planned.of(layout, found.entry.nbytes)
+    with opened(found) as source:
+        return Planned.of(layout_for(source, layout, scheme and scheme.scaling, keeps_scaling=not dtype))
+
+
+def _describe(layout: Layout | ScaledLayout, nbytes: int) -> dict[str, Any]:
+    values = layout.parts.values if isinstance(layout, ScaledLayout) else layout
     return {
-        "shape": layout.shape,
-        "dtype": layout.dtype.name,
-        "format": str(layout.format),
-        "device_shape": layout.stored_shape,
+        "shape": values.shape,
+        "dtype": values.dtype.name,
+        "format": str(values.format),
+        "device_shape": values.stored_shape,
         "nbytes": nbytes,
+        "scaling": str(layout.scaling) if isinstance(layout, ScaledLayout) else None,
     }

@@ -1,75 +1,89 @@
-"""The tensors of files, streamed into new files in other layouts. Each call returns the names that overflowed."""
+"""The tensors of files, streamed into new files in other layouts."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from devaddr.dtypes import STRING, Array, Overflow
+from devaddr.dtypes import Array, Overflow
 from devaddr.errors import ArgumentError, naming
-from devaddr.files import npy, safetensors
+from devaddr.files import npy, safetensors, shards
 from devaddr.files.atomic import replacing
 from devaddr.files.detect import place_metadata
 from devaddr.files.found import Found
 from devaddr.files.names import file_stem
-from devaddr.layout.layout import Layout, byte_layout
-from devaddr.runtime.memory import FileMemory, PlainFile
-from devaddr.runtime.storage import View
+from devaddr.files.safetensors import Planned, part_name
+from devaddr.layout.record import ScaledLayout
+from devaddr.runtime.memory import PlainFile
 from devaddr.transfer.copying import copy_silently
-from devaddr.transfer.entries import opened
+from devaddr.transfer.entries import destination, opened
 
-Sized: TypeAlias = Mapping[str, tuple[Layout, int]]
-Framing: TypeAlias = tuple[bytes, dict[str, int], bytes]  # the header, each tensor's offset, the trailer
+Tensors: TypeAlias = Mapping[str, Planned]
+Framing: TypeAlias = tuple[dict[str, int], dict[int, bytes]]  # each tensor's offset, and what else goes where
 
 
-class Rewriter(NamedTuple):
-    found: Mapping[str, Found]
-    overflow: Overflow
-    report: Callable[[int], object]  # is told of the bytes that are written
+class Rewriter:
+    def __init__(self, found: Mapping[str, Found], overflow: Overflow, report: Callable[[int], object]) -> None:
+        """`report` is told of the bytes that are written."""
+        self._found, self._overflow, self._report = found, overflow, report
+        self.overflowed: list[str] = []
 
-    def to_file(self, path: str, tensors: Sized, metadata: Mapping[str, str]) -> list[str]:
-        return self._write(path, tensors, FRAMINGS[Path(path).suffix.lower()](tensors, metadata), durable=True)
+    def to_file(self, path: str, tensors: Tensors, metadata: Mapping[str, str]) -> None:
+        self._write(path, tensors, FRAMINGS[Path(path).suffix.lower()](tensors, metadata), durable=True)
 
-    def to_folder(self, folder: str, tensors: Sized) -> list[str]:
-        """A .npy file for each, which together are a run."""
+    def to_shards(self, path: str, tensors: Tensors, metadata: Mapping[str, str], most: int) -> None:
+        """Or to one file, if they fit it."""
+        if sum(tensor.nbytes for tensor in tensors.values()) <= most:
+            self.to_file(path, tensors, metadata)
+            shards.retire_shards(path)
+            return
+        shards.write_sharded(
+            path,
+            tensors,
+            most,
+            lambda shard, names: self.to_file(shard, {name: tensors[name] for name in names}, metadata),
+        )
+
+    def to_run(self, folder: str, tensors: Tensors) -> None:
+        """A .npy file for each."""
         os.makedirs(folder, exist_ok=True)
-        overflowed = []
         for order, (name, tensor) in enumerate(tensors.items()):
             path, one = os.path.join(folder, f"{file_stem(name)}.npy"), {name: tensor}
-            metadata = self.found[name].metadata | place_metadata(self.found[name].place, order)
-            overflowed += self._write(path, one, _as_npy(one, metadata), durable=os.path.exists(path))
-        return overflowed
+            metadata = self._found[name].metadata | place_metadata(self._found[name].place, order)
+            self._write(path, one, _as_npy(one, metadata), durable=os.path.exists(path))
 
-    def _write(self, path: str, tensors: Sized, framing: Framing, durable: bool) -> list[str]:
-        header, offsets, trailer = framing
-        overflowed = []
+    def _write(self, path: str, tensors: Tensors, framing: Framing, durable: bool) -> None:
+        offsets, frame = framing
         with replacing(path, durable=durable) as descriptor:
-            plain, watched = PlainFile(descriptor, path), _WatchedFile(descriptor, path, self.report)
-            plain.write(0, np.frombuffer(header, np.uint8))
-            for name, (layout, nbytes) in tensors.items():
-                found, stored = self.found[name], byte_layout(nbytes) if layout.dtype is STRING else layout
-                dst = View.of(FileMemory(watched, offsets[name]), stored)
-                with naming("tensor", name), opened(found) as src:
-                    if copy_silently(dst, src, self.overflow):
-                        overflowed.append(name)
-            plain.write(len(header) + sum(nbytes for _, nbytes in tensors.values()), np.frombuffer(trailer, np.uint8))
-        return overflowed
+            plain, watched = PlainFile(descriptor, path), _WatchedFile(descriptor, path, self._report)
+            for offset, data in frame.items():
+                plain.write(offset, np.frombuffer(data, np.uint8))
+            for name, tensor in tensors.items():
+                with naming("tensor", name), opened(self._found[name]) as src:
+                    if copy_silently(destination(watched, offsets, name, tensor), src, self._overflow):
+                        self.overflowed.append(name)
 
 
-def _as_safetensors(tensors: Sized, metadata: Mapping[str, str]) -> Framing:
-    return *safetensors.write_header(tensors, metadata), b""
+def _as_safetensors(tensors: Tensors, metadata: Mapping[str, str]) -> Framing:
+    header, offsets = safetensors.write_header(tensors, metadata)
+    return offsets, {0: header}
 
 
-def _as_npy(tensors: Sized, metadata: Mapping[str, str]) -> Framing:
+def _as_npy(tensors: Tensors, metadata: Mapping[str, str]) -> Framing:
     if len(tensors) != 1:
         raise ArgumentError(f"a .npy file holds one tensor, not {len(tensors)}; choose one with --only")
     ((name, (layout, nbytes)),) = tensors.items()
-    header, entry, trailer = npy.frame(layout, nbytes, metadata, raw=True)
-    return header, {name: entry.offset}, trailer
+    if isinstance(layout, ScaledLayout):
+        header, entry, trailer = npy.scaled_frame(layout, metadata)
+        offsets = {part_name(name, part): entry.offset + at for part, at in layout.offsets.items()}
+    else:
+        header, entry, trailer = npy.frame(layout, nbytes, metadata, raw=True)
+        offsets = {name: entry.offset}
+    return offsets, {0: header, entry.offset + entry.nbytes: trailer}
 
 
 FRAMINGS = {".safetensors": _as_safetensors, ".npy": _as_npy}

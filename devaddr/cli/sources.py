@@ -24,9 +24,9 @@ def configure(parser: argparse.ArgumentParser, prefix: str = "--") -> None:
     parser.set_defaults(dtype_option=f"{prefix}dtype")
 
 
-def opened(path: str, args: argparse.Namespace, loose: bool = False) -> Run:
+def opened(path: str, args: argparse.Namespace, loose: bool = False, raw: bool = False) -> Run:
     try:
-        return open_run(path, Hints(args.shape, args.from_dtype, args.from_format, loose))
+        return open_run(path, Hints(args.shape, args.from_dtype, args.from_format, loose, raw))
     except UntypedError as error:
         if args.from_dtype is not None:
             raise

@@ -36,6 +36,14 @@ _WITHOUT_TENSORS = re.compile(  # what the tools write beside their dumps
 
 def open_run(path: str, hints: Hints) -> Run:
     """A damaged file in a directory goes to `errors`; by itself, it raises."""
+    run = _open(path, hints)
+    run.notes += dict.fromkeys(
+        item.source.warning for item in run.items if isinstance(item.source, Found) and item.source.warning
+    )
+    return run
+
+
+def _open(path: str, hints: Hints) -> Run:
     name = Path(path).name
     if os.path.isdir(path) or name == msprobe.INDEX:
         return _Tree(path, hints._replace(loose=True)).read()
@@ -57,7 +65,7 @@ class _Tree:
 
     def read(self) -> Run:
         if os.path.isdir(self._root) and checkpoints.is_model_folder(self._root):
-            self._items += _unordered(in_checkpoint(checkpoints.read_checkpoint(self._root)))
+            self._items += _unordered(in_checkpoint(checkpoints.read_checkpoint(self._root), self._hints))
         elif os.path.isdir(self._root):
             self._walk()
         else:
@@ -116,7 +124,7 @@ class _Tree:
         ]
 
     def _checkpoint(self, folder: str, names: list[str]) -> list[Item]:
-        tensors = in_checkpoint(checkpoints.read_folder(folder, names, on_damage=self._note_error))
+        tensors = in_checkpoint(checkpoints.read_folder(folder, names, on_damage=self._note_error), self._hints)
         self._indexed |= {os.path.normpath(found.path) for found in tensors}
         return _unordered(tensors)
 

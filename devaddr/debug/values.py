@@ -70,7 +70,7 @@ class Values:
 
     @staticmethod
     def in_file(found: Found) -> Values:
-        if found.scaled:
+        if found.scaled or (found.region and not found.region.is_verbatim):
             with opened(found) as source:
                 return Values._copied(source, found.layout)
         stored, offset, nbytes = found.entry

@@ -9,10 +9,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from devaddr.errors import FileFormatError, MissingFileError, naming_file, some
+from devaddr.errors import Error, FileFormatError, MissingFileError, naming_file, some
 from devaddr.files import safetensors
 from devaddr.files.kinds import other_kind
-from devaddr.files.safetensors import Entry
+from devaddr.files.safetensors import ScaledRecord, part_name
+from devaddr.layout.layout import Layout
+from devaddr.layout.record import ScaledLayout
+from devaddr.layout.scaling import Parts, Scaling, check_parts
 from devaddr.runtime.checkpoint import Checkpoint, Region
 
 MODEL, INDEX_SUFFIX, CONFIG = "model.safetensors", ".index.json", "config.json"
@@ -23,16 +26,30 @@ _LARGEST_JSON = 100_000_000
 
 
 class Stored(NamedTuple):
-    file: Checkpoint
-    entry: Entry
+    layout: Layout
+    region: Region
 
-    def region(self) -> Region:
-        return Region(self.file, self.entry.offset, self.entry.nbytes)
+
+class Scaled(NamedTuple):
+    scaling: Scaling
+    parts: Parts[Stored]
+
+    @property
+    def layout(self) -> ScaledLayout:
+        return ScaledLayout(self.scaling, self.parts.map(lambda part: part.layout))
+
+    def checked(self) -> Scaled:
+        try:
+            check_parts(*self.layout)
+        except Error as error:
+            raise FileFormatError(str(error)) from None
+        return self
 
 
 class Listing(NamedTuple):
-    tensors: dict[str, Stored]
-    metadata: dict[str, str]  # of all its files. Where they differ, the first wins
+    tensors: dict[str, Stored]  # as the files have them
+    scaled: dict[str, ScaledRecord]  # which of those are the parts of our own scaled tensors
+    metadata: dict[str, str]
     folder: str  # where its config.json would be
 
 
@@ -86,16 +103,17 @@ def read_folder(folder: str, names: list[str], on_damage: Callable[[Exception], 
     for listing in listings:
         for name, stored in listing.tensors.items():
             if (first := tensors.setdefault(name, stored)) is not stored:
-                both = " and ".join(os.path.basename(each.file.name) for each in (first, stored))
+                both = " and ".join(os.path.basename(each.region.name) for each in (first, stored))
                 raise FileFormatError(f"{folder} is ambiguous: {both} both hold tensor {name!r}, so name one file")
-    return Listing(tensors, _merged(listings), folder)
+    return _merged(tensors, listings, folder)
 
 
 def _read_file(path: str) -> Listing:
     file = Checkpoint(path)
     opened = file.open()
-    entries, metadata = safetensors.read_header(opened.descriptor, path)
-    return Listing({name: Stored(file, entry) for name, entry in entries.items()}, metadata, os.path.dirname(path))
+    entries, metadata, scaled = safetensors.read_header(opened.descriptor, path)
+    tensors = {name: Stored(layout, Region(file, offset, nbytes)) for name, (layout, offset, nbytes) in entries.items()}
+    return Listing(tensors, scaled, metadata, os.path.dirname(path))
 
 
 def _read_shards(path: str) -> Listing:
@@ -108,7 +126,7 @@ def _read_shards(path: str) -> Listing:
             where = os.path.join(folder, shard)
             raise FileFormatError(f"{path}: it puts tensor {name!r} in {where}, which does not hold it")
     tensors = {name: shards[shard].tensors[name] for name, shard in shard_of.items()}
-    return Listing(tensors, _merged(shards.values()), folder)
+    return _merged(tensors, shards.values(), folder)
 
 
 def read_json(path: str, what: str) -> Any:
@@ -154,11 +172,16 @@ def _require(checkpoint: str, folder: str, shards: Iterable[str]) -> None:
         raise error
 
 
-def _merged(listings: Iterable[Listing]) -> dict[str, str]:
-    metadata: dict[str, str] = {}
-    for listing in listings:
-        metadata = metadata | listing.metadata | metadata
-    return metadata
+def _merged(tensors: dict[str, Stored], files: Iterable[Listing], folder: str) -> Listing:
+    """With the metadata of all its files. Where they differ, the first wins."""
+    whole = Listing(tensors, {}, {}, folder)
+    for file in files:
+        for key, value in file.metadata.items():
+            whole.metadata.setdefault(key, value)
+        for name, record in file.scaled.items():
+            if any(tensors.get(own) is file.tensors[own] for own in (part_name(name, part) for part in record.parts)):
+                whole.scaled[name] = record
+    return whole
 
 
 def _visible_files(folder: str) -> list[str]:

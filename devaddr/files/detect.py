@@ -9,15 +9,15 @@ from pathlib import Path
 
 from devaddr.dtypes import DType
 from devaddr.errors import Error, FileFormatError, naming_file, printable
-from devaddr.files import atb, cann, mindspore, npy, pytorch
-from devaddr.files.checkpoints import Listing, read_checkpoint
+from devaddr.files import atb, cann, mindspore, npy, pytorch, quantized
+from devaddr.files.checkpoints import Listing, Scaled, Stored, read_checkpoint
 from devaddr.files.found import Found, Hints, Place, dense
 from devaddr.files.kinds import other_kind
 from devaddr.files.safetensors import Entry
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import device_layout
 from devaddr.layout.record import ScaledLayout
-from devaddr.layout.scaling import Parts
+from devaddr.layout.scaling import FLOAT32, Parts
 
 _NO_HINTS = Hints()
 
@@ -51,7 +51,7 @@ def _read(descriptor: int, path: str, name: str, hints: Hints) -> Found | list[F
     if suffix in (".safetensors", ".json") or (start[8:10] == b'{"' and length < size):
         listing = read_checkpoint(path)
         _refuse(hints, "it describes its tensors")
-        return in_checkpoint(listing)
+        return in_checkpoint(listing, hints)
     if named and named.dims is not None and (dtype := hints.dtype or named.dtype):
         dims = () if named.dims == (0,) and size else named.dims  # as early MindSpore spells a scalar
         found = dense(path, place, dims, dtype, 0, size).labelled(named.format)
@@ -119,11 +119,24 @@ def place_metadata(place: Place, order: int) -> dict[str, str]:
     return {key: str(value) for key, value in place._asdict().items()} | {"order": str(order)}
 
 
-def in_checkpoint(listing: Listing) -> list[Found]:
-    return [
-        Found(file.name, Place(name), entry.layout, entry, metadata=listing.metadata, in_checkpoint=True)
-        for name, (file, entry) in listing.tensors.items()
-    ]
+def in_checkpoint(listing: Listing, hints: Hints) -> list[Found]:
+    joined = quantized.join(listing, foreign=not hints.raw)
+
+    def found(name: str, tensor: Stored | Scaled) -> Found:
+        if isinstance(tensor, Scaled):
+            parts = tensor.parts.map(lambda part: found(name, part))
+            real = device_layout(parts.values.layout.shape, FLOAT32, PLAIN)
+            return replace(parts.values, layout=real, region=None, scaled=(tensor.scaling, parts))
+        layout, region = tensor
+        entry = Entry(layout, region.offset, region.nbytes)
+        plain = Found(
+            region.name, Place(name), layout, entry, None, listing.metadata, in_checkpoint=True, region=region
+        )
+        if name in joined.unscaled:
+            return replace(plain, role="unscaled", warning=joined.warning)
+        return replace(plain, role="for activations") if name in joined.for_activations else plain
+
+    return [found(name, tensor) for name, tensor in joined.tensors.items()]
 
 
 def _operator(descriptor: int, path: str, hints: Hints) -> list[Found]:

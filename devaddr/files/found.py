@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from devaddr.dtypes import DType
 from devaddr.errors import Error, FileFormatError, FormatError
@@ -15,6 +15,7 @@ from devaddr.layout.format import PLAIN, Format, from_record, to_record
 from devaddr.layout.layout import Layout, device_layout, host_layout
 from devaddr.layout.pattern import Index
 from devaddr.layout.scaling import Parts, Scaling
+from devaddr.runtime.checkpoint import Region
 
 _LOGICAL_ORDER = {4: "NCHW", 5: "NCDHW"}
 _PERMUTED = ("NHWC", "HWCN", "NDHWC", "DHWCN")
@@ -27,6 +28,7 @@ class Hints(NamedTuple):
     dtype: DType | None = None
     format: Format | None = None
     loose: bool = False  # they are meant for several files, so one that needs none ignores them
+    raw: bool = False  # the parts of other tools' quantized weights stay tensors of their own
 
     @property
     def given(self) -> bool:
@@ -64,6 +66,9 @@ class Found:
     metadata: dict[str, str] = field(default_factory=dict)
     blocked: str = ""  # the format that it is really in, while its logical shape is unknown
     in_checkpoint: bool = False
+    region: Region | None = None  # of its checkpoint
+    role: Literal["", "unscaled", "for activations"] = ""  # of a quantized model's tensor that a cast leaves alone
+    warning: str = ""  # why it is unscaled
     scaled: tuple[Scaling, Parts[Found]] | None = None  # then `layout` is its real values, which only these give
 
     @property

@@ -16,9 +16,10 @@ from devaddr.files.kinds import other_kind
 from devaddr.layout.catalogue import MAX_RANK
 from devaddr.layout.format import PLAIN, as_shape
 from devaddr.layout.layout import Layout, device_layout
-from devaddr.layout.record import holds, layout_from_record, layout_to_record
+from devaddr.layout.record import ScaledLayout, holds, layout_from_record, layout_to_record
+from devaddr.layout.scaling import Parts, Scaling, scaling_from_record, scaling_to_record
 
-VERSION = 1
+VERSION, SCALED_VERSION = 1, 2
 _OURS, _METADATA = "devaddr", "__metadata__"
 _LONGEST_HEADER = 100_000_000
 
@@ -49,9 +50,20 @@ class Entry(NamedTuple):
         return self.nbytes if layout.dtype is STRING else layout.nbytes
 
 
+class ScaledRecord(NamedTuple):
+    scaling: Scaling
+    parts: list[str]  # fields of `Parts`. Each is a tensor of the file, under its `part_name`
+
+
+def part_name(tensor: str, part: str) -> str:
+    """None has the tensor's own name, so no other reader takes the stored values for real ones."""
+    return f"{tensor}.{part}"
+
+
 class Header(NamedTuple):
     entries: dict[str, Entry]
     metadata: dict[str, str]  # other than ours
+    scaled: dict[str, ScaledRecord]
 
 
 def read_header(descriptor: int, name: str) -> Header:
@@ -79,8 +91,9 @@ def _parse(descriptor: int) -> Header:
     metadata = {} if (given := fields.pop(_METADATA, None)) is None else given
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise FileFormatError("the metadata does not map strings to strings")
-    records = _our_records(metadata.pop(_OURS)) if _OURS in metadata else {}
-    if stray := records.keys() - fields.keys():
+    records, scaled = _our_records(metadata.pop(_OURS)) if _OURS in metadata else ({}, {})
+    parts = {part_name(name, part) for name, record in scaled.items() for part in record.parts}
+    if stray := (records.keys() | parts) - fields.keys():
         raise FileFormatError(f"the metadata describes {min(stray)!r}, which is not in the file")
     entries = {}
     for name, field in fields.items():
@@ -96,7 +109,7 @@ def _parse(descriptor: int) -> Header:
     if end != size:
         problem = "truncated" if end > size else "there are trailing bytes"
         raise FileFormatError(f"{problem}: the tensors end at byte {end}, and the file has {size}")
-    return Header(entries, metadata)
+    return Header(entries, metadata, scaled)
 
 
 def _json_object(text: bytes | str, what: str) -> dict[str, Any]:
@@ -119,13 +132,23 @@ def _json_object(text: bytes | str, what: str) -> dict[str, Any]:
     return value
 
 
-def _our_records(text: str) -> dict[str, Any]:
+def _our_records(text: str) -> tuple[dict[str, Any], dict[str, ScaledRecord]]:
     ours = _json_object(text, "the devaddr metadata")
-    check_version("the devaddr metadata", ours.get("version"), VERSION)
-    if not isinstance(records := ours.get("tensors"), dict):
+    check_version("the devaddr metadata", ours.get("version"), SCALED_VERSION if "scaled" in ours else VERSION)
+    if not isinstance(records := ours.get("tensors"), dict) or not isinstance(scaled := ours.get("scaled", {}), dict):
         raise FileFormatError("the devaddr metadata lacks its tensors")
     # Other tools cast, drop and rename tensors, and copy the metadata along. That is harmless in logical order.
-    return {name: record for name, record in records.items() if not _adds_nothing(record)}
+    needed = {name: record for name, record in records.items() if not _adds_nothing(record)}
+    return needed, {name: _scaled_record(name, record) for name, record in scaled.items()}
+
+
+def _scaled_record(name: str, record: object) -> ScaledRecord:
+    match record:
+        case {"scaling": scaling, "parts": ["values", "scales", *others]} if all(
+            map(Parts._fields.__contains__, others)
+        ):
+            return ScaledRecord(scaling_from_record(scaling), ["values", "scales", *others])
+    raise FileFormatError(f"tensor {name!r}: expected a scaling and its parts, not {record!r:.200}")
 
 
 def _adds_nothing(record: Any) -> bool:
@@ -199,20 +222,50 @@ def check_metadata(metadata: object) -> None:
             raise ArgumentError(f"the metadata key {_OURS!r} is reserved for the tensors' formats")
 
 
-def write_header(
-    tensors: Mapping[str, tuple[Layout, int]], metadata: Mapping[str, str]
-) -> tuple[bytes, dict[str, int]]:
-    """The start of a file for these (layout, nbytes), and the offset in it of each tensor."""
-    if bad := [name for name in tensors if not isinstance(name, str) or name == _METADATA]:
+class Planned(NamedTuple):
+    """A tensor that is to be written."""
+
+    layout: Layout | ScaledLayout
+    nbytes: int  # of all its parts, or of its strings
+
+    @staticmethod
+    def of(layout: Layout | ScaledLayout, string_bytes: int = 0) -> Planned:
+        if isinstance(layout, ScaledLayout):
+            return Planned(layout, sum(part.nbytes for part in layout.parts.named().values()))
+        return Planned(layout, string_bytes if layout.dtype is STRING else layout.nbytes)
+
+
+def stored_tensors(planned: Mapping[str, Planned]) -> dict[str, tuple[Layout, int]]:
+    """The layout and the size of each tensor as other readers see it: a scaled one is its parts."""
+    tensors = {}
+    for name, (layout, nbytes) in planned.items():
+        if not isinstance(layout, ScaledLayout):
+            tensors[name] = layout, nbytes
+            continue
+        for part, own in layout.parts.named().items():
+            if (stored := part_name(name, part)) in planned:
+                raise ArgumentError(f"{stored!r} cannot name a tensor: it is a part of the scaled tensor {name!r}")
+            tensors[stored] = own, own.nbytes
+    return tensors
+
+
+def write_header(planned: Mapping[str, Planned], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """The start of a file for these tensors, and the offset in it of each of their `stored_tensors`."""
+    if bad := [name for name in planned if not isinstance(name, str) or name == _METADATA]:
         raise ArgumentError(f"{bad[0]!r} cannot name a tensor: names are strings, other than {_METADATA!r}")
-    offsets, end = {}, 0
+    tensors, offsets, end = stored_tensors(planned), {}, 0
     # The widest types go first, so that every tensor is aligned for a reader that maps the file.
     for name in sorted(tensors, key=lambda name: (tensors[name][0].dtype is STRING, -tensors[name][0].dtype.itemsize)):
         offsets[name], end = end, end + tensors[name][1]
     records = {name: layout_to_record(layout) for name, (layout, _) in tensors.items() if not _is_standard(layout)}
-    ours = json.dumps({"version": VERSION, "tensors": records}, separators=(",", ":"))
+    scaled = {
+        name: {"scaling": scaling_to_record(layout.scaling), "parts": list(layout.parts.named())}
+        for name, (layout, _) in planned.items()
+        if isinstance(layout, ScaledLayout)
+    }
+    ours = {"version": VERSION, "tensors": records} | ({"version": SCALED_VERSION, "scaled": scaled} if scaled else {})
     # transformers 4 and accelerate refuse metadata that names no framework.
-    fields: dict[str, Any] = {_METADATA: {"format": "pt", **metadata, _OURS: ours}}
+    fields: dict[str, Any] = {_METADATA: {"format": "pt", **metadata, _OURS: json.dumps(ours, separators=(",", ":"))}}
     for name, (layout, nbytes) in tensors.items():
         code, shape = _as_stored(layout, nbytes)
         fields[name] = {"dtype": code, "shape": shape, "data_offsets": [offsets[name], offsets[name] + nbytes]}

@@ -16,21 +16,30 @@ from typing import Any, TypeAlias
 from devaddr.errors import FileFormatError, warn
 from devaddr.files import atomic
 from devaddr.files.checkpoints import INDEX_SUFFIX, SHARD, read_json, shard_name, weight_map
+from devaddr.files.safetensors import Planned, stored_tensors
 
 Write: TypeAlias = Callable[[str, list[str]], object]  # a file, with the tensors of these names
 
 _OURS = "devaddr"  # in the metadata of an index that we wrote
 
 
-def write_sharded(path: str, sizes: Mapping[str, int], most: int, write: Write) -> None:
+def write_sharded(path: str, tensors: Mapping[str, Planned], most: int, write: Write) -> None:
     """`path` is what the checkpoint would be called as one file. A tensor over `most` bytes has its own shard."""
+    sizes, stored = {name: tensor.nbytes for name, tensor in tensors.items()}, stored_tensors(tensors)
     (folder, name), groups = os.path.split(path), _groups(sizes, most)
     stem, suffix = os.path.splitext(name)
     shards = {shard_name(stem, number, len(groups), suffix): names for number, names in enumerate(groups, 1)}
 
     def write_index(within: str) -> None:
-        places = {name: os.path.join(within, shard) for shard, names in shards.items() for name in names}
-        index = {"metadata": {"total_size": sum(sizes.values()), _OURS: 1}, "weight_map": places}
+        places = {
+            name: os.path.join(within, shard)
+            for shard, names in shards.items()
+            for name in stored_tensors({each: tensors[each] for each in names})
+        }
+        index = {
+            "metadata": {"total_size": sum(nbytes for _, nbytes in stored.values()), _OURS: 1},
+            "weight_map": places,
+        }
         with atomic.replacing(path + INDEX_SUFFIX) as descriptor, open(descriptor, "w", closefd=False) as file:
             json.dump(index, file, indent=2)
 

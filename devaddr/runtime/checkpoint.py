@@ -70,12 +70,6 @@ class Checkpoint:
             how = f"was truncated to {size} bytes" if size < self._size else "has changed"
             raise FileFormatError(f"{self.name} {how} since it was opened; open it again")
 
-    def read(self, offset: int, into: Array) -> None:
-        self.open().read(offset, into)
-
-    def write(self, offset: int, data: Array) -> None:
-        raise AssertionError("a write goes to a draft in the spill file")
-
     def is_cached(self, offset: int, nbytes: int) -> bool:
         """Whether the last of these bytes is in the page cache, so that the rest likely are."""
         try:
@@ -105,24 +99,31 @@ def _stamp(file: OwnedFile) -> tuple[int, int, int]:
 class Region:
     """A `File` with the bytes of one tensor. A read fails if the checkpoint has changed since it was opened."""
 
+    is_verbatim = True  # else a subclass computes its bytes from those of the checkpoint
+
     def __init__(self, checkpoint: Checkpoint, offset: int, nbytes: int) -> None:
         self.checkpoint, self.offset, self.nbytes, self.name = checkpoint, offset, nbytes, checkpoint.name
-        self.write = checkpoint.write
         self.is_mapped = False
 
     def read(self, offset: int, into: Array) -> None:
-        self.checkpoint.read(self.offset + offset, into)
+        self.read_unchecked(offset, into)
         self.checkpoint.check()
+
+    def read_unchecked(self, offset: int, into: Array) -> None:
+        self.checkpoint.open().read(self.offset + offset, into)
+
+    def write(self, offset: int, data: Array) -> None:
+        raise AssertionError("a write goes to a draft in the spill file")
 
     def cached_pages(self, offset: int, nbytes: int) -> HostMemory | None:
         """The bytes themselves. A mapping has no way to report an error, so what is on the disk is better read."""
         checkpoint, start = self.checkpoint, self.offset + offset
         checkpoint.check()
-        return checkpoint.pages(start) if checkpoint.is_cached(start, nbytes) else None
+        return checkpoint.pages(start) if self.is_verbatim and checkpoint.is_cached(start, nbytes) else None
 
     def serve_as_device_memory(self, alignment: int) -> HostMemory | None:
         """From now on a fetch maps it at the place returned, if any. The caller must `check` the file at each use."""
-        pages = None if self.offset % alignment else self.checkpoint.pages(self.offset)
+        pages = None if self.offset % alignment or not self.is_verbatim else self.checkpoint.pages(self.offset)
         self.is_mapped = pages is not None
         return pages
 

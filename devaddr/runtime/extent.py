@@ -71,8 +71,8 @@ class Extent:
             extent = Extent(0, disk)
             extent.nbytes, extent._chunks = original.nbytes, original._chunks.copy()
             return extent
-        extent, start = Extent(original.nbytes, disk), FileMemory(original.checkpoint, original.offset)
-        runs = (_Run(start.at(at), 0) for at in range(0, original.nbytes, CHUNK))
+        extent = Extent(original.nbytes, disk)
+        runs = (_Run(FileMemory(original, at), 0) for at in range(0, original.nbytes, CHUNK))
         extent._chunks = [_Chunk((run,) * _SECTORS, bytearray(_ZEROS.checksums)) for run in runs]
         return extent
 
@@ -80,7 +80,7 @@ class Extent:
     def checkpoint(self) -> Checkpoint | None:
         """The checkpoint that any of it lies in."""
         files = (run.place.file for chunk in self._chunks for run in set(chunk.runs) if run)
-        return next((file for file in files if isinstance(file, Checkpoint)), None)
+        return next((file.checkpoint for file in files if isinstance(file, Region)), None)
 
     def read(self, offset: int, into: Array) -> None:
         def one(index: int) -> None:
@@ -159,15 +159,15 @@ def _read(place: FileMemory, into: Array, expected: bytearray) -> bytes:
     """Read sectors, and return their checksums."""
     file, offset = place
     for _ in range(2):  # direct I/O into private memory can be lost when another thread forks
-        file.read(offset, into)
+        file.read_unchecked(offset, into) if isinstance(file, Region) else file.read(offset, into)
         found = _checksums(into)
         if found == expected:
             return found
         known = 0 if expected == bytes(len(found)) else len(found)
         places = (slice(at, at + _DIGEST) for at in range(0, known, _DIGEST))
         if not (wrong := [at for at, own in enumerate(places) if expected[own] not in (_UNKNOWN, found[own])]):
-            assert isinstance(file, Checkpoint)
-            file.check()  # some sectors have no checksum yet
+            assert isinstance(file, Region)
+            file.checkpoint.check()  # some sectors have no checksum yet
             return found
-    problem = "has changed since it was loaded" if isinstance(file, Checkpoint) else "is corrupt"
-    raise FileFormatError(f"{file.name} {problem}: the checksum fails at byte {offset + wrong[0] * SECTOR}")
+    problem, start = ("has changed since it was loaded", file.offset) if isinstance(file, Region) else ("is corrupt", 0)
+    raise FileFormatError(f"{file.name} {problem}: the checksum fails at byte {start + offset + wrong[0] * SECTOR}")

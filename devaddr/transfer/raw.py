@@ -55,14 +55,10 @@ def image_layout(view: View) -> Layout:
     return view.layout if view.layout.in_c_order else view.layout.plain
 
 
-def image_source(view: View) -> View:
-    """What to copy for its image. Padding is copied as it is."""
-    return view.as_bytes() if view.layout.in_c_order else view
-
-
 def image_ends(memory: Memory, view: View) -> tuple[View, View]:
-    """The destination and the source of a copy of a view's image to `memory`."""
-    return View.of(memory, image_layout(source := image_source(view))), source
+    """The destination and the source of a copy of a view's image to `memory`. Padding is copied as it is."""
+    source = view.as_bytes() if view.layout.in_c_order else view
+    return View.of(memory, image_layout(source)), source
 
 
 def part(view: View, offset: int, nbytes: int | None, purpose: str) -> View:

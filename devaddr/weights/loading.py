@@ -9,28 +9,32 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from devaddr import dtypes, engine
-from devaddr.address import DeviceAddress, address_of
-from devaddr.dtypes import STRING, Array, DTypeLike
+from devaddr.address import DeviceAddress, address_of, end_of, new_address
+from devaddr.dtypes import STRING, Array, DType, DTypeLike
 from devaddr.errors import CastOverflowWarning, naming, warn
+from devaddr.files import quantized
 from devaddr.files.atomic import PathLike
-from devaddr.files.checkpoints import Stored, read_checkpoint
-from devaddr.files.safetensors import Entry
-from devaddr.layout.format import FormatLike, as_format
+from devaddr.files.checkpoints import Scaled, Stored, read_checkpoint
+from devaddr.layout.format import Format, FormatLike, as_format
 from devaddr.layout.layout import Layout, device_layout
+from devaddr.layout.record import ScaledLayout
+from devaddr.layout.scaling import Scaling, as_scaling
 from devaddr.names import Names, name_filter
 from devaddr.runtime import registry
 from devaddr.runtime.extent import Extent
-from devaddr.runtime.memory import File, HostMemory
+from devaddr.runtime.memory import FileMemory, HostMemory
 from devaddr.runtime.registry import DeviceLike
+from devaddr.runtime.residency import ManagedDevice
 from devaddr.runtime.signals import allow_interrupt, uninterrupted
-from devaddr.runtime.state import DeviceState
+from devaddr.runtime.state import Memory
 from devaddr.runtime.storage import View, in_slabs
 from devaddr.transfer import raw
 from devaddr.transfer.copying import copy_silently
-from devaddr.transfer.entries import copy_entry, entry_view
+from devaddr.transfer.entries import file_view
+from devaddr.transfer.scaled.parts import layout_for
+from devaddr.transfer.scaled.view import ScaledView
 
 T = TypeVar("T")
-_Stored: TypeAlias = dict[str, Stored]
 Choice: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
 
 _SMALL = 256 << 10  # bytes: up to here, a second copy costs less than a mapping does
@@ -43,38 +47,68 @@ def load_weights(
     dtype: DTypeLike | Choice = None,
     format: FormatLike | Choice | None = None,
     names: Names = None,
+    scaling: Scaling | Choice | None = None,
 ) -> dict[str, DeviceAddress]:
     """Read a safetensors file, an `.index.json` or a model's folder, converting each tensor on the way.
 
-    `dtype` applies to float tensors only. `dtype` and `format` may be functions of `(name, shape, dtype)`, where
-    None keeps what the file has. `names` are globs or compiled regular expressions, and only the tensors that they
-    match are read. A tensor that is not converted keeps the file open, and falls back on it when it is offloaded
+    `dtype` applies to float tensors only. With a `scaling`, float tensors of two or more axes are quantized to `dtype`.
+    `dtype`, `format` and `scaling` may be functions of `(name, shape, dtype)`, where None keeps what the file has.
+    `names` are globs or compiled regular expressions, and only the tensors that they match are read.
+
+    Another tool's quantized checkpoint gives its raw tensors; or with a `dtype` or a `scaling`, its weights' real
+    values converted. A tensor that is not converted keeps the file open, and falls back on it when it is offloaded
     unchanged.
     """
     target, is_wanted, listing = registry.state(device), name_filter(names), read_checkpoint(os.fsdecode(path))
-    stored = {name: each for name, each in listing.tensors.items() if is_wanted(name)}
-    addresses, overflowed = _load_all(stored, _choose_layouts(stored, dtype, format), target)
+    joined = quantized.join(listing, foreign=dtype is not None or scaling is not None)
+    tensors = {name: each for name, each in joined.tensors.items() if is_wanted(name)}
+    layouts = _choose_layouts(tensors, joined.unscaled | joined.for_activations, dtype, format, scaling)
+    if not joined.unscaled.isdisjoint(tensors):
+        warn(RuntimeWarning(f"{joined.warning}, so they keep their dtypes and are not scaled"))
+    addresses, overflowed = _load_all(tensors, layouts, target)
     if overflowed:
         others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
         warn(CastOverflowWarning(f"overflow in the cast of tensor {overflowed[0]!r}{others}"))
     return addresses
 
 
-def _choose_layouts(stored: _Stored, dtype: object, format: object) -> dict[str, Layout]:
+def _choose_layouts(
+    tensors: Mapping[str, Stored | Scaled], kept: set[str], dtype: object, format: object, scaling: object
+) -> dict[str, Layout | ScaledLayout]:
     """What each tensor is to become. Every choice is checked before any data is read."""
     dtype_of, format_of = _as_function(dtype, dtypes.resolve), _as_function(format, as_format)
-    layouts = {}
-    for name, (_, (old, _, _)) in stored.items():
+    scaling_of, layouts = _as_function(scaling, as_scaling), {}
+    dtype_is_of_values = scaling is not None and not _is_function(dtype)
+    for name, tensor in tensors.items():
+        old = tensor.parts.values.layout if isinstance(tensor, Scaled) else tensor.layout
+        is_real = (isinstance(tensor, Scaled) or old.dtype.kind == "float") and name not in kept
         with naming("tensor", name):
-            to = dtype_of(name, old) if old.dtype.kind == "float" else None
-            into = format_of(name, old) if old.dtype is not STRING else None
-            layouts[name] = new = device_layout(old.shape, to or old.dtype, into or old.format)
-            dtypes.check_cast(old.dtype, new.dtype)
+            into = scaling_of(name, old) if is_real else None
+            if isinstance(scaling, Scaling) and len(old.shape) < max(len(scaling.block), 2):
+                into = None
+            to = dtype_of(name, old) if is_real and (into or not dtype_is_of_values) else None
+            laid_out = format_of(name, old) if old.dtype is not STRING else None
+            layouts[name] = _converted(tensor, old, to, laid_out, into)
     return layouts
 
 
+def _converted(
+    tensor: Stored | Scaled, old: Layout, dtype: DType | None, format: Format | None, scaling: Scaling | None
+) -> Layout | ScaledLayout:
+    """As `DeviceAddress.to` has it."""
+    new = device_layout(old.shape, dtype or old.dtype, format or old.format)
+    dtypes.check_cast(old.dtype, new.dtype)
+    if scaling or isinstance(tensor, Scaled):
+        return layout_for(_source(tensor), new, scaling, keeps_scaling=dtype is None)
+    return new
+
+
+def _is_function(choice: object) -> bool:
+    return callable(choice) and not isinstance(choice, type)  # numpy.float16 is callable too
+
+
 def _as_function(choice: Any, resolve: Callable[[Any], T]) -> Callable[[str, Layout], T | None]:
-    if not callable(choice) or isinstance(choice, type):  # numpy.float16 is callable too
+    if not _is_function(choice):
         constant = None if choice is None else resolve(choice)
         return lambda name, layout: constant
 
@@ -87,28 +121,45 @@ def _as_function(choice: Any, resolve: Callable[[Any], T]) -> Callable[[str, Lay
 
 @uninterrupted
 def _load_all(
-    stored: _Stored, layouts: Mapping[str, Layout], device: DeviceState
+    tensors: Mapping[str, Stored | Scaled], layouts: Mapping[str, Layout | ScaledLayout], device: ManagedDevice
 ) -> tuple[dict[str, DeviceAddress], list[str]]:
     """The addresses, and the names of those whose cast overflowed."""
-    sizes = {name: entry.nbytes_as(layouts[name]) for name, (_, entry) in stored.items()}
-    spare = np.empty(_SMALL, np.uint8)
+    sizes = {
+        name: _source(tensors[name]).layout.nbytes if layout.dtype is STRING else layout.nbytes
+        for name, layout in layouts.items()
+        if isinstance(layout, Layout)
+    }
+    storages, spare = in_slabs(device, sizes), np.empty(_SMALL, np.uint8)
     addresses, overflowed = {}, []
-    for (name, each), storage in zip(stored.items(), in_slabs(device, sizes)):
+    for name, layout in layouts.items():
         allow_interrupt()
-        view, region, entry = raw.whole(storage, layouts[name]), each.region(), each.entry._replace(offset=0)
+        if isinstance(layout, Layout):
+            addresses[name] = address_of(raw.whole(next(storages), layout), layout, name)
+        else:
+            addresses[name] = new_address(device, layout, name)
         with naming("tensor", name):
-            if entry.nbytes and entry.layout.same(layouts[name]) and each.file.stays_open:
-                _load(view, extent := Extent.draft(region, device.disk), entry, spare)  # which takes its checksums
-                storage.fall_back_on(extent)
-            elif _load(view, region, entry, spare):
-                overflowed.append(name)
-        addresses[name] = address_of(view, layouts[name], name)
+            overflowed += [name] * _load(end_of(addresses[name]), tensors[name], spare)
     return addresses, overflowed
 
 
-def _load(dst: View, file: File, entry: Entry, spare: Array) -> bool:
-    """`copy_entry`, in one step for a small tensor."""
-    if not 0 < entry.nbytes <= spare.size:
-        return copy_entry(dst, file, entry)
-    file.read(entry.offset, data := spare[: entry.nbytes])
-    return copy_silently(dst, entry_view(HostMemory(engine.pointer(data), data), entry), "warn")
+def _source(tensor: Stored | Scaled) -> View:
+    if isinstance(tensor, Scaled):
+        return ScaledView.join(tensor.scaling, tensor.parts.map(_source))
+    return file_view(FileMemory(tensor.region, 0), tensor.layout, tensor.region.nbytes)
+
+
+def _load(dst: View, tensor: Stored | Scaled, spare: Array) -> bool:
+    """Whether a value overflowed."""
+    if isinstance(tensor, Scaled) or not tensor.region.nbytes:
+        return copy_silently(dst, _source(tensor), "warn")
+    layout, region = tensor
+    is_copy = type(dst) is View and (layout.dtype is STRING or layout.same(dst.layout))
+    extent = Extent.draft(region, dst.storage.device.disk) if is_copy and region.checkpoint.stays_open else None
+    memory: Memory = FileMemory(file := extent or region, 0)  # a read of the extent takes its checksums
+    if region.nbytes <= spare.size:
+        file.read(0, data := spare[: region.nbytes])
+        memory = HostMemory(engine.pointer(data), data)
+    overflowed = copy_silently(dst, file_view(memory, layout, region.nbytes), "warn", fresh=True)
+    if extent:
+        dst.storage.fall_back_on(extent)
+    return overflowed

@@ -7,12 +7,19 @@ from collections.abc import Iterator, Mapping
 
 from devaddr._core import Storage
 from devaddr.address import DeviceAddress, address_of
+from devaddr.errors import warn
+from devaddr.files import quantized
 from devaddr.files.atomic import PathLike
-from devaddr.files.checkpoints import Stored, read_checkpoint
+from devaddr.files.checkpoints import Scaled, Stored, read_checkpoint
+from devaddr.layout.scaling import Parts
 from devaddr.runtime import registry
+from devaddr.runtime.checkpoint import Checkpoint
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.state import DeviceState
+from devaddr.runtime.storage import View
 from devaddr.transfer import raw
+from devaddr.transfer.scaled.parts import name_of
+from devaddr.transfer.scaled.view import ScaledView
 
 
 class Weights(Mapping[str, DeviceAddress]):
@@ -37,16 +44,30 @@ def open_weights(path: PathLike, *, device: DeviceLike = None, raw: bool = False
 
     Only headers are read. An address has `location == "file"` until it is needed on the device, and a copy of a slice
     reads only that slice. A write never changes the file. If the file changes in place, a read of it raises
-    `FileFormatError`.
+    `FileFormatError`. The parts of a quantized weight are joined into one scaled address, unless `raw`.
     """
     target, listing = registry.state(device), read_checkpoint(os.fsdecode(path))
-    for file in {stored.file for stored in listing.tensors.values()}:
+    joined = None if raw else quantized.join(listing)
+    if joined and joined.warning:
+        warn(RuntimeWarning(f"{joined.warning}, so they are not scaled; raw=True says that this is meant"))
+    return Weights(in_file(joined.tensors if joined else listing.tensors, target), listing.metadata)
+
+
+def in_file(tensors: Mapping[str, Stored | Scaled], device: DeviceState) -> dict[str, DeviceAddress]:
+    def view(stored: Stored, name: str | None) -> View:
+        storage = Storage(device, stored.region.nbytes, name)
+        if storage.nbytes:
+            storage.arrive("file", None, stored.region)
+        files.add(stored.region.checkpoint)
+        return raw.whole(storage, stored.layout)
+
+    addresses, files = {}, set[Checkpoint]()
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Scaled):
+            parts = {part: view(stored, name_of(part, name)) for part, stored in tensor.parts.named().items()}
+            addresses[name] = address_of(ScaledView.join(tensor.scaling, Parts(**parts)), name=name)
+        else:
+            addresses[name] = address_of(view(tensor, name), tensor.layout, name)
+    for file in files:
         file.outlast_clock_tick()
-    return Weights({name: in_file(name, stored, target) for name, stored in listing.tensors.items()}, listing.metadata)
-
-
-def in_file(name: str, stored: Stored, device: DeviceState) -> DeviceAddress:
-    storage, layout = Storage(device, stored.entry.nbytes, name), stored.entry.layout
-    if storage.nbytes:
-        storage.arrive("file", None, stored.region())
-    return address_of(raw.whole(storage, layout), layout, name)
+    return addresses

@@ -10,26 +10,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from devaddr import dtypes
-from devaddr.address import DeviceAddress, layout_of, view_of
+from devaddr.address import DeviceAddress, end_of, layout_of
 from devaddr.dtypes import STRING
 from devaddr.errors import ArgumentError, naming
 from devaddr.files import safetensors, shards
 from devaddr.files.atomic import PathLike, replacing
 from devaddr.files.checkpoints import INDEX_SUFFIX, MODEL
+from devaddr.files.safetensors import Planned
 from devaddr.layout.format import PLAIN, InferredFormat
-from devaddr.layout.layout import Layout, device_layout
-from devaddr.runtime.memory import FileMemory, PlainFile
+from devaddr.layout.layout import device_layout
+from devaddr.runtime.memory import PlainFile
 from devaddr.runtime.signals import allow_interrupt, uninterrupted
 from devaddr.runtime.storage import View
 from devaddr.transfer import host, raw, strings
 from devaddr.transfer.copying import copy_now
+from devaddr.transfer.entries import destination
+from devaddr.transfer.scaled.parts import layout_for
+from devaddr.transfer.scaled.view import ScaledView
 from devaddr.weights.opening import Weights
 
 
 class _Tensor(NamedTuple):
-    layout: Layout  # what the file says that it is
+    planned: Planned
     source: View
-    stored: Layout  # of its bytes in the file
 
 
 @uninterrupted
@@ -67,7 +70,7 @@ def save_weights(
         raise ArgumentError(f"max_shard_bytes={max_shard_bytes!r} is not a positive number of bytes")
     shards.write_sharded(
         target.removesuffix(INDEX_SUFFIX),
-        {name: tensor.stored.nbytes for name, tensor in tensors.items()},
+        {name: tensor.planned for name, tensor in tensors.items()},
         max_shard_bytes,
         lambda shard, names: _write(shard, {name: tensors[name] for name in names}, metadata),
     )
@@ -75,26 +78,29 @@ def save_weights(
 
 def _as_tensor(value: Any) -> _Tensor:
     if isinstance(value, DeviceAddress):
-        view, layout = view_of(value), layout_of(value)
-        if isinstance(layout.format, InferredFormat):  # nobody expects other readers to know of it
-            return _Tensor(layout.plain, view, layout.plain)
-        source = raw.image_source(view)
-        return _Tensor(layout, source, raw.image_layout(source))
+        view, layout = end_of(value), layout_of(value)
+        if isinstance(view, ScaledView):
+            return _Tensor(Planned.of(layout_for(view, layout)), view)
+        # Other readers cannot be expected to know of a format that the user never chose.
+        stored = layout.plain if isinstance(layout.format, InferredFormat) else layout
+        return _Tensor(Planned.of(stored, view.layout.nbytes), view)
     array = np.asarray(host.as_array(value))
     if strings.holds_strings(array):
         image = raw.host_view(strings.encode(array))
-        return _Tensor(device_layout(array.shape, STRING, PLAIN), image, image.layout)
+        return _Tensor(Planned(device_layout(array.shape, STRING, PLAIN), image.layout.nbytes), image)
     layout = device_layout(array.shape, dtypes.resolve(array.dtype), PLAIN)
-    return _Tensor(layout, host.view(array, array.shape, None, layout.dtype, "the array"), layout)
+    return _Tensor(Planned.of(layout), host.view(array, array.shape, None, layout.dtype, "the array"))
 
 
 def _write(path: str, tensors: Mapping[str, _Tensor], metadata: Mapping[str, str]) -> None:
-    described = {name: (tensor.layout, tensor.stored.nbytes) for name, tensor in tensors.items()}
-    header, offsets = safetensors.write_header(described, metadata)
+    header, offsets = safetensors.write_header({name: tensor.planned for name, tensor in tensors.items()}, metadata)
     with replacing(path) as descriptor:
         file = PlainFile(descriptor, path)
         file.write(0, np.frombuffer(header, np.uint8))
-        for name, (_, source, stored) in tensors.items():
+        for name, (planned, source) in tensors.items():
             allow_interrupt()
+            target = destination(file, offsets, name, planned)
+            if type(source) is View and source.layout.in_c_order and source.layout.same(target.layout):
+                source, target = source.as_bytes(), target.as_bytes()  # so that padding is copied as it is
             with naming("tensor", name):
-                copy_now(View.of(FileMemory(file, offsets[name]), stored), source, "ignore")
+                copy_now(target, source, "ignore")

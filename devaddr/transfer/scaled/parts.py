@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from devaddr._core import Fence
+from devaddr.layout.format import InferredFormat
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.record import ScaledLayout
 from devaddr.layout.scaling import FLOAT32, Parts, as_scaling, in_format, part_layouts
@@ -46,15 +47,19 @@ def layout_of_parts(view: View) -> ScaledLayout | None:
 
 
 def layout_for(view: View, values: Layout, scaling: object = None, keeps_scaling: bool = True) -> Layout | ScaledLayout:
-    """Of a copy of any view, whose stored values have the layout `values` unless they have to be real values."""
+    """Of a copy of any view, whose stored values have the layout `values` unless they have to be real values.
+
+    The packing of a checkpoint, which the user did not choose, is kept only with the parts.
+    """
+    chosen = values.plain if isinstance(view, ScaledView) and isinstance(values.format, InferredFormat) else values
     if scaling is None and not (keeps_scaling and isinstance(view, ScaledView)):
-        return values
+        return chosen
     own = layout_of_parts(view)
     if scaling is None and not own:
         return device_layout(values.shape, FLOAT32, values.format)
     wanted = own.scaling if own and scaling is None else as_scaling(scaling)
     if not own or values.dtype is not own.parts.values.dtype or in_format(own.scaling, wanted.format) != wanted:
-        return new_layout(values, wanted)
+        return new_layout(chosen, wanted)
     scales = device_layout(own.parts.scales.shape, own.parts.scales.dtype, wanted.format)
     return ScaledLayout(wanted, own.parts._replace(values=values, scales=scales))
 

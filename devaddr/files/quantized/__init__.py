@@ -1,0 +1,101 @@
+"""Quantized checkpoints: which of their tensors are the parts of one weight."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+from devaddr.errors import Error, FileFormatError, naming, some
+from devaddr.files.checkpoints import Listing, Scaled, Stored
+from devaddr.files.quantized.config import read_quantization
+from devaddr.files.quantized.conventions import UnknownSchemeError, weights_of
+from devaddr.files.safetensors import part_name
+from devaddr.layout.scaling import Parts
+
+Tensor: TypeAlias = Stored | Scaled
+
+_SCALE = re.compile(r"scale|absmax|SCB|zero_point|zeros")
+_VALUES = re.compile(r"weight|blocks|packed|kernel", re.IGNORECASE)
+_FOR_ACTIVATIONS = re.compile(r"(^|\.)((input|output)(_global)?|[kvq]|kv)_(scale|zero_point)$")
+
+
+class Joined(NamedTuple):
+    tensors: dict[str, Tensor]
+    for_activations: set[str]  # scales that play no part in a weight. A cast leaves them alone
+    unscaled: set[str]  # parts of weights that could not be joined. A cast leaves them alone too
+    warning: str  # why those could not
+
+
+def _as_saved(listing: Listing) -> dict[str, Tensor]:
+    """The scaled tensors of our own files, and all others as they are."""
+    joined: dict[str, tuple[Tensor, list[str]]] = {}
+    for name, (scaling, parts) in listing.scaled.items():
+        names = {part: part_name(name, part) for part in parts}
+        if lost := [each for each in names.values() if each not in listing.tensors]:
+            raise FileFormatError(f"the scaled tensor {name!r} of {listing.folder or '.'} lacks {some(lost)}")
+        stored = Parts(**{part: listing.tensors[each] for part, each in names.items()})
+        with naming(f"{stored.values.region.name}: tensor", name):
+            joined[name] = Scaled(scaling, stored).checked(), list(names.values())
+    return _replaced(listing.tensors, joined)
+
+
+def join(listing: Listing, foreign: bool = True) -> Joined:
+    """Our own scaled tensors; and if `foreign`, the weights of other tools too, by the config in their folder."""
+    tensors = _as_saved(listing)
+    plain = {name: each for name, each in tensors.items() if isinstance(each, Stored)}
+    if not foreign or not any(_may_be_quantized(each) or "_scale" in name for name, each in plain.items()):
+        return Joined(tensors, set(), set(), "")
+    config, joined = read_quantization(listing.folder), dict[str, tuple[Tensor, list[str]]]()
+    cause = "its config does not describe them, or a part is missing" if config else "no config.json describes them"
+    try:
+        for name, module, read in weights_of(plain, config) if config else ():
+            try:
+                joined[name] = read(module), module.taken
+            except UnknownSchemeError as error:
+                cause = str(error)
+            except Error as error:
+                raise FileFormatError(f"{module.path}: the quantized weight {name!r}: {error}") from None
+    except UnknownSchemeError as error:
+        cause = str(error)
+    tensors = _replaced(tensors, joined)
+    left = {name: each for name, each in plain.items() if name in tensors and name not in joined}
+    for_activations = {name for name in left if (config or joined) and _FOR_ACTIVATIONS.search(name)}
+    unscaled = set(_unscaled(left, is_quantized=bool(config))) - for_activations
+    warning = f"{some(sorted(unscaled))} seem to be quantized weights and their scales, but {cause}" if unscaled else ""
+    return Joined(tensors, for_activations, unscaled, warning)
+
+
+def _replaced(tensors: Mapping[str, Tensor], joined: Mapping[str, tuple[Tensor, list[str]]]) -> dict[str, Tensor]:
+    """Each joined tensor takes the place of the first of its parts."""
+    owners, result = {part: name for name, (_, parts) in joined.items() for part in parts}, dict[str, Tensor]()
+    for name, tensor in tensors.items():
+        if name in joined and name not in owners:
+            raise FileFormatError(f"{name!r} is in the checkpoint twice: whole, and as {some(joined[name][1])}")
+        result.setdefault(owners.get(name, name), joined[owners[name]][0] if name in owners else tensor)
+    return result
+
+
+def _may_be_quantized(stored: Stored) -> bool:
+    dtype, rank = stored.layout.dtype, len(stored.layout.shape)
+    if dtype.kind == "float":
+        return dtype.bits <= 8
+    return dtype.kind == "int" and dtype.bits <= 32 and rank >= (1 if dtype.bits <= 8 else 2)
+
+
+def _unscaled(tensors: Mapping[str, Stored], is_quantized: bool) -> Iterator[str]:
+    """Narrow values beside a scale. If a config says that the model `is_quantized`, either one is enough."""
+    modules = defaultdict(list)
+    for name in tensors:
+        modules[re.sub(r"(^|\.)(weight\..*|[^.]*)$", "", name)].append(name)  # bitsandbytes has weight.absmax
+    for module, names in modules.items():
+        leaves = {name: name.removeprefix(module).lstrip(".") for name in names}
+        scales = [name for name in names if _SCALE.search(leaves[name])]
+        for name in names:
+            if name in scales:
+                yield from [name] * bool(is_quantized and _VALUES.search(leaves[name]))
+            elif _may_be_quantized(tensors[name]):
+                is_weight = bool(_VALUES.search(leaves[name]))
+                own = [scale for scale in scales if is_weight or is_quantized or leaves[name] in leaves[scale]]
+                yield from [name, *own] * bool(own or (is_quantized and is_weight))
