@@ -29,6 +29,8 @@ from devaddr.weights.opening import in_file
 __all__ = ["load_model"]
 
 _TORCH_DEVICES = ("cpu", "cuda")
+_tree = torch.utils._pytree
+_COMPOSITE = "CompositeImplicitAutograd"
 
 
 def load_model(model: Any, path: PathLike, *, device: DeviceLike = None, dtype: DTypeLike = None) -> Any:
@@ -53,7 +55,7 @@ def load_model(model: Any, path: PathLike, *, device: DeviceLike = None, dtype: 
     sources = _match(model, state, in_file(joined.tensors, target), os.fsdecode(path))
     replacements = _unsaved_buffers(model, sources, target)
     for tensor, address in sources.items():
-        with naming("tensor", address.name):
+        with naming("tensor", address.name), torch.inference_mode(False):
             replacements[tensor] = _stand_in(tensor, address, wanted)
     for module in model.modules():
         _bind(module, replacements)
@@ -68,36 +70,64 @@ class _Mapped(NamedTuple):
 
 
 class _Weight(torch.Tensor):  # type: ignore[misc]
-    """What a module holds between its calls: a shape, a dtype and a device. An operator that reads it fetches it."""
+    """What a module holds between its calls, or a view of that. It has no data until an operator reads it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     address: DeviceAddress
     mapped: _Mapped | None
+    geometry: Any  # a tensor on `meta` with its shape, strides and offset
 
-    def __new__(cls, address: DeviceAddress, mapped: _Mapped | None) -> _Weight:
-        dtype = getattr(torch, address.dtype.name)
+    def __new__(cls, address: DeviceAddress, mapped: _Mapped | None, geometry: Any) -> _Weight:
+        place = geometry.shape, geometry.stride(), geometry.storage_offset()
         weight: _Weight = torch.Tensor._make_wrapper_subclass(
-            cls, address.shape, dtype=dtype, device=str(address.device)
+            cls, *place, dtype=geometry.dtype, device=str(address.device)
         )
-        weight.address, weight.mapped = address, mapped
+        weight.address, weight.mapped, weight.geometry = address, mapped, geometry
         return weight
 
     def fetch(self) -> Any:
         """A plain tensor, which keeps the data on the device for as long as it or a view of it lives."""
         if self.mapped:
             self.mapped.checkpoint.check()
-        return torch.from_dlpack(self.address)
+        whole = torch.from_dlpack(self.address)
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if operator is torch.ops.aten.detach.default:  # as in `state_dict()`, which must not fetch them all
-            return cls(args[0].address, args[0].mapped)
-        written = args[0] if args and operator.__name__.partition(".")[0].endswith("_") else None
-        if isinstance(written, cls) and view_of(written.address).storage.read_only:
-            raise StateError(f"the parameter {written.address.name!r} is read-only, so {operator} cannot write it")
-        args, kwargs = torch.utils._pytree.tree_map_only(cls, cls.fetch, (args, kwargs or {}))
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if operator.is_view and isinstance(first, cls) and not operator.has_kernel_for_dispatch_key(_COMPOSITE):
+            with torch.inference_mode(first.is_inference()):  # a view is an inference tensor only if its base is
+                views = operator(first.geometry, *_tree.tree_map_only(cls, cls.fetch, args[1:]), **kwargs)
+                if all(view.dtype == first.dtype for view in _tree.tree_leaves(views)):
+                    return _tree.tree_map(functools.partial(cls, first.address, first.mapped), views)
+                return operator(*_tree.tree_map_only(cls, cls.fetch, args), **kwargs)
+        if operator.is_view and isinstance(
+            first, cls
+        ):  # it may or may not copy, and the operators that it is made of say
+            return operator.decompose(*args, **kwargs)
+        for written in _tree.tree_leaves(
+            (first if operator.__name__.partition(".")[0].endswith("_") else None, kwargs.get("out"))
+        ):
+            if isinstance(written, cls) and view_of(written.address).storage.read_only:
+                raise _read_only(written, str(operator))
+        args, kwargs = _tree.tree_map_only(cls, cls.fetch, (args, kwargs))
         return operator(*args, **kwargs)
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        if value is not self:  # which is what `Module.to` assigns where it has nothing to change
+            raise StateError(f"{self.address.name!r} is bound to its checkpoint; load_model takes dtype= and device=")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.detach().clone().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
 
     def __deepcopy__(self, memo: object) -> Any:
         values = self.detach().clone()
@@ -107,7 +137,11 @@ class _Weight(torch.Tensor):  # type: ignore[misc]
         return copy.deepcopy(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
-        return f"<weight {self.address!r}>"
+        return f"<weight of shape {tuple(self.shape)} in {self.address!r}>"
+
+
+def _read_only(weight: _Weight, writer: str) -> StateError:
+    return StateError(f"the parameter {weight.address.name!r} is read-only, so {writer} cannot write it")
 
 
 class _Forward:
@@ -115,32 +149,39 @@ class _Forward:
 
     def __init__(self, module: Any) -> None:
         functools.update_wrapper(self, module.forward)  # transformers reads its signature
-        self._forward, self._tables = module.forward, (module._parameters, module._buffers)
+        self._module, self._forward = module, module.forward
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        weights = [
-            (table, name, each) for table in self._tables for name, each in table.items() if type(each) is _Weight
-        ]
+        module = self._module
+        tables = module._parameters, module._buffers
+        weights = [(table, name, each) for table in tables for name, each in table.items() if type(each) is _Weight]
         mapped = [weight for _, _, weight in weights if weight.mapped]
         # PyTorch picks some kernels by `requires_grad`. But a graph would keep every weight on the device.
-        keeps_flag = not torch.is_grad_enabled()
+        keeps_flag, lent = not torch.is_grad_enabled(), []
         with use(reads=[weight.address for weight in mapped]) if mapped else contextlib.nullcontext():
             _check(mapped)
             try:
                 for table, name, weight in weights:
                     table[name] = tensor = weight.mapped.tensor if weight.mapped else weight.fetch()
                     tensor.requires_grad = keeps_flag and weight.requires_grad
+                    lent.append(tensor)
                 result = self._forward(*args, **options)
             finally:
-                for table, name, weight in weights:
-                    table[name] = weight
+                for (table, name, weight), tensor in zip(weights, lent):
+                    if table.get(name) is tensor:  # else the module has assigned a new one
+                        table[name] = weight
+                        if isinstance(module, torch.nn.RNNBase):  # it also keeps a list of them
+                            setattr(module, name, weight)
         _check(mapped)
         return result
 
 
-def _check(mapped: list[Any]) -> None:
-    for checkpoint in {weight.mapped.checkpoint for weight in mapped}:
-        checkpoint.check()
+def _check(weights: list[Any]) -> None:
+    """Raise unless these mapped weights still have the values of their checkpoint."""
+    for weight in weights:
+        weight.mapped.checkpoint.check()
+        if weight.mapped.tensor._version:
+            raise _read_only(weight, "its module")
 
 
 def _match(
@@ -164,7 +205,10 @@ def _match(
         else:
             sources[tensor] = address
     if missing:
-        raise FileFormatError(f"{path} lacks {len(missing)} of the model's tensors: {some(missing)}")
+        used = set(sources.values())
+        others = [name for name, address in weights.items() if address not in used]
+        hint = f"; it has {some(others)}, so they may have been saved under other names" if others else ""
+        raise FileFormatError(f"{path} lacks {len(missing)} of the model's tensors: {some(missing)}{hint}")
     return sources
 
 
@@ -213,14 +257,14 @@ def _stand_in(old: Any, address: DeviceAddress, dtype: DType | None) -> _Weight:
     if (dtype.bits % 8 and dtype.kind != "bool") or not isinstance(getattr(torch, dtype.name, None), torch.dtype):
         raise DTypeError(f"PyTorch has no {dtype}; pass dtype=")
     address = address.to(dtype=dtype, format=PLAIN)
+    geometry = torch.empty(address.shape, dtype=getattr(torch, dtype.name), device="meta")
     storage, mapped = view_of(address).storage, None
     storage.read_only = isinstance(old, torch.nn.Parameter)
     region = storage.file if storage.read_only and storage.device.on_host else None
     if isinstance(region, Region) and (pages := region.serve_as_device_memory(dtype.alignment)):
-        with torch.inference_mode(False):
-            tensor = torch.from_numpy(pages.bytes(region.nbytes)).view(getattr(torch, dtype.name)).view(address.shape)
+        tensor = torch.from_numpy(pages.bytes(region.nbytes)).view(geometry.dtype).view(address.shape)
         mapped = _Mapped(region.checkpoint, tensor.detach())
-    weight = _Weight(address, mapped)
+    weight = _Weight(address, mapped, geometry)
     return torch.nn.Parameter(weight, old.requires_grad and dtype.is_float) if storage.read_only else weight
 
 

@@ -87,6 +87,21 @@ def test_a_loop_fetches_little_more_than_what_does_not_fit(device, fetched, orde
         assert_holds(address, np.full(address.shape, n))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loop_of_very_uneven_sizes_with_a_changing_number_of_temporaries_keeps_the_bound(device, fetched, seed):
+    def step():
+        for address in addresses:
+            read_each(
+                [address, *(DeviceAddress((8,), "uint8", device=device) for _ in range(draw.randrange(seed + 1)))]
+            )
+
+    draw = random.Random(seed)
+    sizes = [SIZE * draw.choice([1, 1, 2, 8, 16]) for _ in range(60)]
+    device.set_memory_limit(limit := sum(sizes) * 9 // 10)
+    addresses = weights(device, sizes)
+    assert max([fetched(step) for _ in range(6)][2:]) <= 1.2 * (sum(sizes) - limit) + 2 * max(sizes)
+
+
 def test_lru_never_adapts(device, fetched):
     device.set_memory_limit(9 * SIZE, policy="lru")
     addresses = weights(device, [SIZE] * 10)

@@ -93,8 +93,56 @@ def test_weights_can_be_read_between_calls_but_not_written(device, tmp_path, pla
     expected = plain.state_dict()
     assert all(torch.equal(tensor, expected[name]) for name, tensor in model.state_dict().items())
     assert torch.equal(copy.deepcopy(model.head.weight), plain.head.weight)
-    with pytest.raises(devaddr.StateError, match=r"'head\.weight' is read-only"), torch.no_grad():
-        model.head.weight.zero_()
+    weight, theirs = model.to(str(device)).head.weight, plain.head.weight
+    for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
+        with mode():
+            for read in (
+                lambda w: w.t()[3:, ::2],
+                lambda w: w.T.reshape(-1),
+                lambda w: w.chunk(2)[1],
+                lambda w: w.double(),
+            ):
+                assert read(weight).tolist() == read(theirs).tolist()
+    for write in (
+        weight.zero_,
+        lambda: weight.__setitem__(3, 0),
+        lambda: torch.add(weight, 1, out=weight),
+        model.double,
+    ):
+        with pytest.raises(devaddr.StateError, match=r"'head\.weight' is (read-only|bound)"), torch.no_grad():
+            write()
+
+
+class Recurrent(nn.Module):
+    """It assigns a new buffer, and its layers keep lists of their weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.LSTM(32, 32) for _ in range(4))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        for layer in self.layers:
+            x, _ = layer(x)
+        return x
+
+
+def test_a_recurrent_model_lets_go_of_its_weights_and_keeps_a_buffer_that_it_assigns(device, tmp_path, plain):
+    if device != "cpu":
+        pytest.skip("cuDNN wants a layer's weights in one block")
+    save_file((reference := Recurrent()).state_dict(), tmp_path / "model.safetensors")
+    device.set_memory_limit(150_000)
+    model, x = load_model(Recurrent(), tmp_path, device=device, dtype="float64"), torch.ones(3, 32, dtype=torch.float64)
+    with torch.no_grad():
+        assert all(torch.equal(model(x), reference.double()(x)) for _ in range(3)) and model.calls.item() == 3
+
+
+def test_a_module_that_writes_a_mapped_parameter_is_refused(tmp_path):
+    save_file({"weight": torch.ones(4, 4)}, tmp_path / "model.safetensors")
+    model = load_model(nn.Embedding(4, 4, max_norm=1), tmp_path, device="cpu")
+    with pytest.raises(devaddr.StateError, match="its module cannot write it"):
+        model(torch.tensor([1]))
 
 
 def test_a_module_that_raises_lets_go_of_its_weights(device, tmp_path, plain):
@@ -158,7 +206,7 @@ def test_a_quantized_checkpoint_is_dequantized_to_the_dtype_of_the_model(device,
     values, scale = torch.randn(4, 8).to(torch.float8_e4m3fn), torch.tensor(0.25)
     save_file({"weight": values, "weight_scale": scale}, tmp_path / "model.safetensors")
     model = nn.Linear(8, 4, bias=False, device="meta")
-    with pytest.raises(devaddr.FileFormatError, match="no config.json"):
+    with pytest.raises(devaddr.FileFormatError, match="no config"):
         load_model(model, tmp_path, device=device)
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
     load_model(model, tmp_path, device=device)

@@ -202,10 +202,12 @@ FOLDERS = {
         FIRST: A | B,
         INDEX: json.dumps({"weight_map": {"a": FIRST, "b": FIRST}}, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
     },
+    "another program's index": {"model.safetensors": A | B, "search.index.json": b'{"x": 1}'},
     "a trainer's": {
         "config.json": b"{}",
         "model.safetensors": A | B,
         "optimizer.safetensors": STALE,
+        "model.state.safetensors": {"c": STALE["c"]},
         "training_args.bin": b"PK\3\4",
         "checkpoint-10/model.safetensors": STALE,
     },
@@ -245,15 +247,28 @@ def test_the_checkpoints_of_two_folders_are_told_apart_by_their_folders(tmp_path
         open_weights(folder)
 
 
+def test_a_diff_sees_the_subfolders_of_a_model_and_says_what_an_index_leaves_out(tmp_path, capsys):
+    model = {"config.json": b"{}", "model.safetensors": A}
+    one, other = (
+        folder_of(tmp_path / name, model | {"2_Dense/m.safetensors": {"b": x["a"]}})
+        for name, x in (("r", A), ("s", STALE))
+    )
+    assert cli.main(["diff", str(one), str(other)]) == 1
+    assert values(converted(one)) == {"a": 1} and "model: 2_Dense/m.safetensors" in capsys.readouterr().err
+    folder_of(one, {INDEX: {"a": "model.safetensors"}})
+    assert cli.main(["inspect", str(one)]) == 0 and "model: 2_Dense/m.safetensors" in capsys.readouterr().out
+
+
 def test_the_metadata_of_all_shards_survives_each_conversion(tmp_path):
     folder, expected = (
         folder_of(tmp_path / "model", {FIRST: A, SECOND: B}),
         {"format": "pt", FIRST: "yes", SECOND: "yes"},
     )
     devaddr.save_weights(tmp_path / "saved.safetensors", open_weights(folder))
+    devaddr.save_weights(tmp_path / "cast.safetensors", load_weights(folder, dtype="float16"))
     for source, output in (("model", "merged.safetensors"), ("model", "run/"), ("run", "back.safetensors")):
         assert cli.main(["convert", f"{tmp_path}/{source}", f"{tmp_path}/{output}"]) == 0
-    for name in ("saved", "merged", "back"):
+    for name in ("saved", "cast", "merged", "back"):
         metadata = safe_open(tmp_path / f"{name}.safetensors", "np").metadata()
         assert metadata.pop("devaddr") and metadata == expected
 

@@ -211,7 +211,8 @@ def test_a_folder_is_dequantized_to_a_folder_with_its_other_files(tmp_path):
     for name in ("tokenizer.json", "hf_quant_config.json", "pytorch_model.bin"):
         (folder / name).write_text("{}")
     assert np.asarray(load_weights(folder, device="cpu", dtype="float16")["proj.input_scale"]) == np.float32(1e-9)
-    assert command("convert", folder, out := tmp_path / "out", "--dtype", "bf16") == 0
+    out = tmp_path / "out"
+    assert command("convert", folder, out, "--dtype", "bf16") == 0
     assert sorted(path.name for path in out.iterdir()) == ["config.json", "model.safetensors", "tokenizer.json"]
     assert json.loads((out / "config.json").read_text()) == {"dtype": "bfloat16"}
     written = read_file(out / "model.safetensors")
@@ -315,7 +316,7 @@ def test_a_load_quantizes_matrices_and_leaves_the_rest(device, tmp_path):
         scaling=lambda name, shape, dtype: MXFP4 if name == "w" else None,
     )
     assert (chosen["w"].scaling, chosen["norm.weight"].dtype) == (MXFP4, np.float16)
-    with pytest.raises(devaddr.DTypeError, match="'w'.*at most 8 bits"):
+    with pytest.raises(devaddr.DTypeError, match=r"'w'.*at most 8 bits"):
         load_weights(path, device=device, scaling=MXFP4)
 
 
@@ -365,7 +366,7 @@ def test_the_command_quantizes_to_our_own_files_and_back(tmp_path, capsys):
     assert command("convert", tmp_path / "out", tmp_path / "a.npy", "--only", "a.weight") == 0
     assert devaddr.load_dump(tmp_path / "a.npy", device="cpu").scaling == MXFP4
     assert_same(np.asarray(devaddr.load_dump(tmp_path / "a.npy", device="cpu")), EXACT)
-    for scheme in "fp8 fp8-row fp8-tensor int8 int4 uint4 mxfp8 NVFP4".split():
+    for scheme in ["fp8", "fp8-row", "fp8-tensor", "int8", "int4", "uint4", "mxfp8", "NVFP4"]:
         assert command("convert", folder, tmp_path / "q.safetensors", "--quantize", scheme) == 0
         error = np.asarray(load_weights(tmp_path / "q.safetensors", device="cpu")["a.weight"]) - EXACT
         assert np.linalg.norm(error) < (0.2 if "4" in scheme else 0.04) * np.linalg.norm(EXACT)

@@ -13,10 +13,10 @@ import pytest
 from oracle import assert_same
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from support import ramp, run_script
+from support import background, ramp, run_script
 
 import devaddr
-from devaddr import DeviceAddress, load_weights, open_weights, save_weights
+from devaddr import DeviceAddress, cli, load_weights, open_weights, save_weights
 
 INDEX = "model.safetensors.index.json"
 
@@ -83,7 +83,7 @@ def test_metadata_is_saved_and_names_a_framework(path):
         save_weights(path, generation(0), metadata=given)
         assert open_weights(path).metadata == expected
         assert safe_open(path, "np").metadata() == expected | {"devaddr": '{"version":1,"tensors":{}}'}
-    for bad in ({"step": 1}, {1: "a"}, {"devaddr": "{}"}, ["a"]):
+    for bad in ({"step": 1}, {1: "a"}, ["a"]):
         with pytest.raises(devaddr.ArgumentError, match="metadata"):
             save_weights(path, generation(0), metadata=bad)
 
@@ -126,6 +126,30 @@ def test_a_save_replaces_the_whole_of_the_last_one(tmp_path):
         save_weights(f"{folder}/", generation(number), max_shard_bytes=most)
         assert len(names_in(folder)) == files
         assert {np.asarray(each)[0] for each in open_weights(folder, device="cpu").values()} == {number}
+
+
+def test_a_checkpoint_is_saved_back_by_any_of_its_names_and_keeps_its_permissions(tmp_path):
+    save_weights(folder := tmp_path / "new", generation(0, 1), max_shard_bytes=100)
+    (shard := folder / "model-00001-of-00001.safetensors").chmod(0o600)
+    save_weights(folder / INDEX, generation(1, 1))
+    assert (as_others_read(folder)["w0"][0], shard.stat().st_mode & 0o777) == (1, 0o600)
+    save_file(generation(2, 1), source := tmp_path / "source.safetensors")
+    assert cli.main(["convert", str(source), str(folder / "model.safetensors")]) == 0
+    assert (as_others_read(folder)["w0"][0], names_in(folder)) == (2, ["model.safetensors"])
+
+
+def test_concurrent_saves_and_reads_see_whole_checkpoints(tmp_path, monkeypatch):
+    def save(number):
+        for _ in range(15):
+            save_weights(tmp_path, generation(number, 6), max_shard_bytes=100)
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    save_weights(tmp_path, generation(0, 6), max_shard_bytes=100)
+    writers, seen = [background(save, number) for number in (1, 2)], []
+    while not seen or not all(writer.done() for writer in writers):
+        seen.append({np.asarray(each)[0] for each in load_weights(tmp_path, device="cpu").values()})
+    assert [writer.result() for writer in writers] == [None, None] and set(map(len, seen)) == {1}
+    assert len(names_in(tmp_path)) == 7
 
 
 def test_the_shards_of_another_writer_are_kept_and_the_user_is_told(path):

@@ -14,18 +14,19 @@ from devaddr.cli import model_folder, sources
 from devaddr.cli.arguments import SCHEMES, choose, parse_format, parse_scheme, parse_size, rule_of, selects, typed
 from devaddr.cli.output import complain, print_csv, print_json, printable, progress
 from devaddr.cli.rewriting import FRAMINGS, Rewriter, Tensors
+from devaddr.debug.opening import NOT_THE_MODEL
 from devaddr.dtypes import STRING, Overflow
-from devaddr.errors import ArgumentError, FileFormatError, naming
-from devaddr.files.checkpoints import MODEL
+from devaddr.errors import ArgumentError, FileFormatError, naming, some
+from devaddr.files import checkpoints
+from devaddr.files.checkpoints import CONFIG, MODEL
 from devaddr.files.found import Found, Place
 from devaddr.files.safetensors import Planned
+from devaddr.files.shards import DEFAULT_SHARD
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.record import ScaledLayout
 from devaddr.transfer.entries import opened
 from devaddr.transfer.scaled.parts import layout_for
-
-_SHARD = 5_000_000_000  # bytes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
         for name, item in source.labelled().items()
         if isinstance(item.source, Found)
     }
+    if from_folder and {MODEL, CONFIG} <= set(os.listdir(args.input)):
+        found = _of_the_model(found, args.input, source.notes)
     if not found and (source.errors or source.items or from_folder):
         raise FileFormatError(next(iter(source.errors), f"{args.input} holds the values of no tensor"))
     tensors = _targets(found, source.lone, args)
@@ -71,11 +74,24 @@ def run(args: argparse.Namespace) -> int:
     for name in tensors:
         if found[name].note:
             complain("warning", f"tensor {name!r} {found[name].note}")
-    if (left_out := len(source.items) - len(found)) and not args.only:
+    for note in source.notes:
+        if note.startswith(NOT_THE_MODEL):
+            complain("warning", note)
+    if (left_out := sum(not isinstance(item.source, Found) for item in source.items)) and not args.only:
         complain("warning", f"left out {left_out} tensors of which the run has only statistics")
     for error in source.errors:
         complain("error", error)
     return 2 if source.errors else 0
+
+
+def _of_the_model(found: dict[str, Found], folder: str, notes: list[str]) -> dict[str, Found]:
+    """Without the tensors in a model's subfolders, such as a trainer's earlier checkpoints."""
+    if checkpoints.indexes_in(folder):
+        return found
+    model = os.path.join(folder, MODEL)
+    others = sorted({each.path for each in found.values() if not os.path.samefile(each.path, model)})
+    notes += [f"{NOT_THE_MODEL}: {some([os.path.relpath(path, folder) for path in others])}"] * bool(others)
+    return {name: each for name, each in found.items() if each.path not in others}
 
 
 def _write(
@@ -90,9 +106,7 @@ def _write(
     if not (args.output.endswith(os.sep) or os.path.isdir(args.output) or (is_model and suffix not in FRAMINGS)):
         if suffix not in FRAMINGS or (most and suffix == ".npy"):
             raise ArgumentError(f"{args.output}: the output's name must end in {', '.join(FRAMINGS)} or {os.sep}")
-        rewriter.to_shards(args.output, tensors, metadata, most) if most else rewriter.to_file(
-            args.output, tensors, metadata
-        )
+        rewriter.to_file(args.output, tensors, metadata, most)
         return
     from_folder = os.path.isdir(args.input)
     if from_folder and Path(args.output).resolve().is_relative_to(Path(args.input).resolve()):
@@ -101,7 +115,7 @@ def _write(
         rewriter.to_run(args.output, tensors)
         return
     os.makedirs(args.output, exist_ok=True)
-    rewriter.to_shards(os.path.join(args.output, MODEL), tensors, metadata, most or _SHARD)
+    rewriter.to_file(os.path.join(args.output, MODEL), tensors, metadata, most or DEFAULT_SHARD)
     if from_folder and all(each.in_checkpoint for each in found.values()):
         dtype = next((rule.value for rule in reversed(args.dtype) if rule.selector is None), None)
         is_raw = not (args.dtype or args.quantize) or any(each.role == "unscaled" for each in found.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -32,21 +32,18 @@ class Rewriter:
         self._found, self._overflow, self._report = found, overflow, report
         self.overflowed: list[str] = []
 
-    def to_file(self, path: str, tensors: Tensors, metadata: Mapping[str, str]) -> None:
-        self._write(path, tensors, FRAMINGS[Path(path).suffix.lower()](tensors, metadata), durable=True)
+    def to_file(self, path: str, tensors: Tensors, metadata: Mapping[str, str], most: int | None) -> None:
+        """Or to shards, if they have more than `most` bytes."""
 
-    def to_shards(self, path: str, tensors: Tensors, metadata: Mapping[str, str], most: int) -> None:
-        """Or to one file, if they fit it."""
-        if sum(tensor.nbytes for tensor in tensors.values()) <= most:
-            self.to_file(path, tensors, metadata)
-            shards.retire_shards(path)
-            return
-        shards.write_sharded(
-            path,
-            tensors,
-            most,
-            lambda shard, names: self.to_file(shard, {name: tensors[name] for name in names}, metadata),
-        )
+        def write(file: str, names: Iterable[str]) -> None:
+            own = {name: tensors[name] for name in names}
+            self._write(file, own, FRAMINGS[Path(file).suffix.lower()](own, metadata), durable=True)
+
+        if most and sum(tensor.nbytes for tensor in tensors.values()) > most:
+            shards.write_sharded(path, tensors, most, write)
+        else:
+            write(path, tensors)
+            shards.remove_old_shards(path)
 
     def to_run(self, folder: str, tensors: Tensors) -> None:
         """A .npy file for each."""

@@ -22,6 +22,7 @@ from devaddr.files.found import Found, Hints, Place, Row
 
 _SUFFIXES = (".npy", ".bin")
 _OTHER_KINDS = "passed over files of other kinds"
+NOT_THE_MODEL = "passed over files that are not part of the folder's model"
 _PASSED_OVER = {
     pytorch.NoTensorsError: _OTHER_KINDS,
     atb.NoValuesError: "passed over tensors that were dumped without their values",
@@ -59,14 +60,13 @@ class _Tree:
     def __init__(self, root: str, hints: Hints) -> None:
         self._root, self._hints = root, hints
         self._items: list[Item] = []
+        self._checkpoints: dict[str, list[Item]] = {}  # by folder
         self._errors: list[str] = []
         self._left_out: dict[str, list[str]] = defaultdict(list)  # paths, by what is to be said of them
         self._indexed: set[str] = set()  # the files that a dump.json or a checkpoint's index has listed
 
     def read(self) -> Run:
-        if os.path.isdir(self._root) and checkpoints.is_model_folder(self._root):
-            self._items += _unordered(in_checkpoint(checkpoints.read_checkpoint(self._root), self._hints))
-        elif os.path.isdir(self._root):
+        if os.path.isdir(self._root):
             self._walk()
         else:
             self._items += self._msprobe(self._root)
@@ -74,25 +74,29 @@ class _Tree:
         return Run(in_order(_atb_in_order(self._told_apart())), errors=self._errors, notes=notes)
 
     def _told_apart(self) -> list[Item]:
-        """If the checkpoints of two folders have a name in common, all their tensors are named by their folders."""
-        stored = {
-            id(item): item.source
-            for item in self._items
-            if isinstance(item.source, Found) and item.source.in_checkpoint
-        }
-        if len({found.place for found in stored.values()}) == len(stored):
-            return self._items
-        return [
-            replace(item, place=self._by_path(os.path.dirname(found.path), item.place.name))
-            if (found := stored.get(id(item)))
-            else item
-            for item in self._items
+        """If the checkpoints of two folders have a name in common, each tensor is named by its folder too."""
+        places = [item.place for folder in self._checkpoints.values() for item in folder]
+        clash = len(set(places)) < len(places)
+        return self._items + [
+            replace(item, place=self._by_path(folder, item.place.name)) if clash else item
+            for folder, items in self._checkpoints.items()
+            for item in items
         ]
 
     def _walk(self) -> None:
         for folder, folders, names in os.walk(self._root, True, self._note_error, followlinks=True):
             folders[:] = _visible(name for name in folders if not _leads_back(Path(folder, name)))
-            self._items += (self._placed(item, folder) for item in self._folder(folder, _visible(names)))
+            names = [
+                name for name in _visible(names) if os.path.normpath(os.path.join(folder, name)) not in self._indexed
+            ]
+            indexes = checkpoints.indexes_in(folder, names)
+            if indexes or any(map(checkpoints.is_safetensors, names)):
+                self._checkpoints[folder] = self._tried(partial(self._checkpoint, names=names), folder, "")
+            if indexes:  # it is the authority on the folder's tensors
+                self._leave_out_unlisted(folder)
+                folders.clear()
+                continue
+            self._items += (self._placed(item, folder) for item in self._folder(folder, names))
             if msprobe.INDEX in names:
                 self._items += self._tried(self._msprobe, folder, msprobe.INDEX)
 
@@ -103,13 +107,17 @@ class _Tree:
         meant = dict(optional(lambda path: tables.read_pairs(path).items(), "mapping.csv"))
         rows, items = optional(_table, "statistic.csv"), optional(journal.read, journal.NAME)
         shapes = {row.place: row.source.shape for row in rows}
-        suffixes = _SUFFIXES + pytorch.SUFFIXES * (Path(folder).name == msprobe.TENSORS)
-        names = [name for name in names if os.path.normpath(os.path.join(folder, name)) not in self._indexed]
-        if any(map(checkpoints.is_part, names)):
-            items += self._tried(partial(self._checkpoint, names=names), folder, "")
+        # Beside a checkpoint, a .bin file is a trainer's, or the same weights as a pickle.
+        suffixes = (
+            (".npy",)
+            if self._checkpoints.get(folder)
+            else _SUFFIXES + pytorch.SUFFIXES * (Path(folder).name == msprobe.TENSORS)
+        )
         for name in names:
             full, path = meant.get(name, name), os.path.join(folder, name)
-            if checkpoints.is_part(name) or _WITHOUT_TENSORS.fullmatch(name):
+            if checkpoints.is_safetensors(name) and os.path.normpath(path) not in self._indexed and not self._errors:
+                self._leave_out(NOT_THE_MODEL, path)
+            if checkpoints.is_safetensors(name) or _WITHOUT_TENSORS.fullmatch(name):
                 continue
             if not (full.lower().endswith(suffixes) or cann.NAME.fullmatch(full) or mindspore.parse_name(full)):
                 self._leave_out(_OTHER_KINDS, path)
@@ -124,9 +132,14 @@ class _Tree:
         ]
 
     def _checkpoint(self, folder: str, names: list[str]) -> list[Item]:
-        tensors = in_checkpoint(checkpoints.read_folder(folder, names, on_damage=self._note_error), self._hints)
-        self._indexed |= {os.path.normpath(found.path) for found in tensors}
-        return _unordered(tensors)
+        listing = checkpoints.read_folder(folder, names, on_damage=self._note_error)
+        self._indexed |= {os.path.normpath(stored.region.name) for stored in listing.tensors.values()}
+        return [Item(found.place, None, found) for found in in_checkpoint(listing, self._hints)]
+
+    def _leave_out_unlisted(self, folder: str) -> None:
+        for path in sorted(Path(folder).rglob("[!.]*")) if not self._errors else ():
+            if path.suffix.lower() in (".npy", ".safetensors") and os.path.normpath(path) not in self._indexed:
+                self._leave_out(NOT_THE_MODEL, str(path))
 
     def _note_error(self, error: Exception) -> None:
         self._errors.append(describe(error))
@@ -189,10 +202,6 @@ class _Tree:
         except (Error, OSError) as error:
             self._errors.append(describe(error))
         return results
-
-
-def _unordered(tensors: list[Found]) -> list[Item]:
-    return [Item(found.place, None, found) for found in tensors]
 
 
 def _leads_back(folder: Path) -> bool:

@@ -22,6 +22,7 @@ from devaddr.errors import naming_file
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _CACHE_BLOB = re.compile(r".*/blobs/(.*/)?([0-9a-f]{40}|[0-9a-f]{64})")
+_LOCK = -1  # the number in the name of a lock file, which is swept like any temporary
 _SWEPT_AHEAD = 3  # names past the first free one: as many writers of one target may have been killed together
 
 
@@ -54,7 +55,27 @@ def staging(path: str, is_needed: Callable[[str], bool]) -> Iterator[str]:
         sweep_folders(path, is_needed, own)
 
 
-def sweep_folders(path: str, is_needed: Callable[[str], bool], own: int = -1) -> None:
+@contextlib.contextmanager
+def locked(path: str) -> Iterator[None]:
+    """One writer of `path` at a time, for a step that changes several files."""
+    while True:
+        descriptor = os.open(name := _name(path, _LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            with contextlib.suppress(OSError):  # a file system with no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if _still_has(name, descriptor):  # else the writer before this one has removed it
+                try:
+                    yield
+                finally:
+                    os.unlink(name)
+                    with contextlib.suppress(OSError):  # a forked child may have the descriptor too
+                        fcntl.flock(descriptor, fcntl.LOCK_UN)
+                return
+        finally:
+            os.close(descriptor)
+
+
+def sweep_folders(path: str, is_needed: Callable[[str], bool], own: int = _LOCK) -> None:
     _sweep(path, own, lambda folder: os.path.isdir(folder) and not is_needed(folder))
 
 
@@ -103,7 +124,9 @@ def _temporary(
 
 
 def _sweep(target: str, own: int, is_litter: Callable[[str], bool]) -> None:
-    for name in filter(is_litter, (_name(target, each) for each in range(own + 1 + _SWEPT_AHEAD) if each != own)):
+    for name in filter(
+        is_litter, (_name(target, each) for each in range(_LOCK, own + 1 + _SWEPT_AHEAD) if each != own)
+    ):
         with contextlib.suppress(OSError):  # its writer lives, or has just finished
             descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW)
             try:

@@ -21,7 +21,7 @@ from devaddr.runtime.checkpoint import Checkpoint, Region
 MODEL, INDEX_SUFFIX, CONFIG = "model.safetensors", ".index.json", "config.json"
 SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>(\..*)?)")
 
-_INDEX = re.compile(r"(?!.*\.(bin|h5|msgpack)\.index\.).*\.index(\.[^.]+)?\.json", re.IGNORECASE)
+_INDEX = re.compile(r"(.*)\.index(\.[^.]+)?\.json", re.IGNORECASE)
 _LARGEST_JSON = 100_000_000
 
 
@@ -62,15 +62,21 @@ def read_checkpoint(path: str) -> Listing:
     return _read_shards(path) if path.lower().endswith(".json") else _read_file(path)
 
 
-def is_part(name: str) -> bool:
-    """Whether a file in a folder belongs to the folder's checkpoint, by its name."""
-    return name.lower().endswith(".safetensors") or bool(_INDEX.fullmatch(name))
+def is_safetensors(name: str) -> bool:
+    return name.lower().endswith(".safetensors")
 
 
-def is_model_folder(folder: str) -> bool:
-    """Whether it says which of its files hold its tensors, so that all others are to be left alone."""
-    names = _visible_files(folder)
-    return any(map(_INDEX.fullmatch, names)) or {MODEL, CONFIG} <= set(names)
+def indexes_in(folder: str, names: Iterable[str] | None = None) -> list[str]:
+    """The indexes of safetensors checkpoints, among these files or all. Other programs have an `.index.json` too."""
+
+    def lists_shards(path: str) -> bool:
+        try:
+            return any(map(is_safetensors, weight_map(read_json(path, "an index"), path).values()))
+        except FileFormatError:
+            return False
+
+    found = filter(None, map(_INDEX.fullmatch, _visible_files(folder) if names is None else names))
+    return [index[0] for index in found if is_safetensors(index[1]) or lists_shards(os.path.join(folder, index[0]))]
 
 
 def read_folder(folder: str, names: list[str], on_damage: Callable[[Exception], object] | None = None) -> Listing:
@@ -78,17 +84,15 @@ def read_folder(folder: str, names: list[str], on_damage: Callable[[Exception], 
 
     With `on_damage`, one of those files that cannot be read is reported there and left out.
     """
-    indexes, files = (
-        [*filter(_INDEX.fullmatch, names)],
-        [name for name in names if name.lower().endswith(".safetensors")],
-    )
+    indexes, files = indexes_in(folder, names), [*filter(is_safetensors, names)]
     if len(indexes) > 1:
         raise FileFormatError(f"{folder} has several indexes, so name one: {some(indexes)}")
     if indexes:
         return _read_shards(os.path.join(folder, indexes[0]))
     if not files:
         raise FileFormatError(f"{folder} has no safetensors file and no index{_what_it_has(folder)}")
-    if {MODEL, CONFIG} <= set(names):  # its variants, such as model.fp16.safetensors, will clash with it
+    is_model = {MODEL, CONFIG} <= set(names)
+    if is_model:  # its variants, such as model.fp16.safetensors, are read only to see whether they clash with it
         files = [name for name in files if re.match("model[.-]", name)]
     _require(folder, folder, (shard for name in files for shard in _siblings(name)))
     listings = []
@@ -96,7 +100,7 @@ def read_folder(folder: str, names: list[str], on_damage: Callable[[Exception], 
         try:
             listings.append(_read_file(os.path.join(folder, name)))
         except (FileFormatError, OSError) as error:
-            if not on_damage:
+            if not on_damage or SHARD.fullmatch(name):
                 raise
             on_damage(error)
     tensors: dict[str, Stored] = {}
@@ -105,7 +109,9 @@ def read_folder(folder: str, names: list[str], on_damage: Callable[[Exception], 
             if (first := tensors.setdefault(name, stored)) is not stored:
                 both = " and ".join(os.path.basename(each.region.name) for each in (first, stored))
                 raise FileFormatError(f"{folder} is ambiguous: {both} both hold tensor {name!r}, so name one file")
-    return _merged(tensors, listings, folder)
+    return (
+        _read_file(os.path.join(folder, MODEL)) if is_model and len(files) > 1 else _merged(tensors, listings, folder)
+    )
 
 
 def _read_file(path: str) -> Listing:
@@ -117,7 +123,20 @@ def _read_file(path: str) -> Listing:
 
 
 def _read_shards(path: str) -> Listing:
-    """The tensors that an index lists, in its order."""
+    """The tensors that an index lists, in its order. If a save replaces the index meanwhile, those of the new one."""
+    while True:
+        with open(path, "rb") as index:  # while it is open, no other file can have its inode
+            try:
+                listing = _read_listed(path)
+            except (FileFormatError, OSError):
+                if os.path.samestat(os.fstat(index.fileno()), os.stat(path)):
+                    raise
+            else:
+                if os.path.samestat(os.fstat(index.fileno()), os.stat(path)):
+                    return listing
+
+
+def _read_listed(path: str) -> Listing:
     folder, shard_of = os.path.dirname(path), weight_map(read_json(path, "the JSON index of a checkpoint"), path)
     _require(path, folder, shard_of.values())
     shards = {shard: _read_file(os.path.join(folder, shard)) for shard in dict.fromkeys(shard_of.values())}

@@ -218,8 +218,6 @@ def check_metadata(metadata: object) -> None:
     for key, value in metadata.items():
         if not isinstance(key, str) or not isinstance(value, str):
             raise ArgumentError(f"metadata maps strings to strings, not {key!r} to {value!r:.80}")
-        if key == _OURS:
-            raise ArgumentError(f"the metadata key {_OURS!r} is reserved for the tensors' formats")
 
 
 class Planned(NamedTuple):

@@ -13,12 +13,23 @@ import shutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from devaddr.errors import FileFormatError, warn
+from devaddr.errors import FileFormatError, some, warn
 from devaddr.files import atomic
-from devaddr.files.checkpoints import INDEX_SUFFIX, SHARD, read_json, shard_name, weight_map
+from devaddr.files.checkpoints import (
+    INDEX_SUFFIX,
+    MODEL,
+    SHARD,
+    indexes_in,
+    is_safetensors,
+    read_json,
+    shard_name,
+    weight_map,
+)
 from devaddr.files.safetensors import Planned, stored_tensors
 
 Write: TypeAlias = Callable[[str, list[str]], object]  # a file, with the tensors of these names
+
+DEFAULT_SHARD = 5_000_000_000  # bytes
 
 _OURS = "devaddr"  # in the metadata of an index that we wrote
 
@@ -27,7 +38,7 @@ def write_sharded(path: str, tensors: Mapping[str, Planned], most: int, write: W
     """`path` is what the checkpoint would be called as one file. A tensor over `most` bytes has its own shard."""
     sizes, stored = {name: tensor.nbytes for name, tensor in tensors.items()}, stored_tensors(tensors)
     (folder, name), groups = os.path.split(path), _groups(sizes, most)
-    stem, suffix = os.path.splitext(name)
+    stem, suffix = _split(name)
     shards = {shard_name(stem, number, len(groups), suffix): names for number, names in enumerate(groups, 1)}
 
     def write_index(within: str) -> None:
@@ -51,24 +62,41 @@ def write_sharded(path: str, tensors: Mapping[str, Planned], most: int, write: W
                 if error.filename == os.path.join(staged, shard):
                     error.filename = os.path.join(folder, shard)
                 raise
-        write_index(os.path.basename(staged))
-        for shard in shards:
-            _publish(os.path.join(staged, shard), os.path.join(folder, shard))
-        write_index("")
-    _remove(folder, [name, *(old for old in _shards_on_disk(path) if old not in shards)])
+        with atomic.locked(path):
+            write_index(os.path.basename(staged))
+            for shard in shards:
+                _link(os.path.join(staged, shard), os.path.join(folder, shard))
+            write_index("")
+            _remove(folder, [name, *(old for old in _shards_on_disk(path) if old not in shards)])
+    _warn_of_other_index(path, own=name + INDEX_SUFFIX)
 
 
-def retire_shards(path: str) -> None:
-    """`path` has just been written as one file. An index of that name would go on to be the folder's authority."""
-    index, listed = _index(path)
-    if listed and os.path.basename(path) not in listed:
-        if isinstance(metadata := index.get("metadata"), dict) and _OURS in metadata:
-            _remove(os.path.dirname(path), [os.path.basename(path) + INDEX_SUFFIX, *_shards_on_disk(path)])
-        else:
-            warn(
-                RuntimeWarning(f"{path}{INDEX_SUFFIX} still lists other files, so their folder will not read as {path}")
-            )
+def remove_old_shards(path: str) -> None:
+    """`path` has just been written as one file. While an index is in its folder, readers follow that instead."""
+    (folder, name), (index, listed) = os.path.split(path), _index(path)
+    if listed and name not in listed and isinstance(metadata := index.get("metadata"), dict) and _OURS in metadata:
+        with atomic.locked(path):
+            _remove(folder, [name + INDEX_SUFFIX, *_shards_on_disk(path)])
     atomic.sweep_folders(path, lambda staged: _is_listed(path, staged))
+    _warn_of_other_index(path, own=None)
+
+
+def _warn_of_other_index(path: str, own: str | None) -> None:
+    """Only for the file that a folder's readers would look for. Any other may be meant as a shard or as an extra."""
+    folder, name = os.path.split(path)
+    indexes = indexes_in(
+        folder or ".", None if name == MODEL else [name + INDEX_SUFFIX] * os.path.exists(path + INDEX_SUFFIX)
+    )
+    if others := [
+        index
+        for index in indexes
+        if index != own and name not in _index(os.path.join(folder, index).removesuffix(INDEX_SUFFIX))[1]
+    ]:
+        warn(RuntimeWarning(f"{some(others)} still lists other files, so its folder will not read as {path}"))
+
+
+def _split(name: str) -> tuple[str, str]:
+    return os.path.splitext(name) if is_safetensors(name) else (name, ".safetensors")
 
 
 def _groups(sizes: Mapping[str, int], most: int) -> list[list[str]]:
@@ -82,13 +110,15 @@ def _groups(sizes: Mapping[str, int], most: int) -> list[list[str]]:
     return groups
 
 
-def _publish(staged: str, final: str) -> None:
-    """The index lists `staged`, so that has to stay."""
+def _link(staged: str, final: str) -> None:
+    """Give a shard its final name as well. It keeps the staged one, which the index lists at this point."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copymode(final, staged)
     twin = staged + ".twin"
     try:
         os.link(staged, twin)
     except OSError:  # a file system with no hard links
-        shutil.copyfile(staged, twin)
+        shutil.copy(staged, twin)
     os.replace(twin, final)
 
 
@@ -108,7 +138,7 @@ def _is_listed(path: str, staged: str) -> bool:
 def _shards_on_disk(path: str) -> list[str]:
     folder, name = os.path.split(path)
     found = filter(None, map(SHARD.fullmatch, os.listdir(folder or ".")))
-    return [shard[0] for shard in found if shard["stem"] + shard["suffix"] == name]
+    return [shard[0] for shard in found if (shard["stem"], shard["suffix"]) == _split(name)]
 
 
 def _remove(folder: str, names: list[str]) -> None:

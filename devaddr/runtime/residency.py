@@ -119,7 +119,7 @@ class ManagedDevice(DeviceState):
         return True
 
     def _map(self, storage: Storage) -> bool:
-        """Bring a weight to the device by mapping its checkpoint, if it is meant for that and has room."""
+        """Bring a weight of `load_model` to the `cpu` device by mapping its checkpoint, if the limit has room."""
         return _is_mapped(storage) and storage.tier == "file" and bool(storage.file.map_into(storage))
 
     @uninterrupted
@@ -262,18 +262,18 @@ class ManagedDevice(DeviceState):
     def _evict(self, tier: Tier, to_file: bool, needed_after: Storage | None = None) -> bool:
         """Move out one storage that is idle, if there is one."""
 
-        def will_do(storage: Storage) -> bool:
+        def is_needed_later(storage: Storage) -> bool:
             return not needed_after or self.uses_until(storage) > self.uses_until(needed_after)
 
         if tier == "device" and self.policy == "adaptive" and not self.is_forecasting:
             self.restart_forecast(True)
-        if (best := self.victim(tier, despite_kernels=True)) and will_do(best):
+        if (best := self.victim(tier, despite_kernels=True)) and is_needed_later(best):
             # Its kernels have likely ended, but only an event can tell.
             wait_all(best.device_work(), _KERNEL_PATIENCE, raises=False)
-        if not (storage := self.victim(tier)) or not will_do(storage):
+        if not (storage := self.victim(tier)) or not is_needed_later(storage):
             return False
         to: Tier = "file" if to_file or self._belongs_in_file(storage) else "host"
-        if not ((to == "host" or _file_is_sound(storage)) and storage.evict_clean(to)):
+        if not ((to == "host" or _can_drop_for_file(storage)) and storage.evict_clean(to)):
             with contextlib.suppress(StateError):  # another thread may have used it first, or freed it
                 run_now(_Eviction(storage, to))
         return True
@@ -340,7 +340,7 @@ def _is_mapped(storage: Storage) -> bool:
     return isinstance(file := storage.file, Region) and file.is_mapped
 
 
-def _file_is_sound(storage: Storage) -> bool:
-    """False if its checkpoint has changed, and it has better bytes of its own."""
+def _can_drop_for_file(storage: Storage) -> bool:
+    """False if its checkpoint has changed: then the bytes in memory are the only right ones, and must be spilled."""
     checkpoint = storage.file and not _is_mapped(storage) and storage.file.checkpoint
     return not checkpoint or checkpoint.unchanged()

@@ -55,7 +55,7 @@ def _in_steps(dst: View, src: View, overflow: Overflow, fresh: bool) -> Warning 
             storage.install(storage.device.allocate(storage.device.memory, storage.nbytes))
         warns = _in_one_step(dst, View.of(pages, src.layout), overflow, None)
         if warns is not None:
-            mapped.let_go(pages, src.stop - src.start)
+            mapped.unmap_and_check(pages, src.stop - src.start)
             return overflows.warning(src.layout.dtype, dst.layout.dtype) if warns else None
     pending = run_now(_transfer(dst, src, overflow, None, None, fresh)).warning
     return pending.take() if pending else None

@@ -33,7 +33,7 @@ def unordered_pages_of(view: View) -> HostMemory | None:
     return pages_of(FileMemory(storage.file, view.start), nbytes)
 
 
-def let_go(pages: HostMemory, nbytes: int) -> None:
+def unmap_and_check(pages: HostMemory, nbytes: int) -> None:
     """Unmap pages that were read, and raise if the file changed meanwhile."""
     assert isinstance(pages.owner, Checkpoint)
     pages.owner.advise(mmap.MADV_DONTNEED, pages.pointer, nbytes)
@@ -48,11 +48,11 @@ def convert(pipeline: Pipeline, whole: Plan, dst: Memory, src: Memory, saturate:
     start, stop = whole.source_range
     if stop - start <= WINDOW or whole.repeats_source:
         pipeline.convert(whole, dst, src, saturate)
-        let_go(src.at(start), stop - start)
+        unmap_and_check(src.at(start), stop - start)
         return
     if whole.has_zeros:
         pipeline.convert(whole.only_zeros, dst, dst)
     for at in range(start, stop, WINDOW):
         end = min(at + WINDOW, stop)
         pipeline.convert(window(whole, "src", at, end), dst, src.at(at), saturate)
-        let_go(src.at(at), end - at)
+        unmap_and_check(src.at(at), end - at)

@@ -40,6 +40,15 @@ Choice: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Any]
 _SMALL = 256 << 10  # bytes: up to here, a second copy costs less than a mapping does
 
 
+class Loaded(dict[str, DeviceAddress]):
+    """It has the checkpoint's metadata, which a save keeps. Its copies and pickles are plain dicts."""
+
+    metadata: dict[str, str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 def load_weights(
     path: PathLike,
     *,
@@ -55,9 +64,9 @@ def load_weights(
     `dtype`, `format` and `scaling` may be functions of `(name, shape, dtype)`, where None keeps what the file has.
     `names` are globs or compiled regular expressions, and only the tensors that they match are read.
 
-    Another tool's quantized checkpoint gives its raw tensors; or with a `dtype` or a `scaling`, its weights' real
-    values converted. A tensor that is not converted keeps the file open, and falls back on it when it is offloaded
-    unchanged.
+    The dict has `.metadata`. Another tool's quantized checkpoint gives its raw tensors; or with a `dtype` or a
+    `scaling`, its weights' real values converted. A tensor that is not converted keeps the file open: while it is
+    unchanged, an offload writes nothing, and it is read from that file again.
     """
     target, is_wanted, listing = registry.state(device), name_filter(names), read_checkpoint(os.fsdecode(path))
     joined = quantized.join(listing, foreign=dtype is not None or scaling is not None)
@@ -69,7 +78,8 @@ def load_weights(
     if overflowed:
         others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
         warn(CastOverflowWarning(f"overflow in the cast of tensor {overflowed[0]!r}{others}"))
-    return addresses
+    (loaded := Loaded(addresses)).metadata = listing.metadata
+    return loaded
 
 
 def _choose_layouts(

@@ -17,7 +17,7 @@ from devaddr.runtime.checkpoint import Checkpoint
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.state import DeviceState
 from devaddr.runtime.storage import View
-from devaddr.transfer import raw
+from devaddr.transfer.raw import whole
 from devaddr.transfer.scaled.parts import name_of
 from devaddr.transfer.scaled.view import ScaledView
 
@@ -59,7 +59,7 @@ def in_file(tensors: Mapping[str, Stored | Scaled], device: DeviceState) -> dict
         if storage.nbytes:
             storage.arrive("file", None, stored.region)
         files.add(stored.region.checkpoint)
-        return raw.whole(storage, stored.layout)
+        return whole(storage, stored.layout)
 
     addresses, files = {}, set[Checkpoint]()
     for name, tensor in tensors.items():

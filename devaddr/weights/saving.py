@@ -15,7 +15,7 @@ from devaddr.dtypes import STRING
 from devaddr.errors import ArgumentError, naming
 from devaddr.files import safetensors, shards
 from devaddr.files.atomic import PathLike, replacing
-from devaddr.files.checkpoints import INDEX_SUFFIX, MODEL
+from devaddr.files.checkpoints import INDEX_SUFFIX, MODEL, is_safetensors
 from devaddr.files.safetensors import Planned
 from devaddr.layout.format import PLAIN, InferredFormat
 from devaddr.layout.layout import device_layout
@@ -27,6 +27,7 @@ from devaddr.transfer.copying import copy_now
 from devaddr.transfer.entries import destination
 from devaddr.transfer.scaled.parts import layout_for
 from devaddr.transfer.scaled.view import ScaledView
+from devaddr.weights.loading import Loaded
 from devaddr.weights.opening import Weights
 
 
@@ -47,33 +48,39 @@ def save_weights(
 
     It waits for their pending writes, and leaves offloaded data where it is. With `max_shard_bytes`, it writes shards
     and an index, named after `path` as Hugging Face names them. The checkpoint appears whole or not at all. `metadata`
-    is by default that of `open_weights`, if the addresses are its mapping.
+    is by default that of the checkpoint, if `addresses` is what `open_weights` or `load_weights` returned.
     """
     if not isinstance(addresses, Mapping):
         raise ArgumentError(f"expected a dict of addresses by name, not {type(addresses).__name__}")
     if metadata is None:
-        metadata = addresses.metadata if isinstance(addresses, Weights) else {}
+        metadata = addresses.metadata if isinstance(addresses, Weights | Loaded) else {}
     safetensors.check_metadata(metadata)
     tensors = {}
     for name, value in addresses.items():
         with naming("tensor", name):
             tensors[name] = _as_tensor(value)
+    if max_shard_bytes is not None and not _is_size(max_shard_bytes):
+        raise ArgumentError(f"max_shard_bytes={max_shard_bytes!r} is not a positive number of bytes")
     target = os.fsdecode(path)
-    if target.endswith(os.sep) or (max_shard_bytes is not None and os.path.isdir(target)):
+    if target.endswith(INDEX_SUFFIX):
+        target, max_shard_bytes = target.removesuffix(INDEX_SUFFIX), max_shard_bytes or shards.DEFAULT_SHARD
+    elif target.endswith(os.sep) or os.path.isdir(target) or (max_shard_bytes and not is_safetensors(target)):
         os.makedirs(target, exist_ok=True)
         target = os.path.join(target, MODEL)
     if max_shard_bytes is None:
         _write(target, tensors, metadata)
-        shards.retire_shards(target)
+        shards.remove_old_shards(target)
         return
-    if isinstance(max_shard_bytes, bool) or not isinstance(max_shard_bytes, numbers.Real) or not max_shard_bytes >= 1:
-        raise ArgumentError(f"max_shard_bytes={max_shard_bytes!r} is not a positive number of bytes")
     shards.write_sharded(
-        target.removesuffix(INDEX_SUFFIX),
+        target,
         {name: tensor.planned for name, tensor in tensors.items()},
         max_shard_bytes,
         lambda shard, names: _write(shard, {name: tensors[name] for name in names}, metadata),
     )
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 1
 
 
 def _as_tensor(value: Any) -> _Tensor:
@@ -81,7 +88,7 @@ def _as_tensor(value: Any) -> _Tensor:
         view, layout = end_of(value), layout_of(value)
         if isinstance(view, ScaledView):
             return _Tensor(Planned.of(layout_for(view, layout)), view)
-        # Other readers cannot be expected to know of a format that the user never chose.
+        # Other readers ignore formats. If the user never chose this one, they would get permuted values unawares.
         stored = layout.plain if isinstance(layout.format, InferredFormat) else layout
         return _Tensor(Planned.of(stored, view.layout.nbytes), view)
     array = np.asarray(host.as_array(value))

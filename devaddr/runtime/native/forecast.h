@@ -16,20 +16,20 @@ class Forecast {
  public:
   static constexpr i64 NEVER = INT64_MAX;
 
-  // What it knows of one storage, as positions in the history.
-  struct Trail {
+  // One storage's part of the history, as positions.
+  struct History {
     i64 first = -1, last = -1;
     i64 next = -1;       // the use whose repetition will be the storage's next one
-    bool is_beside_gap = false;  // in this pass, a neighbour in the loop was evicted
+    bool neighbour_was_evicted = false;  // in `by_next_use`, since its last use
     Link<Storage> link;  // in `by_next_use`
 
-    explicit Trail(Storage* storage) : link(storage) {}
+    explicit History(Storage* storage) : link(storage) {}
   };
 
   // Storages on the device whose last use was predicted. The one that is needed last is at the end.
   Link<Storage> by_next_use;
 
-  bool is_on() const { return bool(history_); }
+  bool is_on() const { return bool(uses_); }
   void restart(bool on);
   void record(Storage& storage);
   void forget(Storage& storage);
@@ -56,11 +56,12 @@ class Forecast {
   int recent_repeats(i64 position, i64 period) const;
   void reconsider(i64 position);
 
-  std::unique_ptr<Use[]> history_;  // a ring
+  std::unique_ptr<Use[]> uses_;  // a ring
   i64 start_ = 0, end_ = 0;         // the positions since the restart
   i64 period_ = 0;                  // 0 until a storage is used again
   i64 last_surprise_ = 0;           // the position of the last use that contradicted the period
-  int confidence_ = 0;
+  i64 loop_start_ = 0;              // the position since which about that period has held
+  int confidence_ = 0, clashes_ = 0;
 };
 
 }  // namespace devaddr

@@ -41,14 +41,16 @@ Storage* DeviceState::victim(Tier tier, bool despite_kernels) {
     if (best || storage == last) break;
   }
   if (!best || tier != DEVICE || !forecast.sees_loop()) return best;
-  // While the gaps in a loop are few they are kept apart, so that a pass has an even share of them to fetch.
-  const bool has_few_gaps = 4 * (nbytes[ON_HOST] + nbytes[IN_FILE]) <= pool->allocated;
+  // While few storages of a loop are offloaded, they are kept apart, so that each pass fetches as many of them.
+  const i64 offloaded = nbytes[ON_HOST] + nbytes[IN_FILE];
+  const auto distance = [&](const Storage* storage) {
+    const bool are_few = 4 * offloaded <= pool->allocated && offloaded < 6 * storage->nbytes;
+    const i64 uses = forecast.uses_until(*storage);
+    return uses == Forecast::NEVER || !are_few || !storage->history.neighbour_was_evicted ? uses : uses - uses / 4;
+  };
   const Link<Storage>* link = forecast.by_next_use.previous;
-  for (int i = 0; i < RIVALS && link->item; i++, link = link->previous) {
-    Storage* rival = link->item;
-    if (has_few_gaps && rival->trail.is_beside_gap) continue;
-    if (forecast.uses_until(*rival) > forecast.uses_until(*best) && can_move(rival)) best = rival;
-  }
+  for (int i = 0; i < RIVALS && link->item; i++, link = link->previous)
+    if (distance(link->item) > distance(best) && can_move(link->item)) best = link->item;
   return best;
 }
 
@@ -198,7 +200,7 @@ void Storage::release() {
     queue_deleter(std::move(released));
   file = {}, foreign = {}, write_notice = {};
   uses.clear(), faults.clear();
-  if (device && trail.last >= 0) device->forecast.forget(*this);
+  if (device && history.last >= 0) device->forecast.forget(*this);
   update_lists();
 }
 
@@ -211,9 +213,9 @@ void Storage::update_lists() {
   else if (block || (is_foreign && !freed)) list = evictable && !is_immovable() ? State::ON_DEVICE : State::HELD_ON_DEVICE;
   if (list != list_) {
     if (list_ == State::ON_DEVICE && tier != DEVICE) device->forecast.note_eviction(*this);
-    if (list_ != State::LISTS) link_.unlink(), trail.link.unlink(), device->nbytes[list_] -= nbytes;
+    if (list_ != State::LISTS) link_.unlink(), history.link.unlink(), device->nbytes[list_] -= nbytes;
     if (list != State::LISTS) device->lists[list].append(link_), device->nbytes[list] += nbytes;
-    if (list == State::ON_DEVICE && trail.last >= 0) device->forecast.rank(*this);
+    if (list == State::ON_DEVICE && history.last >= 0) device->forecast.rank(*this);
     list_ = list;
   }
   if (tier != DEVICE || !host) spare_link_.unlink();

@@ -99,7 +99,7 @@ struct Storage {
 
   std::vector<Uses> uses;
   std::vector<Fault> faults;
-  Forecast::Trail trail{this};
+  Forecast::History history{this};
 
   Storage(Owned<DeviceState> device, i64 nbytes, Ref name)
       : device(std::move(device)), name(std::move(name)), nbytes(nbytes) {}
