@@ -363,19 +363,6 @@ def test_the_weights_suite_takes_the_users_files_or_makes_one(run, device):
         assert all("torch" in case["ratios"] for case in cases.values())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_scaling_suite_sees_a_temporary(run, device, monkeypatch):
-    upload = DeviceAddress.sync_host_to_device
-
-    def wasteful(*args, **kwargs):
-        np.ones(64 << 20, np.uint8)
-        upload(*args, **kwargs)
-
-    monkeypatch.setattr(DeviceAddress, "sync_host_to_device", wasteful)
-    cases = run(f"bench scaling --quick --case 400 --device {device} --json")["suites"]["scaling"]["cases"]
-    assert cases["400MiB/download"]["figures"]["extra MiB"] < 32 < cases["400MiB/upload"]["figures"]["extra MiB"]
-
-
 def test_the_cuda_suite_runs_on_a_gpu_and_is_skipped_elsewhere(run, device):
     need_kernels(device)
     cases = "--case small_5hd --case pinned --case pageable --case host_f64 --case scaled_mxfp4"
@@ -399,13 +386,6 @@ def test_the_chart_puts_every_ratio_in_its_place(run):
     across = [places[title] for title in sorted(ratios, key=ratios.get)]
     assert across == sorted(across) and across[0] < across[-1]
     assert "<a&b>" in chart.itertext()
-
-
-def test_the_async_suite_runs_the_chosen_cases(run, device):
-    suites = run(f"bench --quick --case batch --case hold --device {device} --json")["suites"]
-    assert {name: list(suite["cases"]) for name, suite in suites.items()} == {
-        "async": ["batch_to_device", "batch_to_host", "batch_to_host_apart", "hold"]
-    }
 
 
 def test_the_benchmark_refuses_a_wrong_result(refusal, monkeypatch):

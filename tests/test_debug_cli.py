@@ -397,9 +397,3 @@ def test_the_picture_of_a_format_is_its_memory(run, format, shape):
     cells = [line.partition("]")[2].partition("(")[0].split() for line in lines if line.startswith("  [")]
     image = oracle.pack(np.arange(1, np.prod(shape) + 1).reshape(shape), format)
     assert cells == [[str(n - 1) if n else "." for n in row] for row in image.reshape(-1, image.shape[-1])]
-
-
-def test_the_benchmarks_check_their_results(run):
-    threads = devaddr.engine.num_threads()
-    cases = run(f"bench dumps --quick --threads {threads} --device cpu --json")["suites"]["dumps"]["cases"]
-    assert list(cases) == ["dump", "diff_passing", "diff_failing", "many_tensors"]

@@ -29,7 +29,7 @@ COMMANDS = {
 _TABULAR = (formats, convert, inspect, diff)
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)  # or a new flag could break a script's abbreviation
 
@@ -37,8 +37,8 @@ class _Parser(argparse.ArgumentParser):
         raise ArgumentError(f"{message}; see '{self.prog} --help'")
 
 
-def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
-    command.configure(parser)
+def configure(parser: argparse.ArgumentParser, command: ModuleType, **options: Any) -> None:
+    command.configure(parser, **options)
     style = parser.add_mutually_exclusive_group()
     style.add_argument("--json", action="store_true", help="print the result as JSON")
     if command in _TABULAR:
@@ -47,7 +47,7 @@ def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="devaddr", description="Tensor storage: device memory, formats, dtypes and copies.")
+    parser = Parser(prog="devaddr", description="Tensor storage: device memory, formats, dtypes and copies.")
     parser.add_argument("--version", action="version", version=f"devaddr {__version__}")
     parser.set_defaults(run=lambda args: parser.print_help())
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
@@ -57,11 +57,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return execute(_parser(), argv)
+
+
+def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     """Return the exit status. A failure is one line on stderr, and status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a tensor's name may be beyond the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args = _parser().parse_args(argv)
+        args = parser.parse_args(argv)
         status = args.run(args) or 0
         sys.stdout.flush()
     except KeyboardInterrupt:

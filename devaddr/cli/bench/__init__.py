@@ -6,6 +6,7 @@ import argparse
 import fnmatch
 import importlib
 import sys
+from collections.abc import Mapping
 from types import ModuleType
 
 from devaddr import set_num_threads
@@ -15,30 +16,28 @@ from devaddr.cli.bench.measure import Case, Options
 from devaddr.cli.output import check_path, print_json, write_text
 from devaddr.errors import ArgumentError, Error
 
-# A suite is a module of this package with `CASES: dict[str, Case]`. It is imported only to be run.
-# It may have `cases(options)` in their place, and `why_not(options)`, which gives a reason to skip it.
+# A suite is a module with `CASES: dict[str, Case]` or `cases(options)`, and optionally `why_not(options)`, which gives
+# a reason to skip it. It is imported only to be run.
 SUITES = {
-    "engine": "engine",
-    "shapes": "shapes",
-    "sweep": "sweep",
-    "scaled": "scaled",
-    "overhead": "overhead",
-    "views": "views",
-    "sharing": "sharing",
-    "weights": "weights",
-    "models": "models",
-    "scaling": "scaling",
-    "async": "async_copies",
-    "offload": "offload",
-    "dumps": "dumps",
-    "cuda": "cuda",
-    "distributed": "collectives",
+    "engine": "devaddr.cli.bench.engine",
+    "shapes": "devaddr.cli.bench.shapes",
+    "sweep": "devaddr.cli.bench.sweep",
+    "scaled": "devaddr.cli.bench.scaled",
+    "overhead": "devaddr.cli.bench.overhead",
+    "views": "devaddr.cli.bench.views",
+    "weights": "devaddr.cli.bench.weights",
+    "models": "devaddr.cli.bench.models",
+    "offload": "devaddr.cli.bench.offload",
+    "cuda": "devaddr.cli.bench.cuda",
+    "distributed": "devaddr.cli.bench.collectives",
 }
+FOR_MAINTAINERS = ("sharing", "scaling", "async", "dumps")  # the suites of tests/benchmarks
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser, suites: Mapping[str, str] = SUITES) -> None:
+    parser.set_defaults(known_suites=suites)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)} (default: all)")
     add("--case", action="append", metavar="GLOB", help="run only the cases whose names contain this; repeatable")
     add("--threads", type=int, default=1, metavar="N", help="for devaddr and its peers alike (default: 1)")
     add("--device", help="for the suites that use one (default: the default device)")
@@ -50,10 +49,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = Options(args.threads, args.device, args.quick, args.weights or ())
     check_path("--chart", args.chart, ".svg")
-    suites = {suite: cases for suite in args.suites or SUITES if (cases := _cases(suite, args.case or ["*"], options))}
+    modules = {suite: _module(suite, args.known_suites) for suite in args.suites or args.known_suites}
+    suites = {suite: cases for suite in modules if (cases := _cases(modules[suite], args.case or ["*"], options))}
     if not suites:
         raise ArgumentError(f"no case matches {' or '.join(map(repr, args.case))}")
-    skipped = {suite: reason for suite in suites if (reason := _why_not(suite, options))}
+    skipped = {suite: reason for suite in suites if (reason := _why_not(modules[suite], options))}
     for suite, reason in skipped.items():
         if args.suites or len(skipped) == len(suites):
             raise Error(f"the suite {suite} cannot run: {reason}")
@@ -84,18 +84,20 @@ def run(args: argparse.Namespace) -> None:
         write_text(args.chart, chart.draw(records, machine, options))
 
 
-def _module(suite: str) -> ModuleType:
-    if suite not in SUITES:
-        raise ArgumentError(f"unknown suite {suite!r}; expected one of {', '.join(SUITES)}")
-    return importlib.import_module(f"{__name__}.{SUITES[suite]}")
+def _module(suite: str, known: Mapping[str, str]) -> ModuleType:
+    if suite in known:
+        return importlib.import_module(known[suite])
+    if suite in FOR_MAINTAINERS:
+        raise ArgumentError(
+            f"the suite {suite} has moved: in devaddr's checkout, run `python tests/benchmarks {suite}`"
+        )
+    raise ArgumentError(f"unknown suite {suite!r}; expected one of {', '.join(known)}")
 
 
-def _why_not(suite: str, options: Options) -> str | None:
-    module = _module(suite)
+def _why_not(module: ModuleType, options: Options) -> str | None:
     return module.why_not(options) if hasattr(module, "why_not") else None
 
 
-def _cases(suite: str, globs: list[str], options: Options) -> dict[str, Case]:
-    module = _module(suite)
+def _cases(module: ModuleType, globs: list[str], options: Options) -> dict[str, Case]:
     cases = module.cases(options) if hasattr(module, "cases") else module.CASES
     return {name: case for name, case in cases.items() if any(fnmatch.fnmatch(name, f"*{glob}*") for glob in globs)}
