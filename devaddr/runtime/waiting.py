@@ -125,11 +125,14 @@ def _thread_of(fence: Fence) -> int:
     return int(timeline.worker.thread) if oldest and oldest.fence is fence else 0
 
 
-_helpers = [Worker(f"disk {number}", runs_operations=True) for number in range(3)]
+# While one thread takes checksums, the requests of the others keep the disk busy.
+_helpers = [Worker(f"disk {number}", runs_operations=True) for number in range(7)]
 
 
 def in_parallel(call: Callable[[int], None], items: range) -> None:
     """Share calls that block between this thread and a few others, and raise the first failure."""
+    if len(items) == 1:
+        return call(items[0])
     todo, errors, helping = deque(partial(call, item) for item in items), list[Exception](), list[Fence]()
 
     def work() -> None:

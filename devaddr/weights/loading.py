@@ -8,30 +8,29 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from devaddr import dtypes, engine
-from devaddr.address import DeviceAddress, address_of, end_of, new_address
-from devaddr.dtypes import STRING, Array, DType, DTypeLike
+from devaddr import dtypes
+from devaddr.address import DeviceAddress, address_of
+from devaddr.dtypes import STRING, Array, DTypeLike
 from devaddr.errors import CastOverflowWarning, naming, warn
 from devaddr.files import quantized
 from devaddr.files.atomic import PathLike
 from devaddr.files.checkpoints import Scaled, Stored, read_checkpoint
-from devaddr.layout.format import Format, FormatLike, as_format
+from devaddr.layout.format import FormatLike, as_format
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.record import ScaledLayout
 from devaddr.layout.scaling import Scaling, as_scaling
 from devaddr.names import Names, name_filter
 from devaddr.runtime import registry
 from devaddr.runtime.extent import Extent
-from devaddr.runtime.memory import FileMemory, HostMemory
+from devaddr.runtime.memory import FileMemory
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.residency import ManagedDevice
 from devaddr.runtime.signals import allow_interrupt, uninterrupted
-from devaddr.runtime.state import Memory
 from devaddr.runtime.storage import View, in_slabs
 from devaddr.transfer import raw
 from devaddr.transfer.copying import copy_silently
 from devaddr.transfer.entries import file_view
-from devaddr.transfer.scaled.parts import layout_for
+from devaddr.transfer.scaled.parts import layout_for, new_view
 from devaddr.transfer.scaled.view import ScaledView
 
 T = TypeVar("T")
@@ -89,28 +88,20 @@ def _choose_layouts(
     dtype_of, format_of = _as_function(dtype, dtypes.resolve), _as_function(format, as_format)
     scaling_of, layouts = _as_function(scaling, as_scaling), {}
     dtype_is_of_values = scaling is not None and not _is_function(dtype)
-    for name, tensor in tensors.items():
-        old = tensor.parts.values.layout if isinstance(tensor, Scaled) else tensor.layout
-        is_real = (isinstance(tensor, Scaled) or old.dtype.kind == "float") and name not in kept
-        with naming("tensor", name):
-            into = scaling_of(name, old) if is_real else None
-            if isinstance(scaling, Scaling) and len(old.shape) < max(len(scaling.block), 2):
-                into = None
+    least_rank = max(len(scaling.block), 2) if isinstance(scaling, Scaling) else 0
+    with naming("tensor") as subject:
+        for name, tensor in tensors.items():
+            subject.which, is_scaled = name, isinstance(tensor, Scaled)
+            old = tensor.parts.values.layout if isinstance(tensor, Scaled) else tensor.layout
+            is_real = (is_scaled or old.dtype.kind == "float") and name not in kept
+            into = scaling_of(name, old) if is_real and len(old.shape) >= least_rank else None
             to = dtype_of(name, old) if is_real and (into or not dtype_is_of_values) else None
             laid_out = format_of(name, old) if old.dtype is not STRING else None
-            layouts[name] = _converted(tensor, old, to, laid_out, into)
+            # As `DeviceAddress.to` does it.
+            new = device_layout(old.shape, to or old.dtype, laid_out or old.format)
+            dtypes.check_cast(old.dtype, new.dtype)
+            layouts[name] = layout_for(_source(tensor), new, into, keeps_scaling=not to) if into or is_scaled else new
     return layouts
-
-
-def _converted(
-    tensor: Stored | Scaled, old: Layout, dtype: DType | None, format: Format | None, scaling: Scaling | None
-) -> Layout | ScaledLayout:
-    """As `DeviceAddress.to` has it."""
-    new = device_layout(old.shape, dtype or old.dtype, format or old.format)
-    dtypes.check_cast(old.dtype, new.dtype)
-    if scaling or isinstance(tensor, Scaled):
-        return layout_for(_source(tensor), new, scaling, keeps_scaling=dtype is None)
-    return new
 
 
 def _is_function(choice: object) -> bool:
@@ -141,14 +132,14 @@ def _load_all(
     }
     storages, spare = in_slabs(device, sizes), np.empty(_SMALL, np.uint8)
     addresses, overflowed = {}, []
-    for name, layout in layouts.items():
-        allow_interrupt()
-        if isinstance(layout, Layout):
-            addresses[name] = address_of(raw.whole(next(storages), layout), layout, name)
-        else:
-            addresses[name] = new_address(device, layout, name)
-        with naming("tensor", name):
-            overflowed += [name] * _load(end_of(addresses[name]), tensors[name], spare)
+    with naming("tensor") as subject:
+        for name, layout in layouts.items():
+            allow_interrupt()
+            subject.which = name
+            view = raw.whole(next(storages), layout) if isinstance(layout, Layout) else new_view(device, layout, name)
+            addresses[name] = address_of(view, layout if isinstance(layout, Layout) else None, name)
+            if _load(view, tensors[name], spare):
+                overflowed.append(name)
     return addresses, overflowed
 
 
@@ -163,13 +154,17 @@ def _load(dst: View, tensor: Stored | Scaled, spare: Array) -> bool:
     if isinstance(tensor, Scaled) or not tensor.region.nbytes:
         return copy_silently(dst, _source(tensor), "warn")
     layout, region = tensor
-    is_copy = type(dst) is View and (layout.dtype is STRING or layout.same(dst.layout))
+    is_copy = type(dst) is View and (
+        layout.dtype is STRING or (layout.dtype is dst.layout.dtype and layout.same(dst.layout))
+    )
     extent = Extent.draft(region, dst.storage.device.disk) if is_copy and region.checkpoint.stays_open else None
-    memory: Memory = FileMemory(file := extent or region, 0)  # a read of the extent takes its checksums
-    if region.nbytes <= spare.size:
+    file = extent or region  # a read of the extent takes its checksums
+    if region.nbytes <= spare.size and layout.dtype is not STRING:
         file.read(0, data := spare[: region.nbytes])
-        memory = HostMemory(engine.pointer(data), data)
-    overflowed = copy_silently(dst, file_view(memory, layout, region.nbytes), "warn", fresh=True)
+        source = View.of_host_data(data, data, layout)
+    else:
+        source = file_view(FileMemory(file, 0), layout, region.nbytes)
+    overflowed = copy_silently(dst, source, "warn", fresh=True)
     if extent:
         dst.storage.fall_back_on(extent)
     return overflowed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from devaddr import Device
 from devaddr.dtypes import Array
 from devaddr.errors import Error
 
@@ -75,6 +77,14 @@ def best_of_each(ways: Mapping[str, Sequence[Call]], options: Options, settle: C
         calls |= {(name, way): call for way, call in enumerate(own)}
     times = best_times(calls, options, settle)
     return {name: min(seconds for (who, _), seconds in times.items() if who == name) for name in ways}
+
+
+def release_memory(target: Device) -> None:
+    """Between two loads. PyTorch caches device memory, as we do; but neither side keeps the host's, as at a start."""
+    target.synchronize()
+    if target == "cpu":
+        target.empty_cache()
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager

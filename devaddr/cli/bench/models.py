@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib.util
 import os
 import tempfile
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from devaddr import DeviceAddress, device, open_weights, save_weights
-from devaddr.cli.bench.measure import Case, Options, Result, best_times, bytes_of, check
+from devaddr.cli.bench.measure import Case, Options, Result, best_times, bytes_of, check, release_memory
 from devaddr.errors import Error
 from devaddr.files.checkpoints import CONFIG
 
@@ -117,13 +116,6 @@ def third(axis: int, options: Options) -> Result:
                     loaded[name] = torch.empty(part.shape, dtype=part.dtype, device=str(target)).copy_(part)
         return loaded
 
-    def settle() -> None:
-        """Neither side keeps host memory from the last load, as in a process that has just started."""
-        target.synchronize()
-        if target == "cpu":
-            target.empty_cache()
-            ctypes.CDLL(None).malloc_trim(0)
-
     target = device(options.device)
     with _model_folder(options) as folder:
         target.set_memory_limit()
@@ -132,5 +124,7 @@ def third(axis: int, options: Options) -> Result:
         for name, tensor in theirs().items():
             check("devaddr", bytes_of(np.asarray(loaded.pop(name))), tensor.cpu().reshape(-1).view(torch.uint8).numpy())
         total = sum(each.nbytes for each in open_weights(folder, device=target).values())
-        seconds, peer = best_times({"devaddr": ours, "safetensors": theirs}, options, settle).values()
+        seconds, peer = best_times(
+            {"devaddr": ours, "safetensors": theirs}, options, partial(release_memory, target)
+        ).values()
     return Result(seconds, {"safetensors": peer}, {}, {"peak_percent_of_model": 100 * peak / total})

@@ -1,4 +1,4 @@
-"""`load_weights` to float16 device formats, beside safetensors with PyTorch."""
+"""`load_weights` to float16, in device formats and in logical order, beside safetensors with PyTorch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,17 @@ import numpy as np
 
 from devaddr import DeviceAddress, device, dtypes, load_weights, save_weights
 from devaddr.cli.bench.engine import CONVERSIONS
-from devaddr.cli.bench.measure import Call, Case, Options, Result, best_of_each, bytes_of, check, excusing
+from devaddr.cli.bench.measure import (
+    Call,
+    Case,
+    Options,
+    Result,
+    best_of_each,
+    bytes_of,
+    check,
+    excusing,
+    release_memory,
+)
 from devaddr.cli.bench.peers import BLOCK, Blocking
 from devaddr.dtypes import Array
 from devaddr.engine.memory import map_pages
@@ -75,9 +85,19 @@ def _format(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> object:
 
 
 def race(path: str, options: Options) -> Result:
+    """The times are those in device formats. The race in logical order gives a figure."""
+    blocked, plain = _race(path, True, options), _race(path, False, options)
+    return blocked._replace(
+        figures={f"plain, {peer} over ours": time / plain.ours for peer, time in plain.peers.items()}
+    )
+
+
+def _race(path: str, blocked: bool, options: Options) -> Result:
     target = device(options.device)
-    expected = {name: _converted(np.asarray(stored)) for name, stored in load_weights(path, device="cpu").items()}
-    ours = partial(load_weights, path, device=target, dtype="float16", format=_format)
+    expected = {
+        name: _converted(np.asarray(stored), blocked) for name, stored in load_weights(path, device="cpu").items()
+    }
+    ours = partial(load_weights, path, device=target, dtype="float16", format=_format if blocked else None)
     for name, address in ours().items():
         check("devaddr", np.frombuffer(address.read_bytes(), np.uint8), expected[name])
     ways: dict[str, list[Call]] = {"devaddr": [ours]}
@@ -89,13 +109,14 @@ def race(path: str, options: Options) -> Result:
 
         torch.set_num_threads(options.threads)
         with excusing("torch", absent):
-            loaders = [partial(_load_with_torch, path, str(target), cast_first) for cast_first in (False, True)]
+            loaders = [
+                partial(_load_with_torch, path, str(target), blocked, first) for first in (False, True)[: 1 + blocked]
+            ]
             for loader in loaders:
                 for name, tensor in loader().items():
                     check("torch", tensor.cpu().reshape(-1).view(torch.uint8).numpy(), expected[name])
             ways["torch"] = [*loaders]
-    # PyTorch caches device memory, as we do. It does not cache the host's, so there neither may we.
-    times = best_of_each(ways, options, settle=target.empty_cache if target == "cpu" else target.synchronize)
+    times = best_of_each(ways, options, settle=partial(release_memory, target))
     seconds, peers = times.pop("devaddr"), {"torch": times.pop("torch")} if "torch" in times else {}
     return Result(seconds, peers, times, absent=absent)
 
@@ -106,17 +127,17 @@ def _read_and_touch(path: str, nbytes: int) -> None:
     map_pages(nbytes or 1)[:: mmap.PAGESIZE] = 1
 
 
-def _converted(array: Array) -> Array:
+def _converted(array: Array, blocked: bool) -> Array:
     if array.dtype.kind == "T":
         raise Error("the file holds strings, which no peer loads")
     if _is_float(array.dtype):
         with np.errstate(over="ignore"):
             array = array.astype(np.float16)
-    blocked = _is_blocked(array.shape, _is_float(array.dtype))
+    blocked = blocked and _is_blocked(array.shape, _is_float(array.dtype))
     return bytes_of(_BY_RANK[array.ndim].blocking.packed(array) if blocked else array)
 
 
-def _load_with_torch(path: str, place: str, cast_first: bool) -> dict[str, Any]:
+def _load_with_torch(path: str, place: str, blocked: bool, cast_first: bool) -> dict[str, Any]:
     import torch
     from safetensors.torch import load_file
 
@@ -134,7 +155,7 @@ def _load_with_torch(path: str, place: str, cast_first: bool) -> dict[str, Any]:
 
     loaded = {}
     for name, tensor in load_file(path, device=place).items():
-        if _is_blocked(tuple(tensor.shape), tensor.is_floating_point()):
+        if blocked and _is_blocked(tuple(tensor.shape), tensor.is_floating_point()):
             loaded[name] = block(tensor, _BY_RANK[tensor.ndim].blocking)
         else:  # on the host it is only mapped so far
             loaded[name] = tensor.to(torch.float16 if tensor.is_floating_point() else tensor.dtype, copy=place == "cpu")
