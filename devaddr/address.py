@@ -6,7 +6,6 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypeVar
 
 import numpy as np
@@ -25,9 +24,9 @@ from devaddr.errors import (
     StateError,
 )
 from devaddr.layout import views
-from devaddr.layout.catalogue import MAX_RANK
+from devaddr.layout.arguments import as_integers, as_layout, cached_layout
 from devaddr.layout.format import PLAIN, Format, FormatLike, ShapeLike, as_format, as_shape
-from devaddr.layout.layout import Layout, device_element, device_layout, is_c_order
+from devaddr.layout.layout import Layout, is_c_order
 from devaddr.layout.record import ScaledLayout
 from devaddr.layout.scaling import Parts, Scaling, as_scaling, in_format
 from devaddr.runtime import registry
@@ -36,7 +35,7 @@ from devaddr.runtime.operation import run_now
 from devaddr.runtime.registry import DeviceLike, device_of_stream
 from devaddr.runtime.residency import ManagedDevice
 from devaddr.runtime.signals import uninterrupted
-from devaddr.runtime.storage import Tier, View
+from devaddr.runtime.storage import Tier, View, add_owner
 from devaddr.runtime.stream import submit
 from devaddr.runtime.task import Task
 from devaddr.runtime.timeline import Timeline
@@ -61,8 +60,13 @@ class DeviceAddress:
     """A tensor's storage: device memory, with a logical shape, a dtype and a format.
 
     Memory is taken on first use, and goes back on `free()`, at the end of a `with` block, or with the last
-    reference. An address that was never written reads as zeros, and padding is always zero. Every operation,
-    from any thread or stream, sees the result of those called before. A call that is refused changes nothing.
+    reference. Every operation, from any thread or stream, sees the result of those called before. A call that is
+    refused changes nothing.
+
+    An address that was never written reads as zeros, and a write of values sets the padding to zero. A raw write
+    can leave anything in the padding: `write_bytes`, a write to a `view()`, a kernel that is given `use()` or `ptr`,
+    or another library that the memory is exported to.
+
     Copies and pickles have memory of their own. With `location` "host" or "file" it starts offloaded, and may be
     larger than the device. With `shared`, it is on `cpu`, in memory that `multiprocessing` hands to another process
     with no copy.
@@ -93,10 +97,10 @@ class DeviceAddress:
     ) -> None:
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name={name!r} is not a string")
-        try:  # `_layout`, without the cost of calling it
-            layout = _cached_layout(shape, dtype, format) if is_shape(shape) else _layout(shape, dtype, format)
+        try:  # `as_layout`, inlined to save a call
+            layout = cached_layout(shape, dtype, format) if is_shape(shape) else as_layout(shape, dtype, format)
         except TypeError:
-            layout = _layout(shape, dtype, format)
+            layout = as_layout(shape, dtype, format)
         if scaling is not None:
             if shared:
                 raise ArgumentError("a scaled address cannot be shared=True; from_parts joins parts that are")
@@ -113,7 +117,7 @@ class DeviceAddress:
         self._name = name
         self._nbytes = own.nbytes
         if location != "device":
-            _numeric(layout, "start offloaded")
+            strings.require_numeric(layout, "start offloaded")
             state.start_in(location, self._view.storage)
 
     @classmethod
@@ -205,7 +209,7 @@ class DeviceAddress:
             raise FormatError(f"the scaling has the format {scaling.format}, but scales is in {scales.format}")
         own = given.map(lambda part: (view := part._viewable()).part(view.layout, 0))
         joined = ScaledView.join(in_format(scaling, scales.format), own)
-        own.map(_counted)
+        own.map(add_owner)
         joined.handles = {
             name: part for name, part in given.named().items() if getattr(joined.parts, name) is getattr(own, name)
         }
@@ -229,7 +233,7 @@ class DeviceAddress:
         `owner` is kept alive, and `deleter(ptr)` is called once, after the last view and the last
         pending copy. If this raises, the memory stays the caller's.
         """
-        layout = _numeric(_layout(shape, dtype, format), "wrap a pointer")
+        layout = strings.require_numeric(as_layout(shape, dtype, format), "wrap a pointer")
         storage = exchange.wrap(ptr, layout, registry.state(device), nbytes, owner, deleter)
         return _wrap(cls, View(storage, 0, layout), layout, None)
 
@@ -243,7 +247,7 @@ class DeviceAddress:
         if isinstance(x, DeviceAddress):
             x._viewable()
             theirs = view_of(x)
-            view = _counted(theirs.part(theirs.layout, 0))
+            view = add_owner(theirs.part(theirs.layout, 0))
         else:
             view = exchange.from_dlpack(x)
         return _wrap(cls, view, raw.image_layout(view), None)
@@ -337,7 +341,7 @@ class DeviceAddress:
             return None
         handle: DeviceAddress | None = view.handles.get(name)
         if not (handle and handle._view):
-            handle = view.handles[name] = address_of(_counted(part.part(part.layout, 0)), raw.image_layout(part))
+            handle = view.handles[name] = address_of(add_owner(part.part(part.layout, 0)), raw.image_layout(part))
         return handle
 
     @property
@@ -492,13 +496,9 @@ class DeviceAddress:
         """The view of `src`, as the source of a copy into this address."""
         if not isinstance(src, DeviceAddress):
             raise DTypeError(f"src must be a DeviceAddress, not {type(src).__name__}; see sync_host_to_device")
-        view, theirs, shape = src._live(), src._layout, self._layout.shape
-        dtypes.check_cast(theirs.dtype, self._layout.dtype)
-        if theirs.shape == shape:
-            return view
-        if not host.both_scalars(theirs.shape, shape):
-            raise ShapeError(f"src has shape {theirs.shape}, expected {shape}; nothing is broadcast or reshaped")
-        return view if theirs.dtype is STRING else view.part(*views.reshape(view.layout, shape))
+        view, theirs, own = src._live(), src._layout, self._layout
+        dtypes.check_cast(theirs.dtype, own.dtype)
+        return view if theirs.shape == own.shape else source_of(src, own.shape, "src")
 
     @uninterrupted
     def _write_strings(self, image: View, overflow: Overflow, timeline: Timeline | None) -> Task[None]:
@@ -534,7 +534,7 @@ class DeviceAddress:
         dtypes.check_overflow(overflow)
         now = self._layout
         target = self._device if device is None else _destination(device)
-        layout = _layout(now.shape, now.dtype if dtype is None else dtype, now.format if format is None else format)
+        layout = as_layout(now.shape, now.dtype if dtype is None else dtype, now.format if format is None else format)
         if scaling is not None or type(view) is ScaledView:
             wanted = parts.layout_for(view, layout, scaling, keeps_scaling=dtype is None)
             is_unchanged = (dtype is None and format is None and scaling is None) or parts.lies_as(view, wanted)
@@ -568,22 +568,24 @@ class DeviceAddress:
         is a `ShapeError`. Operations on views are ordered wherever their bytes overlap.
         """
         own = self._viewable()
-        layout = _numeric(_layout(shape, own.layout.dtype if dtype is None else dtype, format), "be a view")
+        layout = strings.require_numeric(
+            as_layout(shape, own.layout.dtype if dtype is None else dtype, format), "be a view"
+        )
         start, storage = exchange.integer("offset", offset), own.storage
         raw.check_within(own, start, layout.nbytes, "view()")
         exchange.check_aligned(own.start + start + storage.is_foreign * storage.pointer, layout, "offset={}", start)
         storage.exposed = True
-        return _wrap(DeviceAddress, _counted(own.part(layout, start)), layout, None)
+        return _wrap(DeviceAddress, add_owner(own.part(layout, start)), layout, None)
 
     def _viewable(self) -> View:
         if self._layout.dtype is STRING:
-            _numeric(self._layout, "be viewed")
+            strings.require_numeric(self._layout, "be viewed")
         return self._view or self._live()
 
     def _derive(self, operation: Callable[[Layout, Any], views.Placed], argument: object) -> DeviceAddress:
         own = self._viewable()
         layout, offset = operation(own.layout, argument)
-        view = _counted(own.part(layout, offset))
+        view = add_owner(own.part(layout, offset))
         layout = view.stored_layout if type(view) is ScaledView else layout.plain
         return object.__new__(DeviceAddress)._adopt(view, layout, None)
 
@@ -592,14 +594,14 @@ class DeviceAddress:
 
     def permute(self, *axes: SupportsIndex | Iterable[SupportsIndex]) -> DeviceAddress:
         """A view whose axis `i` is `axes[i]` of this address."""
-        return self._derive(views.permute, _integers("axes", axes))
+        return self._derive(views.permute, as_integers("axes", axes))
 
     def reshape(self, *shape: SupportsIndex | Iterable[SupportsIndex]) -> DeviceAddress:
         """A view of the values, in logical order, in another shape. One size may be -1.
 
         Axes can be merged only where they are evenly spaced in memory. Otherwise this is a `ShapeError`, never a copy.
         """
-        return self._derive(views.reshape, _integers("sizes", shape))
+        return self._derive(views.reshape, as_integers("sizes", shape))
 
     def broadcast_to(self, shape: ShapeLike) -> DeviceAddress:
         """A read-only view that repeats the values, by NumPy's rules."""
@@ -845,6 +847,16 @@ def end_of(address: DeviceAddress) -> View:
     return address._live()
 
 
+def source_of(address: DeviceAddress, shape: tuple[int, ...], role: str) -> View:
+    """The address's view, as the source of a copy into `shape`. Only the shapes () and (1,) stand for each other."""
+    view, layout = address._live(), address._layout
+    if layout.shape == shape:
+        return view
+    if not host.both_scalars(layout.shape, shape):
+        raise ShapeError(f"{role} has shape {layout.shape}, expected {shape}; nothing is broadcast or reshaped")
+    return view if layout.dtype is STRING else view.part(*views.reshape(view.layout, shape))
+
+
 def real_layout(address: DeviceAddress) -> Layout:
     """What a read of it gives: for a scaled address, float32 in logical order."""
     return view.layout.plain if type(view := address._view) is ScaledView else address._layout
@@ -858,69 +870,27 @@ def _wrap(cls: type[A], view: View, layout: Layout, name: str | None) -> A:
     return cls.__new__(cls)._adopt(view, layout, name)
 
 
-@uninterrupted
+@uninterrupted  # also its import, which Ctrl-C could leave half done for other threads
 def _shared_view(cls: type[DeviceAddress], layout: Layout, device: DeviceLike, location: str) -> View:
     from devaddr.transfer import sharing  # slow to import
 
-    if device is not None and (state := registry.state(device)).name != "cpu":
-        raise DeviceError(f"only an address on cpu can be shared between processes, not one on {state.name}")
-    if location != "device":
-        raise ArgumentError(f"a shared address cannot be offloaded, so it cannot start at location={location!r}")
-    _register_reducer(cls)
-    return sharing.new_view(_numeric(layout, "be shared"))
+    sharing.register_reducer(cls, DeviceAddress, reduce=_reduce_shared)  # a subclass's views are plain addresses
+    return sharing.new_view(layout, device, location)
 
 
-def _register_reducer(cls: type[DeviceAddress]) -> None:
-    from multiprocessing.reduction import ForkingPickler
-
+def _reduce_shared(address: DeviceAddress) -> Any:
+    """How `multiprocessing` pickles an address: as a handle if its memory is shared, or else as a copy."""
     from devaddr.transfer import sharing
 
-    def reduce(address: DeviceAddress) -> Any:
-        handle = sharing.hand_over(address._live())
-        return (_received, (type(address), handle, address._name)) if handle else address.__reduce_ex__(4)
-
-    for each in (cls, DeviceAddress):  # the views of a subclass's address are plain addresses
-        ForkingPickler.register(each, reduce)
+    handle = sharing.hand_over(address._live())
+    return (_receive_shared, (type(address), handle, address._name)) if handle else address.__reduce_ex__(4)
 
 
-def _received(cls: type[A], handle: Any, name: str | None) -> A:
+def _receive_shared(cls: type[A], handle: Any, name: str | None) -> A:
     from devaddr.transfer import sharing
 
-    _register_reducer(cls)
+    sharing.register_reducer(cls, DeviceAddress, reduce=_reduce_shared)  # this process may send the address on
     return _wrap(cls, view := sharing.receive(handle), raw.image_layout(view), name)
-
-
-def _counted(view: View) -> View:
-    """For another address to own."""
-    if not view.storage.share():
-        raise StateError("the address was freed")
-    return view
-
-
-def _integers(what: str, arguments: tuple[Any, ...]) -> tuple[int, ...]:
-    """Given one by one, or as one sequence."""
-    is_sequence = len(arguments) == 1 and hasattr(arguments[0], "__iter__") and getattr(arguments[0], "ndim", 1) != 0
-    try:
-        return tuple(map(operator.index, arguments[0] if is_sequence else arguments))
-    except TypeError:
-        raise ShapeError(f"{what} are integers, not {arguments!r}") from None
-
-
-def _layout(shape: Any, dtype: DTypeLike, format: FormatLike) -> Layout:
-    try:
-        if is_shape(shape):
-            return _cached_layout(shape, dtype, format)
-    except TypeError:  # the dtype or the format is wrong, or cannot be hashed
-        pass
-    return device_layout(as_shape(shape), dtypes.resolve(dtype), as_format(format))
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _cached_layout(shape: tuple[int, ...], dtype: DTypeLike, format: FormatLike) -> Layout:
-    own = dtypes.resolve(dtype)
-    return Layout(
-        shape if len(shape) <= MAX_RANK else as_shape(shape), as_format(format), device_element(own), None, own
-    )
 
 
 def _destination(device: Any) -> ManagedDevice:
@@ -935,9 +905,3 @@ def _destination(device: Any) -> ManagedDevice:
                 continue
             raise DeviceError(f"{device!r} is a {keyword}, not a device; pass it as {keyword}=") from None
         raise
-
-
-def _numeric(layout: Layout, action: str) -> Layout:
-    if layout.dtype is STRING:
-        raise DTypeError(f"a string tensor cannot {action}: its size changes with each write")
-    return layout

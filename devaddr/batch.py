@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from devaddr.address import DeviceAddress, address_of, end_of, layout_of, new_address
+from devaddr.address import DeviceAddress, address_of, end_of, layout_of, new_address, source_of
 from devaddr.dtypes import BYTE, STRING, Array, Overflow, check_cast
 from devaddr.errors import ArgumentError, DTypeError, ShapeError, naming
-from devaddr.layout.views import reshape
 from devaddr.runtime import registry
 from devaddr.runtime.device import timeline_for
 from devaddr.runtime.registry import DeviceLike
@@ -36,59 +35,59 @@ def batch_to_device(
     timeline = timeline_for(stream, target)
     scatter, addresses = Scatter(target), _listed(items)
     strided: list[Pair] = []
-    singles: list[tuple[int, Callable[..., Task[None]], object]] = []
+    separate: list[tuple[int, Callable[..., Task[None]], object]] = []
     with naming("item") as subject:
-        for place, item in enumerate(addresses):
-            subject.which = place
+        for index, item in enumerate(addresses):
+            subject.which = index
             if isinstance(item, DeviceAddress):
                 if (view := end_of(item)).storage.device is not target:
                     address = new_address(target, layout_for(view, layout_of(item)), item.name)
                     if view.layout.in_c_order or isinstance(view, ScaledView):
-                        singles.append((place, address.async_device_to_device, item))
+                        separate.append((index, address.async_device_to_device, item))
                     else:
                         strided.append((end_of(address), view))
-                    addresses[place] = address
-            elif not scatter.add(place, array := host.as_array(item)):
+                    addresses[index] = address
+            elif not scatter.add(index, array := host.as_array(item)):
                 dtype = STRING if strings.holds_strings(array) else array.dtype
-                addresses[place] = address = DeviceAddress(array.shape, dtype, device=target.handle)
-                singles.append((place, address.async_host_to_device, array))
+                addresses[index] = address = DeviceAddress(array.shape, dtype, device=target.handle)
+                separate.append((index, address.async_host_to_device, array))
     views, tasks = scatter.submit(timeline)
-    for place, view in views.items():
-        addresses[place] = address_of(view)
+    for index, view in views.items():
+        addresses[index] = address_of(view)
     tasks += [submit(BatchCopy(strided, "ignore", timeline))] if strided else []
-    for place, copy, source in singles:
-        with naming("item", place):
+    for index, copy, source in separate:
+        with naming("item", index):
             tasks.append(copy(source, stream=timeline))
     return submit(Join(timeline, tasks, addresses), throttled=False)
 
 
 def batch_to_host(addresses: Iterable[Any], *, stream: object = None) -> Task[list[Array]]:
     """Read addresses, of any devices, into new arrays. A host array among them is passed through."""
-    results, small, alone, devices = _listed(addresses), {}, {}, dict[DeviceState, None]()
+    results, small, separate, devices = _listed(addresses), {}, {}, dict[DeviceState, None]()
     strided: list[Pair] = []
     with naming("item") as subject:
-        for place, item in enumerate(results):
-            subject.which = place
+        for index, item in enumerate(results):
+            subject.which = index
             if not isinstance(item, DeviceAddress):
-                results[place] = host.as_array(item)
+                results[index] = host.as_array(item)
                 continue
             view = end_of(item)
             devices[view.storage.device] = None
             if type(view) is ScaledView:
-                alone[place] = item
+                separate[index] = item
             elif not view.layout.in_c_order:
-                results[place], target = host.target(view.layout, None, None, None)
+                results[index], target = host.target(view.layout, None, None, None)
                 strided.append((target, view))
             elif is_small(layout_of(item)):
-                small[place] = view
+                small[index] = view
             else:
-                alone[place] = item
+                separate[index] = item
     timeline = timeline_for(stream, *devices or [registry.device_of_stream(stream)])
     tasks = [submit(Gather(timeline, small, results))] if small else []
     tasks += [submit(BatchCopy(strided, "ignore", timeline))] if strided else []
-    for place, address in alone.items():
-        results[place] = address.async_device_to_host(overflow="ignore", stream=timeline)
-        tasks.append(results[place])
+    for index, address in separate.items():
+        results[index] = address.async_device_to_host(overflow="ignore", stream=timeline)
+        tasks.append(results[index])
     return submit(Join(timeline, tasks, results), throttled=False)
 
 
@@ -119,12 +118,10 @@ def _pair(target: Any, source: Any) -> Pair:
     dst = end_of(target) if isinstance(target, DeviceAddress) else host.of_any_shape(host.as_out(target, None), BYTE)
     host.with_notice(dst, target).check_writable()
     shape, dtype = dst.layout.shape, dst.layout.dtype
-    if not isinstance(source, DeviceAddress):
+    if isinstance(source, DeviceAddress):
+        src = source_of(source, shape, "the source")
+    else:
         src = host.view(np.array(host.as_array(source), order="C"), shape, None, dtype, "the source")
-    elif (src := end_of(source)).layout.shape != shape:
-        if not host.both_scalars(src.layout.shape, shape):
-            raise ShapeError(f"the source has shape {src.layout.shape}, expected {shape}; nothing is broadcast")
-        src = src.part(*reshape(src.layout, shape))
     check_cast(src.layout.dtype, dtype)
     return dst, src
 

@@ -91,15 +91,20 @@ def restore(name: str, pattern: str, stored: object) -> Definition:
     """The definition that a file holds, with `stored` as its `rules`."""
     if (known := find(name)) and parse(known.pattern) == parse(pattern) and rules(known) == stored:
         return known
-    if not isinstance(stored, dict) or any(type(value) is not _RULES.get(key) for key, value in stored.items()):
+    if not isinstance(stored, dict) or not _are_valid_rules(stored):
         raise FormatError(f"the format {name!r} has bad rules: {stored!r:.200}")
     definition = define(name, pattern)._replace(**stored)
-    rank, least = len(definition.axes) or definition.min_rank, 2 if definition.grouped or definition.max_channels else 0
-    if not least <= rank <= MAX_RANK or stored.get("c0", 1) < 1:
-        raise FormatError(f"the format {name!r} has bad rules: {stored!r:.200}")
     if definition.grouped not in {entry.grouped for entry in _shipped().values()}:
         return definition._replace(grouped=None)  # it takes code, so `groups` is then refused
     return definition
+
+
+def _are_valid_rules(stored: dict[Any, Any]) -> bool:
+    if any(type(value) is not _RULES.get(key) for key, value in stored.items()):
+        return False
+    rank = len(stored.get("axes", "")) or stored.get("min_rank", 0)
+    least_rank = 2 if stored.get("grouped") or stored.get("max_channels") else 0  # both need a channel axis
+    return bool(least_rank <= rank <= MAX_RANK and stored.get("c0", 1) >= 1)
 
 
 def find(name: str) -> Definition | None:

@@ -29,6 +29,9 @@ class Format:
 
     `groups` is the group count of a convolution weight, `c0` overrides the channel block that the
     dtype would give, and `axes` says which axes a shape of lower rank holds, such as "NC".
+
+    Comparing with a name ignores case, but the hash is that of `name` as the catalogue spells it. So
+    `Format("NHWC") == "nhwc"`, yet a set or a dict finds the format only under "NHWC".
     """
 
     __slots__ = ("_axes", "_c0", "_definition", "_groups")

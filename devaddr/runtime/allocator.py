@@ -54,9 +54,10 @@ class Allocator(_core.Pool):
         shared = nbytes <= SEGMENT // 4 and (self.ceiling is None or self.ceiling >= 8 * SEGMENT)
         size = SEGMENT if shared else aligned(nbytes, _PAGE)
         budget = 3 * self.peak + 16 * SEGMENT if self.ceiling is None else self.ceiling - size
-        if self.ceiling is None and any(map(_was_exported, self.busy())):
+        busy = self.busy()
+        if self.ceiling is None and any(map(_was_exported, busy)):
             budget += min(_EXPORTS_AHEAD * size, _MOST_EXPORTED)
-        self._reclaim(wait=self.reserved > budget)
+        self._reclaim(busy, wait=self.reserved > budget)
         if block := self.reuse(nbytes, timeline):
             return block
         self._free_idle_segments(budget)
@@ -72,12 +73,12 @@ class Allocator(_core.Pool):
     @uninterrupted
     def trim(self, keep: int = 0) -> None:
         """Give idle segments back, oldest first, until at most `keep` bytes are reserved."""
-        self._reclaim(wait=self.reserved > keep)
+        self._reclaim(self.busy(), wait=self.reserved > keep)
         self._free_idle_segments(keep)
 
-    def _reclaim(self, wait: bool) -> None:
+    def _reclaim(self, busy: list[Fence], wait: bool) -> None:
         """Find out when the kernels on freed memory end, so that it can be merged and given to any stream."""
-        wanted = (fence for fence in self.busy() if wait or not _was_exported(fence))
+        wanted = (fence for fence in busy if wait or not _was_exported(fence))
         outstanding = [fence for fence in wanted if not (fence.timeline.is_out_of_reach(fence.sequence) or poll(fence))]
         if wait:
             wait_all(outstanding, _PATIENCE, raises=False)

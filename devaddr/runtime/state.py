@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,9 +28,10 @@ class DeviceState(_core.DeviceState):
     def __init__(self, name: str, backend: Backend, handle: Any) -> None:
         self.name, self.backend, self.handle = name, backend, handle  # the handle is the public `Device`
         self.on_host = backend.dlpack_type == HOST  # the host engine works on its memory in place
-        self.has_pinned_memory, self.has_pointers, waits_for_consumers = (
+        # Which optional methods the backend overrides.
+        self.has_pinned_memory, self.has_pointers, self.adopts_streams, waits_for_consumers = (
             getattr(type(backend), method) is not getattr(Backend, method)
-            for method in ("allocate_pinned", "pointer", "synchronize_all")
+            for method in ("allocate_pinned", "pointer", "adopt_queue", "synchronize_all")
         )
         self.memory, self.scratch = (Allocator(f"{name} {use}", self._device_segment) for use in ("memory", "scratch"))
         self.staging, self.pinned, self.offload = (
@@ -138,6 +140,22 @@ Memory: TypeAlias = HostMemory | DeviceMemory | FileMemory
 def block_memory(block: Block) -> HostMemory | DeviceMemory:
     segment: HostMemory | DeviceMemory = block.segment
     return segment.at(block.offset)
+
+
+def base_and_offset(memory: Memory) -> tuple[Hashable, int]:
+    """A key for the device buffer or the file that `memory` lies in, and its offset there. The host's key is None."""
+    if isinstance(memory, DeviceMemory):
+        return (memory.device, id(memory.position.buffer)), memory.position.offset
+    return (id(memory.file), memory.offset) if isinstance(memory, FileMemory) else (None, memory.pointer)
+
+
+def space_and_address(memory: Memory) -> tuple[Hashable, int]:
+    """`base_and_offset`, for finding overlaps: a device with pointers is one space, since its buffers may alias."""
+    if isinstance(memory, DeviceMemory):
+        pointer = memory.device.backend.pointer(memory.position.buffer)
+        if pointer is not None:
+            return memory.device, pointer + memory.position.offset
+    return base_and_offset(memory)
 
 
 def one_hop(dst: Memory, src: Memory) -> bool:

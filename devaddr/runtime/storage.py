@@ -20,6 +20,7 @@ from devaddr.runtime.state import DeviceState, Memory
 
 Tier: TypeAlias = Literal["device", "host", "file"]
 
+NO_STRIDES = "no pointer and strides describe this view; take a copy() of it"
 _SLAB = 128 << 20
 _ZERO = np.zeros(16, np.uint8)
 
@@ -47,6 +48,11 @@ class View(_core.View):
     def is_whole(self) -> bool:
         return self.stop - self.start == self.storage.nbytes and self.layout.fills_range
 
+    @property
+    def is_writable(self) -> bool:
+        """False for a view whose elements may repeat, and for memory that its owner marked read-only."""
+        return not (self.read_only or self.storage.read_only)
+
     def as_bytes(self) -> View:
         assert self.layout.dense
         return self.part(byte_layout(self.layout.nbytes), 0)
@@ -66,7 +72,7 @@ class View(_core.View):
         if writes:
             self.check_writable()
         if self.layout.lead < 0:
-            raise ShapeError("no pointer and strides describe this view; take a copy() of it")
+            raise ShapeError(NO_STRIDES)
 
     def values(self) -> View:
         """What to read: itself, or zeros if it was never written."""
@@ -94,6 +100,13 @@ def memory_of(storage: Storage, tier: Tier | None = None) -> Memory:
     if not storage.is_foreign or (storage.freed and not storage.pointer):
         raise StateError("the address was freed")
     return HostMemory(storage.pointer, storage)
+
+
+def add_owner(view: View) -> View:
+    """Count one more address as an owner of the view's storage, and return the view for that address."""
+    if not view.storage.share():
+        raise StateError("the address was freed")
+    return view
 
 
 def check_writable(storage: Storage) -> None:

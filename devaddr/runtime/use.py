@@ -74,7 +74,7 @@ def decorate(block: UseBlock, function: Callable[..., Any]) -> Callable[..., Any
 
 def lend(view: View, timeline: Timeline | None = None) -> UseBlock:
     """A block within which the memory is handed to someone who may do anything with it."""
-    return use_one(timeline, view, "r" if view.storage.read_only or view.read_only else "lend")
+    return use_one(timeline, view, "lend" if view.is_writable else "r")
 
 
 def pointer_now(view: View) -> int:

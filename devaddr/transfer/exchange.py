@@ -12,7 +12,7 @@ import numpy as np
 from devaddr import _core
 from devaddr._core import Export, Storage, use_one
 from devaddr.backends import cuda
-from devaddr.backends.protocol import CUDA, HOST, Backend
+from devaddr.backends.protocol import CUDA, HOST
 from devaddr.dtypes import BYTE
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError, SharingError
 from devaddr.layout.format import PERMUTED, PLAIN, Format, InferredFormat, as_shape, from_record
@@ -22,7 +22,7 @@ from devaddr.layout.views import strided
 from devaddr.runtime import registry
 from devaddr.runtime.device import state_of, timeline_for
 from devaddr.runtime.residency import ManagedDevice
-from devaddr.runtime.storage import View
+from devaddr.runtime.storage import NO_STRIDES, View
 from devaddr.runtime.timeline import Timeline
 from devaddr.runtime.use import lend, pointer_now
 from devaddr.transfer import dlpack, host, pytorch
@@ -87,8 +87,7 @@ def _foreign(
 def _legacy_timelines(device: ManagedDevice) -> tuple[Timeline, ...]:
     """The timeline of the stream on which other libraries work by default, if the device has such a stream."""
     handle = dlpack.DEFAULT_STREAMS.get(device.backend.dlpack_type or 0)
-    adopts = type(device.backend).adopt_queue is not Backend.adopt_queue
-    if handle is None or not adopts:
+    if handle is None or not device.adopts_streams:
         return ()
     timeline = device.adopt(handle)
     timeline.is_permanent = True
@@ -207,7 +206,7 @@ def copy_for_export(
 
 def to_dlpack(view: View, stream: Any, max_version: tuple[int, int] | None, copied: bool) -> object:
     storage, version = view.storage, tuple(max_version or (0, 8))
-    device, read_only, versioned = storage.device, storage.read_only or view.read_only, version >= (1,)
+    device, read_only, versioned = storage.device, not view.is_writable, version >= (1,)
     fields = _exported_fields(view.layout, device, version, dlpack.READ_ONLY * read_only | dlpack.COPIED * copied)
     default = dlpack.DEFAULT_STREAMS.get(fields[0][0])
     stream = default if stream is None else stream
@@ -217,8 +216,9 @@ def to_dlpack(view: View, stream: Any, max_version: tuple[int, int] | None, copi
         raise BufferError("the address is read-only, which a capsule from before DLPack 1.0 cannot say")
     layout, (first, nibble) = view.layout, divmod(view.layout.offset, view.layout.element.per_byte)
     if not layout.in_c_order:
+        # Looser than `View.check_usable`: strides in DLPack count elements, so they can describe packed values.
         if nibble or layout.logical_strides is None:
-            raise BufferError("no pointer and strides describe this view; take a copy() of it")
+            raise BufferError(NO_STRIDES)
         view = view.part(byte_layout(view.stop - view.start), 0)
     legacy = _legacy_timelines(device)
     try:
@@ -254,7 +254,7 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
         view.check_usable(writes=False)
     except ShapeError as error:
         raise AttributeError(str(error)) from None
-    (shape, strides), read_only = _exported_shape(layout), storage.read_only or view.read_only
+    (shape, strides), read_only = _exported_shape(layout), not view.is_writable
     pointer = pointer_now(view)
     _follow_legacy_stream(storage)
     return {

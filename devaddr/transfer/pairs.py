@@ -17,10 +17,10 @@ from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, host_layout
 from devaddr.layout.pages import Group, paged
 from devaddr.layout.plan import footprint
-from devaddr.runtime.memory import FileMemory, HostMemory
+from devaddr.runtime.memory import HostMemory
 from devaddr.runtime.operation import Operation, reserve
 from devaddr.runtime.pipeline import Pipeline
-from devaddr.runtime.state import DeviceMemory, Memory
+from devaddr.runtime.state import Memory, base_and_offset, space_and_address
 from devaddr.runtime.storage import View
 from devaddr.runtime.task import PendingWarning
 from devaddr.runtime.timeline import Timeline
@@ -137,10 +137,7 @@ def rewritten(destinations: Sequence[View], sources: Sequence[View]) -> Iterator
 
 def _range(view: View) -> tuple[Hashable, int, int]:
     """The address space of a view, and its bytes there."""
-    memory, (low, high) = view.memory, view.layout.reach
-    space, start = _origin(memory)
-    if isinstance(memory, DeviceMemory) and (pointer := memory.device.backend.pointer(memory.position.buffer)):
-        space, start = memory.device, pointer + start
+    (space, start), (low, high) = space_and_address(view.memory), view.layout.reach
     return space, start + low, start + high
 
 
@@ -154,16 +151,9 @@ def _group_key(dst: View, written: Storage, src: View, read: Storage) -> Hashabl
 
     def key(memory: Memory, storage: Storage, layout: Layout) -> Hashable:
         # With no kernel, the bytes between pages are copied too, so they must be the same storage's.
-        return _origin(memory)[0], None if converts(memory) else storage, layout.element
+        return base_and_offset(memory)[0], None if converts(memory) else storage, layout.element
 
     return key(to, written, dst.layout), key(source, read, src.layout)
-
-
-def _origin(memory: Memory) -> tuple[Hashable, int]:
-    """What its offset counts from, and that offset."""
-    if isinstance(memory, DeviceMemory):
-        return (memory.device, id(memory.position.buffer)), memory.position.offset
-    return (id(memory.file), memory.offset) if isinstance(memory, FileMemory) else (None, memory.pointer)
 
 
 def _as_pages(pairs: Sequence[Pair]) -> Pair:
@@ -176,7 +166,7 @@ def _as_pages(pairs: Sequence[Pair]) -> Pair:
     many = not whole_bytes and len(set(map(tuple, kinds))) > _MOST_LAYOUTS
     rows: dict[tuple[Layout, Layout], list[_Row]] = {}
     for (dst, src), (written, read) in zip(pairs, kinds):
-        to, source = _origin(dst.memory)[1], _origin(src.memory)[1]
+        to, source = base_and_offset(dst.memory)[1], base_and_offset(src.memory)[1]
         for layouts, (to_offset, source_offset) in _cut(written, read, many):
             rows.setdefault(layouts, []).append((to + to_offset, source + source_offset))
     tables = {layouts: np.array(each, np.int64).T for layouts, each in rows.items()}
@@ -184,7 +174,7 @@ def _as_pages(pairs: Sequence[Pair]) -> Pair:
     def end(side: int) -> View:
         layout, start = paged([Group(layouts[side], table[side]) for layouts, table in tables.items()], whole_bytes)
         memory = pairs[0][side].memory
-        return View.of(memory.at(start - _origin(memory)[1]), layout)
+        return View.of(memory.at(start - base_and_offset(memory)[1]), layout)
 
     return end(0), end(1)
 

@@ -26,7 +26,7 @@ from devaddr.runtime import registry
 from devaddr.runtime.extent import SECTOR
 from devaddr.runtime.memory import FileMemory, HostMemory
 from devaddr.runtime.pipeline import Pipeline, Routine
-from devaddr.runtime.state import DeviceMemory, DeviceState, Memory, block_memory, one_hop
+from devaddr.runtime.state import DeviceMemory, DeviceState, Memory, block_memory, one_hop, space_and_address
 from devaddr.runtime.storage import View
 from devaddr.transfer import mapped
 
@@ -135,7 +135,8 @@ class Route:
 
     def _read_pieces(self, pipeline: Pipeline, consume: Plan, dst: Memory, saturate: bool) -> None:
         def read(piece: Piece) -> Routine:
-            staging, blocks = _staged(pipeline, piece.nbytes, _device_of(dst, self.src))
+            blocks = [_scratch(pipeline, piece.nbytes, _HOST, dst, self.src)]
+            staging = block_memory(blocks[0])
             yield from gather(pipeline, staging, self.src, piece.ranges)
             source = staging
             if isinstance(dst, DeviceMemory):
@@ -156,7 +157,8 @@ class Route:
 
     def _write_pieces(self, pipeline: Pipeline, produce: Plan, saturate: bool) -> None:
         def write(piece: Piece) -> Routine:
-            staging, blocks = _staged(pipeline, piece.nbytes, _device_of(src, self.dst))
+            blocks = [_scratch(pipeline, piece.nbytes, _HOST, src, self.dst)]
+            staging = block_memory(blocks[0])
             with_gaps = [each for each in piece.ranges if not each.is_full]
             yield from gather(pipeline, staging, self.dst, with_gaps)
             if isinstance(src, DeviceMemory):
@@ -311,11 +313,6 @@ def gather(pipeline: Pipeline, staging: Memory, src: Memory, ranges: Sequence[Ra
         yield src.device
 
 
-def _staged(pipeline: Pipeline, nbytes: int, device: DeviceState) -> tuple[Memory, list[Block]]:
-    block = pipeline.scratch(nbytes, device, on_host=True)
-    return block_memory(block), [block]
-
-
 def windows(layout: Layout, most: int) -> Iterator[tuple[int, int]]:
     """Ranges of bytes that cover a dense layout, cut between its largest slices that fit."""
     strides = (stride // layout.element.per_byte for stride in layout.strides)
@@ -355,16 +352,11 @@ def _needs_staging(memory: Memory, layout: Layout, other: Memory) -> bool:
 
 
 def _distance(dst: Memory, src: Memory) -> int | None:
-    """In bytes, if the two can overlap."""
-    if isinstance(dst, HostMemory) and isinstance(src, HostMemory):
-        return dst.pointer - src.pointer
-    if not isinstance(dst, DeviceMemory) or not isinstance(src, DeviceMemory) or dst.device is not src.device:
+    """How many bytes after `src` the destination starts, or None if the two cannot overlap."""
+    if type(dst) is not type(src) or isinstance(dst, FileMemory):
         return None
-    (to, offset), (source, start) = dst.position, src.position
-    if to is source:
-        return offset - start
-    first, second = dst.device.backend.pointer(to), dst.device.backend.pointer(source)
-    return None if first is None or second is None else first + offset - second - start
+    (dst_space, dst_address), (src_space, src_address) = space_and_address(dst), space_and_address(src)
+    return dst_address - src_address if dst_space == src_space else None
 
 
 def host_scratch(pipeline: Pipeline, nbytes: int, other: Memory) -> HostMemory:
@@ -373,9 +365,9 @@ def host_scratch(pipeline: Pipeline, nbytes: int, other: Memory) -> HostMemory:
     return memory
 
 
-def _scratch(pipeline: Pipeline, nbytes: int, beside: Memory, other: Memory) -> Block:
-    """Memory that can be converted to or from `beside`, and copied to or from `other`."""
+def _scratch(pipeline: Pipeline, nbytes: int, beside: Memory, *others: Memory) -> Block:
+    """Memory that can be converted to or from `beside`, and copied to or from `others`."""
     if isinstance(beside, DeviceMemory):
         return pipeline.scratch(nbytes, beside.device, on_host=False)
     assert not isinstance(beside, FileMemory)
-    return pipeline.scratch(nbytes, _device_of(other), on_host=True)
+    return pipeline.scratch(nbytes, _device_of(*others), on_host=True)

@@ -9,6 +9,7 @@ import json
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from functools import lru_cache
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
@@ -17,14 +18,16 @@ import numpy as np
 
 from devaddr import engine
 from devaddr._core import Descriptor, Storage
-from devaddr.errors import OutOfMemoryError, StateError
+from devaddr.errors import ArgumentError, DeviceError, OutOfMemoryError, StateError
 from devaddr.layout import views
 from devaddr.layout.layout import Layout, byte_layout
 from devaddr.layout.record import layout_from_record, layout_to_record
 from devaddr.runtime import registry
+from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.signals import uninterrupted
 from devaddr.runtime.storage import View
 from devaddr.runtime.use import lend
+from devaddr.transfer.strings import require_numeric
 
 
 class Segment:
@@ -40,6 +43,7 @@ class Segment:
 
 
 _mapped: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()  # by inode
+_has_reducer: set[type] = set()
 
 
 class Handle(NamedTuple):
@@ -54,13 +58,26 @@ class Handle(NamedTuple):
 
 
 @uninterrupted
-def new_view(layout: Layout) -> View:
-    """It reads as zeros. Its pages are taken at once, which is quicker than a fault for each."""
+def new_view(layout: Layout, device: DeviceLike, location: str) -> View:
+    """A view of new shared memory, which reads as zeros. All pages are mapped now, to save a fault for each."""
+    if device is not None and (state := registry.state(device)).name != "cpu":
+        raise DeviceError(f"only an address on cpu can be shared between processes, not one on {state.name}")
+    if location != "device":
+        raise ArgumentError(f"a shared address cannot be offloaded, so it cannot start at location={location!r}")
+    require_numeric(layout, "be shared")
     if layout.nbytes > (registry.state("cpu").backend.capacity or layout.nbytes):
         raise OutOfMemoryError(f"cannot share {layout.nbytes} bytes, which is more than the host's memory")
     descriptor = Descriptor(os.memfd_create("devaddr"))
     os.ftruncate(descriptor.number, max(layout.nbytes, 1))
     return View(Segment(descriptor, layout.nbytes, mmap.MAP_POPULATE).storage(), 0, layout)
+
+
+def register_reducer(*classes: type, reduce: Callable[[Any], Any]) -> None:
+    """Have `multiprocessing` pickle instances of these classes with `reduce`. Plain `pickle` is not affected."""
+    for cls in classes:
+        if cls not in _has_reducer:
+            reduction.ForkingPickler.register(cls, reduce)
+            _has_reducer.add(cls)
 
 
 def hand_over(view: View) -> Handle | None:

@@ -30,6 +30,13 @@ def holds_strings(array: Array) -> bool:
     )
 
 
+def require_numeric(layout: Layout, action: str) -> Layout:
+    """Return `layout`, or raise if it is that of a string tensor, which cannot do `action`."""
+    if layout.dtype is STRING:
+        raise DTypeError(f"a string tensor cannot {action}: its size changes with each write")
+    return layout
+
+
 def encode(array: Array) -> Array:
     if array.size and not holds_strings(array):
         raise DTypeError(f"cannot cast {array.dtype} to string: expected str values; decode bytes first")
