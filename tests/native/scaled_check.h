@@ -95,6 +95,8 @@ inline u64 check(u64 seed, bool large) {
   const i64 elements = large ? random.of_bits(20, 20) : random.of_bits(1, random.one_in(8) ? 16 : 12);
   Triple shape{1, 1, 1}, grid;
   for (i64 size : random_shape(random, elements)) shape[random.below(3)] *= size;
+  if (large && shape[2] < 256)  // a million short rows take minutes under ThreadSanitizer
+    std::swap(shape[2], *std::max_element(shape.begin(), shape.end()));
   const Triple block = random_block(random, shape);
   for (int d = 0; d < 3; d++) grid[d] = (shape[d] + block[d] - 1) / block[d];
 
