@@ -80,8 +80,8 @@ class DeviceAddress:
 
     __slots__ = ("__weakref__", "_device", "_layout", "_name", "_nbytes", "_view")
 
-    _layout: Layout  # what the tensor is. That of its view differs for a view with gaps, and for strings
-    _view: View | None  # None once it is freed. That of a string tensor is its bytes, and changes with each write
+    _layout: Layout  # the tensor's own; `_view.layout` differs for a view with gaps, and for strings
+    _view: View | None  # None once freed. A string tensor's view is of its bytes, and each write replaces it
 
     def __init__(
         self,
@@ -148,6 +148,7 @@ class DeviceAddress:
         return address
 
     def _adopt(self, view: View, layout: Layout, name: str | None) -> Self:
+        """Set the fields of a new address, which becomes the owner of `view`."""
         self._view = view
         self._layout = layout
         self._device = view.storage.device
@@ -156,6 +157,7 @@ class DeviceAddress:
         return self
 
     def _live(self) -> View:
+        """The address's view. Raises if the address was freed."""
         if (view := self._view) is None:
             raise StateError("the address was freed")
         return view
@@ -181,7 +183,7 @@ class DeviceAddress:
             address = cls(source.shape, dtype, format, device=device, name=name, shared=shared, scaling=scaling)
         elif shared:
             address = cls(source.shape, dtype, format, device=device, name=name, shared=True)
-        else:  # a subclass may not know the keyword
+        else:  # the constructor of a subclass may not take `shared` or `scaling`
             address = cls(source.shape, dtype, format, device=device, name=name)
         address.sync_host_to_device(source, overflow=overflow)
         return address
@@ -337,6 +339,7 @@ class DeviceAddress:
         return self._part("tensor_divisor")
 
     def _part(self, name: str) -> DeviceAddress | None:
+        """The address of one part of a scaled tensor. The same address is returned until it is freed."""
         if not isinstance(view := self._live(), ScaledView) or not (part := view.part_named(name)):
             return None
         handle: DeviceAddress | None = view.handles.get(name)
@@ -364,7 +367,8 @@ class DeviceAddress:
     def name(self, name: str | None) -> None:
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name={name!r} is not a string")
-        if (view := self._view) and view.is_whole and view.storage.name == self._name:  # a view renames only itself
+        # Renaming a view does not rename the storage.
+        if (view := self._view) and view.is_whole and view.storage.name == self._name:
             view.storage.name = name
             for part, own in view.parts.named().items() if isinstance(view, ScaledView) else ():
                 own.storage.name = parts.name_of(part, name)
@@ -578,11 +582,13 @@ class DeviceAddress:
         return _wrap(DeviceAddress, add_owner(own.part(layout, start)), layout, None)
 
     def _viewable(self) -> View:
+        """`_live()`, for the calls that a string tensor does not support."""
         if self._layout.dtype is STRING:
             strings.require_numeric(self._layout, "be viewed")
         return self._view or self._live()
 
     def _derive(self, operation: Callable[[Layout, Any], views.Placed], argument: object) -> DeviceAddress:
+        """A new address on the same storage, with the layout that a function of `layout/views.py` returns."""
         own = self._viewable()
         layout, offset = operation(own.layout, argument)
         view = add_owner(own.part(layout, offset))
@@ -660,7 +666,7 @@ class DeviceAddress:
     def __iter__(self) -> Iterator[DeviceAddress]:
         return map(self.__getitem__, range(len(self)))
 
-    __contains__ = None  # or `in` would compare views with a value, and always say False
+    __contains__ = None  # otherwise `in` would compare views with a value, and always say False
 
     def __bool__(self) -> bool:
         return True
@@ -823,12 +829,13 @@ def use(
 
 
 def address_of(view: View, layout: Layout | None = None, name: str | None = None) -> DeviceAddress:
-    """The address that owns `view`. A string tensor's `layout` differs from that of its view."""
+    """A new address that owns `view`. A string tensor needs `layout`, since its view is of its bytes."""
     layout = view.stored_layout if type(view) is ScaledView else layout or view.layout
     return _wrap(DeviceAddress, view, layout, name)
 
 
 def new_address(device: ManagedDevice, layout: Layout | ScaledLayout, name: str | None) -> DeviceAddress:
+    """An unwritten address, plain or scaled, for a layout that has been checked already."""
     if isinstance(layout, Layout):
         own = strings.unwritten(layout) if layout.dtype is STRING else layout
         return object.__new__(DeviceAddress)._adopt(_new_view(device, own, name), layout, name)
@@ -836,14 +843,14 @@ def new_address(device: ManagedDevice, layout: Layout | ScaledLayout, name: str 
 
 
 def view_of(address: DeviceAddress) -> View:
-    """For whoever works on its bytes, so a scaled address is refused."""
+    """The address's view, for code that works on its bytes. A scaled address has none, and is refused."""
     if type(view := address._live()) is ScaledView:
         raise SharingError(NO_BYTES)
     return view
 
 
 def end_of(address: DeviceAddress) -> View:
-    """Its view as an end of a copy, which may be a `ScaledView`."""
+    """The address's view, as the source or the destination of a copy. It may be a `ScaledView`."""
     return address._live()
 
 
@@ -858,7 +865,7 @@ def source_of(address: DeviceAddress, shape: tuple[int, ...], role: str) -> View
 
 
 def real_layout(address: DeviceAddress) -> Layout:
-    """What a read of it gives: for a scaled address, float32 in logical order."""
+    """The layout of the values that a read returns: for a scaled address, float32 in logical order."""
     return view.layout.plain if type(view := address._view) is ScaledView else address._layout
 
 
@@ -867,6 +874,7 @@ def layout_of(address: DeviceAddress) -> Layout:
 
 
 def _wrap(cls: type[A], view: View, layout: Layout, name: str | None) -> A:
+    """An instance of `cls` that owns `view`, made without calling `__init__`."""
     return cls.__new__(cls)._adopt(view, layout, name)
 
 
@@ -894,7 +902,7 @@ def _receive_shared(cls: type[A], handle: Any, name: str | None) -> A:
 
 
 def _destination(device: Any) -> ManagedDevice:
-    """The first argument of `to`, where PyTorch takes a dtype as well."""
+    """The device that `to` was given. PyTorch takes a dtype there too, so the error explains that mistake."""
     try:
         return registry.state(device)
     except DeviceError:

@@ -113,6 +113,7 @@ def batch_copy(
 
 
 def _pair(target: Any, source: Any) -> Pair:
+    """The checked destination and source views of one copy. A source array is copied, as its snapshot."""
     if any(isinstance(end, DeviceAddress) and layout_of(end).dtype is STRING for end in (target, source)):
         raise DTypeError("a string tensor cannot be in a batch_copy: its size changes with each write")
     dst = end_of(target) if isinstance(target, DeviceAddress) else host.of_any_shape(host.as_out(target, None), BYTE)

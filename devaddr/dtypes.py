@@ -29,7 +29,7 @@ class Specials(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """One row of the table. A complex type is described by the fields of its parts."""
+    """A dtype's name and bit fields. A complex type has the fields of its real part."""
 
     name: str
     kind: Literal["bool", "int", "float", "complex", "string"]
@@ -57,7 +57,7 @@ class DType:
             return np.dtypes.StringDType()
         if hasattr(np, self.name):
             return np.dtype(self.name)
-        import ml_dtypes  # slow to import, so only for its own types
+        import ml_dtypes  # slow to import, so only imported for the types that NumPy lacks
 
         if not hasattr(ml_dtypes, self.name):
             raise DTypeError(f"{self.name} needs a newer ml_dtypes than {ml_dtypes.__version__}")
@@ -131,7 +131,7 @@ _known: dict[object, DType] = dict(_TABLE.items())
 
 
 def resolve(spec: DTypeLike) -> DType:
-    """The table's row for a name or a dtype. Byte order is not part of it."""
+    """The `DType` for a name, or for a dtype of NumPy, ml_dtypes or PyTorch. Byte order is ignored."""
     try:
         return _known[spec]
     except (KeyError, TypeError):
@@ -139,13 +139,13 @@ def resolve(spec: DTypeLike) -> DType:
     if isinstance(spec, DType):
         return spec
     dtype = _parse(spec)
-    if dtype is not STRING:  # NumPy has a string dtype for each length
+    if dtype is not STRING:  # not cached, since NumPy has a string dtype for each length
         _known[spec] = dtype
     return dtype
 
 
 def every() -> list[DType]:
-    """The rows that the installed NumPy and ml_dtypes can hold."""
+    """The dtypes that the installed NumPy and ml_dtypes support."""
     import ml_dtypes
 
     return [row for name, row in _TABLE.items() if row is STRING or hasattr(np, name) or hasattr(ml_dtypes, name)]

@@ -75,7 +75,10 @@ def check_version(what: str, version: object, newest: int) -> None:
 
 
 class naming:
-    """Within the block, an error says what it is about: "tensor 'w': ...". `which` may be changed meanwhile."""
+    """Prefixes a devaddr error raised in the block with its subject, as in "tensor 'w': ...".
+
+    A loop in the block may set `which` for each item.
+    """
 
     def __init__(self, kind: str, which: object = None) -> None:
         self.kind, self.which = kind, which
@@ -89,7 +92,7 @@ class naming:
 
 
 class naming_file:
-    """Within the block, an `OSError` that names no file names this one. Calls on a descriptor raise such errors."""
+    """Adds this file name to an `OSError` that has none, as those from calls on a descriptor do."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -103,7 +106,10 @@ class naming_file:
 
 
 def printable(value: object, keep: str = "") -> str:
-    """On one line, and with no escape sequence that a name in a file could send to the terminal."""
+    """`str(value)` with control characters escaped, except those in `keep`.
+
+    A name read from a file could otherwise send escape sequences to the terminal.
+    """
     text = str(value)
     if text.isprintable():
         return text
@@ -111,13 +117,13 @@ def printable(value: object, keep: str = "") -> str:
 
 
 def some(names: Sequence[str]) -> str:
-    """The first few, and how many more there are."""
+    """The first few names, joined by commas, and a count of the rest."""
     more = len(names) - MOST_LISTED
     return ", ".join(names[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def describe(error: Exception) -> str:
-    """Its message for people, with no errno in front."""
+    """The error's message for a user, with no errno in front."""
     return (
         f"{error.filename}: {error.strerror}"
         if isinstance(error, OSError) and error.filename and error.strerror
@@ -126,9 +132,9 @@ def describe(error: Exception) -> str:
 
 
 def warn(warning: Warning) -> None:
-    """Issue `warning` at the nearest line that is not ours, however deep the call is."""
+    """Issue `warning`, attributed to the nearest caller outside devaddr."""
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "devaddr":
         level, frame = level + 1, frame.f_back
-    # Raised as an error, `warning` itself would be in a cycle with its callers' frames.
+    # Pass the text: if a filter raised `warning` itself, it would form a reference cycle with its callers' frames.
     warnings.warn(str(warning), type(warning), stacklevel=level)

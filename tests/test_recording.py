@@ -332,7 +332,7 @@ def test_an_exit_without_close_loses_nothing():
 import atexit, sys, time
 atexit.register(lambda: late.record(3, "after devaddr's own handler"))
 import devaddr.debug, devaddr.runtime.process
-devaddr.runtime.process._EXIT_PATIENCE = 0  # as if each write took longer than that
+devaddr.runtime.process._EXIT_TIMEOUT = 0  # as if each write took longer than that
 sys.addaudithook(lambda event, args: event == "os.rename" and time.sleep(0.03))
 late, dropped = devaddr.debug.Recorder("late"), devaddr.debug.Recorder("dropped")
 for number in range(3):

@@ -20,9 +20,9 @@ GROUP = "devaddr.backends"
 BUILT_IN = ("cpu", "cuda", "opencl")
 
 _KIND = re.compile("[a-z][a-z0-9_]*")
-_FOR_QUEUES = {"create_queue", "record", "synchronize"}  # all or none
+_QUEUE_METHODS = {"create_queue", "record", "synchronize"}  # a backend overrides all of these methods, or none
 _registered: dict[str, type[Backend]] = {}
-_malformed: set[str] = set()  # the names of packages
+_malformed: set[str] = set()  # the packages whose entry points cannot be parsed
 
 
 def register(kind: str, backend: type[Backend]) -> None:
@@ -55,8 +55,8 @@ def _check(backend: object) -> None:
         raise DeviceError(f"{name} needs protocol {version}, but this devaddr has {PROTOCOL}; upgrade devaddr")
     if not isinstance(backend.formats, Mapping):
         raise ArgumentError(f"{name}.formats must be a dict of names and patterns, not {backend.formats!r}")
-    absent = {method for method in _FOR_QUEUES if getattr(backend, method) is getattr(Backend, method)}
-    if missing := backend.__abstractmethods__ | (absent if absent < _FOR_QUEUES else set()):
+    absent = {method for method in _QUEUE_METHODS if getattr(backend, method) is getattr(Backend, method)}
+    if missing := backend.__abstractmethods__ | (absent if absent < _QUEUE_METHODS else set()):
         raise ArgumentError(f"{name} does not define {', '.join(sorted(missing))}")
 
 
@@ -74,16 +74,16 @@ def load(kind: str) -> type[Backend]:
             backend: type[Backend] = importlib.import_module(f"{__package__}.{kind}").load()
         return backend
     if kind not in _registered:
-        entry, *rivals = _installed()[kind]
-        if rivals:
-            raise DeviceError(f"several plug-ins claim it: {', '.join(map(_describe, [entry, *rivals]))}")
+        entry, *others = _installed()[kind]
+        if others:
+            raise DeviceError(f"several plug-ins claim it: {', '.join(map(_describe, [entry, *others]))}")
         with blamed_on(f"the plug-in {_describe(entry)}", always=True):
             register(kind, entry.load())
     return _registered[kind]
 
 
 def _load_plugins() -> None:
-    """For the formats that they bring. Those that fail are reported where devices are listed."""
+    """Load every plug-in, to register its formats. Failures are reported where devices are listed."""
     for kind in (kind for kind in _installed() if kind not in BUILT_IN):
         with contextlib.suppress(DeviceError):
             load(kind)
@@ -93,10 +93,10 @@ catalogue.providers.append(_load_plugins)
 
 
 def ignored() -> dict[str, str]:
-    """The installed plug-ins that have no kind of their own, each with the reason."""
+    """The installed plug-ins that are never loaded, each with the reason."""
     entries = (entry for kind in BUILT_IN for entry in _installed().get(kind, ()))
-    usurpers = {_describe(entry): f"the kind {entry.name!r} is built in" for entry in entries}
-    return usurpers | dict.fromkeys(sorted(_malformed), "its entry_points.txt is malformed")
+    clashing = {_describe(entry): f"the kind {entry.name!r} is built in" for entry in entries}
+    return clashing | dict.fromkeys(sorted(_malformed), "its entry_points.txt is malformed")
 
 
 @contextlib.contextmanager

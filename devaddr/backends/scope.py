@@ -12,7 +12,8 @@ class _Scope(threading.local):
     depth = 0
     current: object = None
     undo: Callable[[], object] | None = None
-    resume: Callable[[], object] | None = None  # sets up again for a driver call that a finalizer has interrupted
+    # Makes the context current again after a finalizer interrupted a driver call.
+    resume: Callable[[], object] | None = None
 
     def __enter__(self) -> None:
         self.depth += 1
@@ -25,7 +26,7 @@ class _Scope(threading.local):
             self.resume()
 
     def restore(self) -> None:
-        """Give the thread its own context back, as code that is not ours expects."""
+        """Restore the context that the thread had before the scope, which code outside devaddr expects."""
         undo, self.current, self.undo = self.undo, None, None
         if undo:
             undo()

@@ -17,17 +17,17 @@ _KERNEL_AXES = 3
 
 
 class Window(NamedTuple):
-    """The values that a kernel works on start at a block, or lie within one."""
+    """One part of a region. Its `values` start at a block boundary, or lie within one block."""
 
-    part: Region  # of the region that was cut, counted from its own first element
+    part: Region  # the window's place in the region, counted from the region's first element
     values: Region
     scales: Region
     block: Index  # of `values`
-    wanted: Region | None  # of `values`, unless that is all of them
+    wanted: Region | None  # the part of `values` that lies in the region; None if all of it does
 
 
 def blocks_along(indices: range, size: int) -> tuple[range, int] | None:
-    """The blocks that these indices lie in and how many share each, if they are a scaled axis by themselves."""
+    """The blocks that `indices` lie in, and how many indices share each. None if the indices cut across blocks."""
     first, last = indices[0] // size, indices[-1] // size
     if first == last:
         return range(first, first + 1), len(indices)
@@ -135,7 +135,10 @@ def fits_kernel(block: Index) -> bool:
 
 
 def runs(axes: Sequence[Axis]) -> Runs:
-    """Axes are merged where the strides allow. Of those that are still too many, each index gets a run."""
+    """Map any number of axes to a kernel's three.
+
+    Axes are merged where the strides allow, and each index of the axes that are left over gets a run of its own.
+    """
     axes = [*(axis for axis in axes[:-1] if axis.size > 1), axes[-1]]
     for at in range(len(axes) - 1, 0, -1) if len(axes) > _KERNEL_AXES else ():
         if merged := _merged(axes[at - 1], axes[at]):

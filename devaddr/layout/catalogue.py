@@ -46,7 +46,7 @@ def _shipped() -> dict[str, Definition]:
 
 
 _registered: dict[str, Definition] = {}
-providers: list[Callable[[], object]] = []  # each may register more; called only for a listing or an unknown name
+providers: list[Callable[[], object]] = []  # calls that may register formats, made for a listing or an unknown name
 
 
 def formats() -> list[str]:
@@ -83,7 +83,7 @@ def define(name: str, pattern: str) -> Definition:
 
 
 def rules(definition: Definition) -> dict[str, Any]:
-    """The keys that it sets beside its pattern."""
+    """The keys that `definition` sets, other than its name and its pattern."""
     return {key: value for key in _RULES if (value := getattr(definition, key))}
 
 
@@ -95,7 +95,7 @@ def restore(name: str, pattern: str, stored: object) -> Definition:
         raise FormatError(f"the format {name!r} has bad rules: {stored!r:.200}")
     definition = define(name, pattern)._replace(**stored)
     if definition.grouped not in {entry.grouped for entry in _shipped().values()}:
-        return definition._replace(grouped=None)  # it takes code, so `groups` is then refused
+        return definition._replace(grouped=None)  # an unknown grouping cannot be computed, so `groups` is refused
     return definition
 
 

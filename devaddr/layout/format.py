@@ -18,7 +18,7 @@ from devaddr.layout.pattern import Index, Round, parse
 
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
-PERMUTED = "Permuted"  # the name of an order of axes that has no other
+PERMUTED = "Permuted"  # the name of any order of axes that the catalogue has no name for
 
 _PICKLE_VERSION = 1
 _CUBE = 16  # the block of output channels in grouped weights
@@ -110,7 +110,7 @@ class Format:
 
 
 class InferredFormat(Format):
-    """One that was read off the strides of another library's tensor. It equals the format that a user could choose."""
+    """A format inferred from the strides of another library's tensor. It equals the same format chosen by name."""
 
     __slots__ = ()
 
@@ -182,7 +182,7 @@ def stored_shape(format: Format, shape: Index, dtype: DType) -> Index:
 
 
 def axis_letters(format: Format) -> str:
-    """The axes of the rank that it is made for, such as "NCHW"; empty if it takes any."""
+    """The axis letters of the rank that `format` is made for, such as "NCHW"; empty if it takes any rank."""
     return format._definition.axes
 
 

@@ -13,7 +13,7 @@ from devaddr.dtypes import BYTE, DType
 from devaddr.layout.format import PLAIN, Format, rounds, stored_shape
 from devaddr.layout.pattern import Digit, Index, Round
 
-_SURELY_FITS = 1 << 58  # elements of any dtype, in 63 bits
+_SURELY_FITS = 1 << 58  # with fewer elements than this, the size in bytes fits 63 bits in any dtype
 
 
 class Element(NamedTuple):
@@ -34,9 +34,9 @@ class Element(NamedTuple):
 
 
 class Layout:
-    """Immutable, and made by the cached functions below, so that plans can be looked up by identity.
+    """Where each element lies. Immutable, and made by cached functions, so that plans can be looked up by identity.
 
-    A new shape pays only for what is set here. A plain tensor needs no more to be copied.
+    `__init__` computes only what a copy of a plain tensor needs, so that a new shape is cheap. The rest is lazy.
     """
 
     __slots__ = (
@@ -71,7 +71,7 @@ class Layout:
 
     @cached_property
     def strides(self) -> Index:
-        """Of `stored_shape`."""
+        """The strides of `stored_shape`."""
         return c_strides(self.stored_shape, self.element.step)
 
     @cached_property
@@ -89,7 +89,7 @@ class Layout:
 
     @cached_property
     def plain(self) -> Layout:
-        """That of a new address with the same values, in the default format."""
+        """The layout of a new address with the same shape and dtype, in the default format."""
         return device_layout(self.shape, self.dtype, PLAIN)
 
     @cached_property
@@ -101,7 +101,7 @@ class Layout:
         return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + self.element.step
 
     def clash(self, other: Layout) -> tuple[int, int]:
-        """The two may share bytes if this one starts after `other` by a distance strictly between these."""
+        """(low, high): the two may overlap if low < d < high, where this layout starts d bytes after `other`."""
         if self.in_c_order and other.in_c_order:
             return -self.nbytes, other.nbytes
         (start, stop), (other_start, other_stop) = self.reach, other.reach
@@ -150,7 +150,7 @@ class Layout:
 
     @cached_property
     def fills_range(self) -> bool:
-        """Whether a write to it replaces every byte that it lies within, in whatever order."""
+        """Whether a write to the layout replaces every byte in its `reach`."""
         return self.dense or math.prod(self.shape) * self.element.step == self.reach[1] * self.element.per_byte
 
     @cached_property
@@ -189,7 +189,7 @@ def may_overlap_itself(shape: Index, strides: Index, step: int) -> bool:
 
 
 def _stride(digits: Sequence[Digit], strides: Sequence[Any]) -> int | None:
-    """Of an axis, from those of the axes that a round makes of it."""
+    """The stride of an axis, from the strides of the axes that a round turns it into. None if it is split."""
     terms = [(weight, stride) for weight, stride in zip(digits[0][1], strides) if weight]
     if len(digits) > 1 or any(stride is None for _, stride in terms):
         return None

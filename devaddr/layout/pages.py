@@ -23,7 +23,7 @@ class Group(NamedTuple):
 
 
 class Pages(Layout):
-    """As a tensor it has one axis: the values of its pages, one page after another. It starts at its lowest byte.
+    """A layout of one axis: the values of its pages, one page after another. It starts at its lowest byte.
 
     With `whole_bytes`, a page counts for an even number of values, so that each starts a byte in a packed copy.
     """
@@ -95,12 +95,13 @@ def along_axis(page: Layout, start: int, stride: int, index: Array | range, whol
 
 @lru_cache(maxsize=1024)
 def _joined(page: Layout, count: int, whole_bytes: bool) -> Layout | None:
-    """Pages that follow one another as a plain tensor, if they make one."""
+    """The layout of `count` consecutive pages as one contiguous tensor, or None if they do not form one."""
     if page.in_c_order and page.format is PLAIN and page.stored_size == _pitch(page.shape, whole_bytes):
         return host_layout((count * page.stored_size,), page.element, PLAIN)
     return None
 
 
 def _pitch(shape: Index, whole_bytes: bool) -> int:
+    """The number of values that a page counts for in `Pages`."""
     size = math.prod(shape)
     return size + size % 2 if whole_bytes else size

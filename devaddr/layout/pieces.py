@@ -17,7 +17,7 @@ from devaddr.layout.plan import PagedPlan, Plan, Repeat
 class Range(NamedTuple):
     start: int
     stop: int
-    staged_at: int  # where it lies in the buffer of its piece
+    staged_at: int  # its offset in the piece's staging buffer
     is_full: bool  # the plan touches every bit of it
 
 
@@ -114,7 +114,10 @@ def _split(box: Box, side: Side, length: int, gap: int, most: int) -> Iterator[t
 
 
 def _spread(whole: Plan, run: Box, outer: Sequence[Dim], src: Array, dst: Array) -> Iterator[Repeat]:
-    """Every place of a run, in each of the pages at `src` and `dst`. A packed run is another box at odd offsets."""
+    """The offsets at which a run repeats, in each of the pages at `src` and `dst`.
+
+    A packed run that starts at a high nibble needs a different box, so it gets a `Repeat` of its own.
+    """
     src_scale, dst_scale = whole.src.per_byte, whole.dst.per_byte
     (src_low, _), (dst_low, _) = run.reach("src"), run.reach("dst")
     src, dst = src * src_scale + src_low, dst * dst_scale + dst_low

@@ -24,7 +24,7 @@ _AT_THE_START = np.zeros(1, np.int64)
 
 
 class Plan:
-    """Immutable. If it is `layered`, the zeros lie under the copies too, so they must be written first."""
+    """Boxes to copy and boxes to zero. Immutable. If `layered`, the zeros overlap the copies, and must go first."""
 
     __slots__ = ("__dict__", "_compiled", "copies", "dst", "layered", "src", "zeros")
 
@@ -95,7 +95,7 @@ class Repeat(NamedTuple):
 
 
 class PagedPlan(Plan):
-    """Plans that are cached, each run at many offsets. An engine that knows only boxes gets those of every page."""
+    """The cached plans of pages, each run at many offsets. `copies` and `zeros` list the boxes of every page."""
 
     __slots__ = ("_repeats",)
 
@@ -163,7 +163,7 @@ def _plan(src: Layout, dst: Layout) -> Plan:
     check_cast(src.dtype, dst.dtype)
     copies, padding = _core.plan_boxes((Box, Dim), src.shape, _side(src), _side(dst), not isinstance(dst, Selection))
     zeros = padding
-    if zeros is None:  # some lie between the data, so all is cleared first
+    if zeros is None:  # padding lies between the values, so the whole destination is cleared first
         zeros = (canonical(0, 0, zip(dst.stored_shape, itertools.repeat(0), dst.strides)),)
     if dst.element.packed and dst.dense:
         zeros += _last_nibble(dst.stored_size, dst.element)
@@ -171,7 +171,10 @@ def _plan(src: Layout, dst: Layout) -> Plan:
 
 
 def footprint(layout: Layout) -> Hashable:
-    """Equal for layouts of one element type whose values lie in the same places, as those of two slices often do."""
+    """A key that is equal for layouts whose values lie at the same offsets, as those of two slices often do.
+
+    It is meant for layouts of one element type.
+    """
     return (layout.shape, plan(layout, layout.plain).copies) if isinstance(layout, Selection) else layout
 
 
@@ -181,7 +184,7 @@ def _side(layout: Layout) -> tuple[Any, Any, int]:
 
 
 def _of_pages(src: Layout, dst: Layout) -> Plan:
-    """An end that is not `Pages` has one axis."""
+    """The plan between two layouts of which at least one is `Pages`. The other must have one axis."""
     reading = src.groups if isinstance(src, Pages) else cast(Pages, dst).groups_of(src)
     writing = dst.groups if isinstance(dst, Pages) else cast(Pages, src).groups_of(dst)
     repeats = [Repeat(plan(a.page, b.page), a.offsets, b.offsets) for a, b in zip(reading, writing)]
@@ -189,6 +192,7 @@ def _of_pages(src: Layout, dst: Layout) -> Plan:
 
 
 def _last_nibble(count: int, element: Element) -> tuple[Box, ...]:
+    """The box that zeroes the unused half of the last byte, if an odd number of values are packed."""
     return (Box(0, count, ()),) if element.packed and count % 2 else ()
 
 

@@ -14,7 +14,7 @@ _PART_ALIGNMENT = 64
 
 
 class ScaledLayout(NamedTuple):
-    """What a scaled tensor is. In its image the parts lie in order, each at a multiple of 64 bytes."""
+    """A scaling and the layouts of its parts. When stored, the parts lie in order, each at a multiple of 64 bytes."""
 
     scaling: Scaling
     parts: Parts[Layout]
@@ -29,7 +29,7 @@ class ScaledLayout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of its image."""
+        """The size of all the parts as they are stored, with the gaps that align them."""
         last, part = self.parts.named().popitem()
         return self.offsets[last] + part.nbytes
 
@@ -60,5 +60,5 @@ def scaled_from_record(record: object) -> ScaledLayout:
 
 
 def holds(layout: Layout, nbytes: int) -> bool:
-    """Whether a tensor of this layout can have that size. Strings have their bodies too."""
+    """Whether a tensor of `layout` can take `nbytes`. A string tensor's layout counts only its heads."""
     return nbytes >= layout.nbytes if layout.dtype is dtypes.STRING else nbytes == layout.nbytes

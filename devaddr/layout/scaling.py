@@ -107,7 +107,7 @@ class Parts(NamedTuple, Generic[T]):
         return self.tensor_divisor if self.tensor_scale is None else self.tensor_scale
 
     def named(self) -> dict[str, T]:
-        """Those that it has. `Parts(**named)` is the inverse."""
+        """The parts that are not None, by name. `Parts(**named)` is the inverse."""
         return {name: part for name, part in zip(self._fields, self) if part is not None}
 
     def map(self, function: Callable[[T], U]) -> Parts[U]:
@@ -136,7 +136,7 @@ def in_format(scaling: Scaling, format: Format) -> Scaling:
 
 
 def block_of(scaling: Scaling, shape: Index) -> Index:
-    """A size for each axis, none of which is larger than the tensor."""
+    """The block's size on every axis of `shape`, clipped to the tensor."""
     if (missing := len(shape) - len(scaling.block)) < 0:
         raise ShapeError(f"block {scaling.block} has more axes than shape {shape}")
     return tuple([max(min(size or whole, whole), 1) for size, whole in zip((1,) * missing + scaling.block, shape)])
@@ -147,7 +147,7 @@ def count_blocks(shape: Index, block: Index) -> Index:
 
 
 def part_layouts(values: Layout, scaling: Scaling) -> Parts[Layout]:
-    """Those of a new scaled tensor, whose stored values have the layout `values`."""
+    """The layouts of the parts of a new scaled tensor, whose stored values have the layout `values`."""
     _check_values(values.dtype)
     check_rule(scaling, values.dtype, has_zero_points=scaling.rule == "minmax")
     counts = count_blocks(values.shape, block_of(scaling, values.shape))

@@ -26,14 +26,17 @@ Placed: TypeAlias = tuple[Layout, int]
 
 
 class Strided(Layout):
-    """It starts at its lowest byte. What lies between its elements is not its own, nor is half of a byte."""
+    """A layout with any strides, which starts at its lowest byte.
+
+    The bytes between its elements belong to others, and so may the other half of a packed byte.
+    """
 
     __slots__ = ()
 
     has_padding = False
 
     def __init__(self, shape: Index, element: Element, strides: Index, is_odd: bool) -> None:
-        """If it is packed, its first element `is_odd` when that is the high nibble of a byte."""
+        """`is_odd` says that the first element of a packed layout is the high nibble of its byte."""
         super().__init__(shape, PLAIN, element, strides, element.dtype)
         spans = [(size - 1) * stride for size, stride in zip(shape, strides)]
         below, above = -sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
@@ -111,7 +114,7 @@ def stretch(layout: Layout, shape: Index) -> Placed:
 
 
 def without_repeats(layout: Layout) -> Layout:
-    """With size 1 on each axis that is broadcast. It starts where `layout` does."""
+    """`layout` with size 1 on each broadcast axis. The result starts at the same byte."""
     if layout.dense or 0 not in layout.steps:
         return layout
     shape = tuple([size if step else 1 for size, step in zip(layout.shape, layout.steps)])
@@ -189,7 +192,7 @@ def _strided(shape: Index, element: Element, strides: Index, is_odd: bool) -> La
 
 @lru_cache(maxsize=4096)
 def _select_blocked(base: Layout, shape: Index, steps: Index, position: int) -> Placed:
-    """A selection within one block, or across whole ones, may have strides after all."""
+    """A view of a blocked layout: `Strided` if strides can describe it, as within one block, or else a `Selection`."""
     first = _locate(base, position)
     guess = tuple([_locate(base, position + step) - first if size > 1 else 0 for size, step in zip(shape, steps)])
     selected = _rounds(base, shape, steps, position), base.strides, 0
@@ -251,7 +254,7 @@ def axis_offsets(layout: Layout, axis: int, index: Array) -> Array | None:
 
 
 def _base_axis(layout: Layout, axis: int) -> int | None:
-    """The axis of a blocked layout along which an axis of its view moves: the outermost that is not too coarse."""
+    """The axis of the blocked base that `axis` of the view moves along: the outermost whose step is no longer."""
     steps = layout.base.steps if isinstance(layout, Selection) else layout.steps
     move = abs(layout.steps[axis]) * (layout.shape[axis] > 1)
     return next((at for at, step in enumerate(steps) if step <= move), None)

@@ -16,7 +16,7 @@ SEGMENT = 2 << 20  # blocks of up to a quarter of this share segments
 _PAGE = 4096
 # Memory that was exported is reused only after a wait for the whole device, so the pool first grows by this much.
 _EXPORTS_AHEAD, _MOST_EXPORTED = 48, 1 << 30  # segments, and bytes
-_PATIENCE = 1.0  # seconds to wait for kernels on freed memory; their stream may be held for good
+_RECLAIM_TIMEOUT = 1.0  # seconds to wait for kernels on freed memory, whose stream may be blocked forever
 
 
 def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
@@ -28,7 +28,7 @@ class LimitReached(MemoryError):
 
 
 class Segment(NamedTuple):
-    """What a driver gave."""
+    """One allocation from the driver."""
 
     memory: object  # a `Memory`
     pointer: int  # 0 on a device without pointers
@@ -39,11 +39,11 @@ class Allocator(_core.Pool):
     def __init__(self, name: str, new_segment: Callable[[int], Segment]) -> None:
         super().__init__(name)
         self._new_segment = new_segment
-        self.ceiling: int | None = None  # idle segments are given back rather than reserve more
+        self.ceiling: int | None = None  # bytes; idle segments are freed to keep `reserved` under it
 
     @uninterrupted
     def allocate(self, nbytes: int, timeline: _core.Timeline | None = None) -> Block:
-        """Raises `MemoryError` if the driver has no more, or the limit forbids it.
+        """A block of `nbytes`. Raises `MemoryError` if the driver has no more, or the limit forbids it.
 
         With a `timeline`, the block may still be in use there, which a storage that is given it inherits.
         """
@@ -68,7 +68,7 @@ class Allocator(_core.Pool):
             segment = self._new_segment(size := aligned(nbytes, _PAGE))
         if block := self.grow(nbytes, *segment, size, False):
             return block
-        raise LimitReached(f"the limit is {self.limit} bytes")  # another thread was quicker
+        raise LimitReached(f"the limit is {self.limit} bytes")  # another thread reached the limit first
 
     @uninterrupted
     def trim(self, keep: int = 0) -> None:
@@ -77,11 +77,13 @@ class Allocator(_core.Pool):
         self._free_idle_segments(keep)
 
     def _reclaim(self, busy: list[Fence], wait: bool) -> None:
-        """Find out when the kernels on freed memory end, so that it can be merged and given to any stream."""
+        """Poll the fences of freed blocks, or `wait` for them, so that the blocks can merge and go to any stream."""
         wanted = (fence for fence in busy if wait or not _was_exported(fence))
-        outstanding = [fence for fence in wanted if not (fence.timeline.is_out_of_reach(fence.sequence) or poll(fence))]
+        outstanding = [
+            fence for fence in wanted if not (fence.timeline.would_break_capture(fence.sequence) or poll(fence))
+        ]
         if wait:
-            wait_all(outstanding, _PATIENCE, raises=False)
+            wait_all(outstanding, _RECLAIM_TIMEOUT, raises=False)
 
     def _free_idle_segments(self, keep: int) -> None:
         while free := self.remove_idle_segment(keep):

@@ -1,4 +1,4 @@
-"""Letting go of foreign memory. The native core queues its owner and its deleter when the last address goes."""
+"""Releasing other libraries' memory. The native core queues its owner and its deleter when its last address dies."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _worker = Worker("deleters")
 
 
 def run_deleters() -> None:
-    """A deleter may wait for any operation, so a thread that is in the middle of one leaves it to another."""
+    """Run the queued deleters. One may wait for any operation, so within an operation a worker runs them."""
     if this_thread.in_runtime:
         _worker.submit(_run_queued)
     else:
@@ -29,6 +29,7 @@ def _run_queued() -> None:
 
 
 def _release(owner: object, deleter: Callable[[], object] | None, device_work: list[Fence]) -> None:
+    """Call `deleter` and drop `owner`, once all the fences in `device_work` are done."""
     while device_work:
         if when_done(device_work.pop(), partial(_worker.submit, partial(_release, owner, deleter, device_work))):
             return

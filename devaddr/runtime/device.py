@@ -48,7 +48,7 @@ class Device:
     """A place where addresses live. Get it from `device()`. It prints as its name, and compares equal to it."""
 
     def __init__(self, name: str, backend: Backend, lookup: object) -> None:
-        self._name, self._lookup = name, lookup  # a pickle names the function that finds the device again
+        self._name, self._lookup = name, lookup  # `lookup(name)` finds the device when it is unpickled
         self._state = ManagedDevice(name, backend, self)
         self._streams: dict[weakref.ref[Stream], Timeline] = {}
         self._dropped_streams: deque[weakref.ref[Stream]] = deque()
@@ -61,7 +61,7 @@ class Device:
         return stream
 
     def _idle_timeline(self) -> Timeline | None:
-        """That of a stream which was dropped, if its work has ended."""
+        """The timeline of a stream that was garbage-collected, if its work has ended."""
         try:
             timeline = self._streams[dropped := self._dropped_streams.popleft()]
         except IndexError:
@@ -197,7 +197,7 @@ class Stream:
         timeline = self._timeline
         if timeline.last_task:
             timeline.record_for_kept_task()
-        timeline.is_lent = timeline.queue is not None
+        timeline.is_shared = timeline.queue is not None
         return timeline.queue
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -236,7 +236,7 @@ def timeline_for(stream: object, device: DeviceState, *others: DeviceState) -> T
         if stream._device._state is not device and stream._device._state not in others:
             raise DeviceError(f"the stream belongs to {stream.device}, but the address is on {device.name}")
         return stream._timeline
-    if isinstance(stream, Timeline):  # from a call of ours, which has checked it
+    if isinstance(stream, Timeline):  # passed on by another devaddr call, which has checked it
         return stream
     try:
         return device.adopt(stream)

@@ -11,7 +11,7 @@ from devaddr.runtime.threads import WeakSet, log_failure
 
 
 class Failure:
-    """It is raised to a waiter or to the next user of the destination, or else logged when it goes."""
+    """The error is raised to a waiter or to the destination's next user. If neither comes, it is logged."""
 
     instances: ClassVar[WeakSet[Failure]] = WeakSet()
     reported = True

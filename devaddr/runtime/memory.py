@@ -17,7 +17,7 @@ class HostMemory(NamedTuple):
 
     pointer: int
     owner: object = None
-    pooled: bool = False  # it is from one of our pools, and so pinned if its device pins any
+    pooled: bool = False  # from one of our pools, so it is pinned if the device has pinned memory
 
     def at(self, offset: int) -> HostMemory:
         return HostMemory(self.pointer + offset, self.owner, self.pooled) if offset else self
@@ -65,7 +65,7 @@ class PlainFile:
 
 
 class OwnedFile(PlainFile):
-    """Closed with its last reference."""
+    """A `File` with a descriptor of its own, which is closed when the object dies."""
 
     def __init__(self, opened: IO[bytes], name: str) -> None:
         self._owned = Descriptor(os.dup(opened.fileno()))

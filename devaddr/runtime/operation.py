@@ -22,20 +22,23 @@ Mode: TypeAlias = Literal["r", "w", "rw"]  # "w" replaces every value
 
 
 class Operation(_core.Operation):
-    """The native part orders it. A subclass says what it does; the base does nothing, and so marks a stream."""
+    """The native base class orders operations, and a subclass supplies the work.
+
+    This class itself does no work, so an instance serves as a marker on a stream.
+    """
 
     name: str | None = None  # for traces
-    backlog = 0  # the host memory that it holds until it is done
-    requires: Literal["", "idle", "resident"] = ""  # of its storages, in order to enter
+    backlog = 0  # bytes of host memory that it keeps until it is done
+    requires: Literal["", "idle", "resident"] = ""  # the state that its storages must be in before it enters
     writes_callers_memory = False
-    needs_host_at_end = True  # else, once it is queued on the device, nobody has to wait for it
-    supersedes = False  # its destination has taken the place of older values, so any failure damages it
+    needs_host_at_end = True  # if False, no host thread has to wait for its device work
+    supersedes = False  # its destination has replaced the old storage, so any failure leaves the tensor damaged
 
     def __init__(self, timeline: Timeline | None = None) -> None:
         super().__init__(timeline)
         self.outcome = Outcome()
-        self.issuing = threading.Lock()  # held while the caller does its part on a stream
-        self.completion: Callable[[], None] | None = None  # the part that it has left to the stream's worker
+        self.issuing = threading.Lock()  # held while the calling thread queues the operation
+        self.completion: Callable[[], None] | None = None  # what remains for the stream's worker to do
 
     def access(self, view: View, mode: Mode) -> None:
         if mode != "r":
@@ -44,13 +47,13 @@ class Operation(_core.Operation):
         self.add(view.storage, view.start, view.stop, "patch" if mode == "w" and not view.layout.fills_range else mode)
 
     def prepare(self) -> None:
-        """Take the device memory that `run` will need. Here, before the operation enters, that may wait."""
+        """Allocate the device memory that `run` will need. This may wait, since the operation has not entered yet."""
 
     def on_refusal(self, storage: Storage) -> None:
-        """Deal with a storage that is not as this `requires`, before the next attempt to enter."""
+        """Called when `storage` is not in the state that `requires` names, before the next attempt to enter."""
 
     def only_enqueues(self, host_is_quiet: bool) -> bool:
-        """Whether `run` just queues work on its stream, and so may be called before the operation's turn.
+        """Whether `run` just queues work on its stream, so it may be called before earlier operations end.
 
         `host_is_quiet` says that nothing earlier in the stream writes the caller's host memory.
         """
@@ -63,10 +66,10 @@ class Operation(_core.Operation):
         """Called once the work has all succeeded."""
 
     def close(self) -> None:
-        """Let go of what it holds. Called whatever happened, before any waiter wakes."""
+        """Release the operation's views and memory. Called on success and on failure, before any waiter wakes."""
 
     def start(self, after: tuple[Fence, ...] = (), backlog: int = 0, is_barrier: bool = False) -> None:
-        """Take the next place in the order of its storages and of its stream."""
+        """Enter: register the operation with its storages and its stream, after those that entered earlier."""
         check_faults(self)
         for timeline in self.outside_streams():
             timeline.refuse_capture()
@@ -75,6 +78,7 @@ class Operation(_core.Operation):
             self.on_refusal(storage)
 
     def wait_turn(self) -> None:
+        """Block until the earlier operations that this one depends on are done."""
         for earlier in self.fence.after:
             wait(earlier, own=self.fence)
 
@@ -89,7 +93,7 @@ class Operation(_core.Operation):
 def run_now(operation: Operation) -> Outcome:
     """Run `operation` on this thread, after the operations that it conflicts with and no others.
 
-    An eviction, which requires an idle storage, may be part of another's write, so Ctrl-C does not stop it.
+    Ctrl-C does not stop an eviction (`requires` is "idle"), since it may be making room for another operation's write.
     """
     pipeline = Pipeline(threading.current_thread().name, operation.name, interruptible=operation.requires != "idle")
     try:
@@ -102,7 +106,7 @@ def run_now(operation: Operation) -> Outcome:
             pipeline.drain()
         operation.conclude(pipeline)
     except BaseException as error:
-        operation.end(pipeline, Failure(RuntimeError(repr(error)), reported=True))  # the caller gets the frames
+        operation.end(pipeline, Failure(RuntimeError(repr(error)), reported=True))  # only the caller gets the traceback
         raise
     operation.end(pipeline)
     return operation.outcome
@@ -125,14 +129,17 @@ def check_alive(storage: Storage) -> None:
 
 
 def check_faults(operation: _core.Operation, reads_only: bool = False) -> None:
-    """Raise if an earlier write to its bytes failed: the failure itself, once, and then that they are damaged."""
+    """Raise if an earlier write to the operation's bytes failed.
+
+    The first such call raises that write's error. Later reads raise `StateError` while the bytes are damaged.
+    """
     for storage, start, stop, mode in operation.accesses(faulty_only=True):
         reads = mode in ("r", "rw")
         for first, last, failure, damaged in storage.faults():
             if start < last and first < stop and (reads or (mode in ("w", "patch") and not reads_only)):
                 if failure and not failure.reported:
                     raise failure.report()
-                # Before its turn, an operation that is still pending may yet repair them.
+                # Until this operation has entered, a pending write may still repair the bytes.
                 if damaged and reads and (operation.fence or not storage.operations):
                     cause = failure.error if failure else "it was cut short"
                     raise StateError(f"an earlier write failed midway ({cause}); write the address again")

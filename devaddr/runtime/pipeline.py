@@ -33,16 +33,16 @@ class Pipeline:
     """Routines run interleaved, which is how a conversion on the host overlaps the copy before it."""
 
     def __init__(self, track: str, name: str | None, on: Timeline | None = None, interruptible: bool = False) -> None:
-        """With `on`, all goes to that timeline's queue, nothing waits before `drain`, and the caller waits at the end.
+        """With `on`, all work goes to that timeline's queue, and nothing waits on the host before `drain`.
 
         If it is `interruptible`, Ctrl-C stops it between routines, until it begins to write.
         """
         self.overflowed, self.reports_overflow = False, True
-        self.began = False  # to write the destination
+        self.began = False  # True once the destination is being written, so that a failure damages it
         self._track, self._name, self._timeline, self._interruptible = track, name, on, interruptible
         self._queues: dict[DeviceState, Queue] = {}  # borrowed
-        self._busy: set[DeviceState] = set()  # queued on since its last event
-        self._parked: deque[tuple[DeviceState, Event, Routine]] = deque()
+        self._busy: set[DeviceState] = set()  # the devices with work queued since their last event
+        self._suspended: deque[tuple[DeviceState, Event, Routine]] = deque()
         self._blocks: set[Block] = set()
         self._flags: dict[DeviceState, DeviceMemory] = {}
         self._spans = 0
@@ -50,7 +50,7 @@ class Pipeline:
     @property
     def needs_host(self) -> bool:
         """Whether a routine or temporary memory is left for the end of the device's work."""
-        return bool(self._parked or self._blocks)
+        return bool(self._suspended or self._blocks)
 
     def queue(self, device: DeviceState) -> Queue:
         if self._timeline:
@@ -72,7 +72,7 @@ class Pipeline:
         block.release()
 
     def take_scratch(self) -> set[Block]:
-        """Hand over the temporary memory, which the end of the operation then leaves alone."""
+        """Give the temporary blocks to the caller, who must release them. `close` then does not."""
         blocks, self._blocks = self._blocks, set()
         return blocks
 
@@ -81,19 +81,19 @@ class Pipeline:
         if in_flight and self._interruptible and not self.began:
             scope.restore()
             allow_interrupt(within_operation=True)
-        while in_flight and not self._timeline and len(self._parked) - self._spans >= in_flight:
+        while in_flight and not self._timeline and len(self._suspended) - self._spans >= in_flight:
             self._resume()
         for device in routine:
             event = device.backend.record(self.queue(device))
             self._busy.discard(device)
             if event is not None:
-                self._parked.append((device, event, routine))
+                self._suspended.append((device, event, routine))
                 return
 
     def _resume(self) -> None:
-        device, event, routine = self._parked[0]
+        device, event, routine = self._suspended[0]
         device.backend.synchronize(event)
-        self._parked.popleft()
+        self._suspended.popleft()
         self.start(routine)
 
     def flush(self) -> None:
@@ -102,8 +102,9 @@ class Pipeline:
             self.start(self._fetch_flag(self._flags.popitem()[1]))
 
     def drain(self) -> None:
-        while self._parked or self._flags or self._busy:
-            if self._parked:
+        """Run all routines to their end, and wait for all the work that is queued."""
+        while self._suspended or self._flags or self._busy:
+            if self._suspended:
                 self._resume()
             elif self._flags:  # only now, since a routine may have had kernels left to queue
                 self.flush()
@@ -111,15 +112,18 @@ class Pipeline:
                 self.start(iter(list(self._busy)))
 
     def close(self) -> None:
-        """Let go of everything. After a failure, first wait for whatever is still queued."""
-        if self._parked or self._busy:
+        """Release the queues and the temporary memory.
+
+        After a failure, first wait for the work that is still queued.
+        """
+        if self._suspended or self._busy:
             for device, queue in self._queues.items():
                 try:
                     if (event := device.backend.record(queue)) is not None:
                         device.backend.synchronize(event)
                 except Exception:  # then the queue has stopped, and the first error is the one to report
                     continue
-        self._parked.clear()
+        self._suspended.clear()
         while self._blocks:
             self._blocks.pop().release()
         while self._queues:
@@ -127,7 +131,7 @@ class Pipeline:
             device.spare_queues.append(queue)
 
     def begin_write(self, storage: Storage, replaces_all: bool = False) -> None:
-        """Make the storage's memory hold its values, and its copies in other tiers count as outdated."""
+        """Prepare a storage for a write: zero it if it needs that, and mark its copies in other tiers as outdated."""
         if storage.unwritten:
             if storage.needs_zeros and not replaces_all:
                 self.zero(memory_of(storage), storage.nbytes)
@@ -227,6 +231,7 @@ class Pipeline:
         return table
 
     def _flag(self, device: DeviceState) -> DeviceMemory:
+        """The word of device memory that kernels set when a value overflows."""
         if device not in self._flags:
             flag = block_memory(self.scratch(4, device, on_host=False))
             assert isinstance(flag, DeviceMemory)
@@ -235,11 +240,11 @@ class Pipeline:
         return self._flags[device]
 
     def _fetch_flag(self, flag: DeviceMemory) -> Routine:
-        landing = block_memory(self.scratch(4, flag.device, on_host=True))
-        assert isinstance(landing, HostMemory)
-        flag.device.backend.download(self.queue(flag.device), landing.bytes(4), flag.position)
+        host_flag = block_memory(self.scratch(4, flag.device, on_host=True))
+        assert isinstance(host_flag, HostMemory)
+        flag.device.backend.download(self.queue(flag.device), host_flag.bytes(4), flag.position)
         yield flag.device
-        self.overflowed |= bool(landing.bytes(4).any())
+        self.overflowed |= bool(host_flag.bytes(4).any())
 
     def _span(self, kind: str, nbytes: int) -> trace.Span:
         return trace.Span(self._track, kind, nbytes, self._name)

@@ -23,10 +23,10 @@ from devaddr.runtime.failures import Failure
 from devaddr.runtime.spill import import_file_modules
 from devaddr.runtime.threads import ForkAware, finish_submitted_calls
 
-_EXIT_PATIENCE = 10.0  # seconds without progress, after which the exit goes ahead
-_FORK_PATIENCE = 1.0
+_EXIT_TIMEOUT = 10.0  # seconds without progress, after which the exit goes ahead
+_FORK_TIMEOUT = 1.0
 
-before_exit: list[Callable[[], object]] = []  # for work that may take longer than the exit's patience
+before_exit: list[Callable[[], object]] = []  # called first at exit, for work that may outlast the time-out
 _until_exit = contextlib.ExitStack()
 
 
@@ -40,21 +40,24 @@ def install() -> None:
     if path := os.environ.get("DEVADDR_TRACE"):
         try:
             _until_exit.enter_context(trace.trace(path.replace("{pid}", str(os.getpid()))))
-        except OSError as error:  # not worth a failed import
+        except OSError as error:  # a bad path should not make `import devaddr` fail
             warn(RuntimeWarning(f"DEVADDR_TRACE is ignored: {error}"))
 
 
 def _at_exit() -> None:
     for call in before_exit:
         call()
-    finish_submitted_calls(_EXIT_PATIENCE)
+    finish_submitted_calls(_EXIT_TIMEOUT)
     for failure in Failure.instances:
         failure.log_if_unreported()
     _until_exit.close()
 
 
 class _AtExit:
-    """`atexit` calls it in its turn, and drops it after the last handler, just before daemon threads are ended."""
+    """An `atexit` handler that runs twice: when it is called, and when it is destroyed.
+
+    `atexit` drops it after the last handler, just before daemon threads are ended.
+    """
 
     def __init__(self) -> None:
         self._was_called = False
@@ -65,7 +68,7 @@ class _AtExit:
 
     def __del__(self) -> None:
         if self._was_called:
-            finish_submitted_calls(_EXIT_PATIENCE)  # those of later handlers
+            finish_submitted_calls(_EXIT_TIMEOUT)  # the calls that later handlers submitted
             for close in scope.closers:
                 close()
 
@@ -78,12 +81,15 @@ def _hook_multiprocessing() -> None:
             util.Finalize(None, _start_exit_thread, (os.getpid(),), exitpriority=0)
 
         register()
-        util.register_after_fork(_hook_multiprocessing, register)  # a child that is still starting drops the first
+        util.register_after_fork(_hook_multiprocessing, register)  # a starting child clears its finalizers
 
 
 @cache
 def _start_exit_thread(process: int) -> None:
-    """The child waits for its threads after its finalizers, and those may still give us work."""
+    """Run `_at_exit` in a child once its other threads have ended, since they outlive its finalizers.
+
+    `process` is the cache key, so that each process starts one thread.
+    """
 
     def exit_after_other_threads() -> None:
         me = threading.current_thread()
@@ -102,7 +108,7 @@ def _start_exit_thread(process: int) -> None:
 def _before_fork() -> None:
     me, devices = threading.get_ident(), registry.opened()
     pending = [fence for fence, _ in _core.unfinished() if not fence.is_use and fence.thread != me]
-    waiting.wait_all(pending, _FORK_PATIENCE, raises=False)
+    waiting.wait_all(pending, _FORK_TIMEOUT, raises=False)
     if devices:
         import_file_modules()
     for owner in ForkAware.instances:
@@ -122,7 +128,7 @@ def _in_child() -> None:
     for device in registry.opened():
         device.inherited |= device.pinned_bytes() > 0
     for failure in Failure.instances:
-        failure.reported = True  # the parent will
+        failure.reported = True  # the parent reports it
     forked = Failure(StateError("the process forked while this operation was pending"), reported=True)
     for operation in _core.fail_after_fork(forked):
         operation.timeline.host_writers.clear()

@@ -41,12 +41,12 @@ def devices() -> list[Device]:
 
 
 def state(spec: DeviceLike) -> ManagedDevice:
-    """The runtime's side of `device(spec)`."""
+    """The `ManagedDevice` behind `device(spec)`."""
     return state_of((type(spec) is str and _devices.get(spec)) or device(spec))
 
 
 def device_of_stream(stream: object) -> ManagedDevice:
-    """For a call that has no address to go by."""
+    """The device of a devaddr stream, or else the default device: for a call that has no address to take it from."""
     return state(stream.device if isinstance(stream, Stream) else None)
 
 

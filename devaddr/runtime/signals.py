@@ -1,7 +1,7 @@
 """Deferring signals, for the calls that take several steps. A call that is one step of the native core needs none.
 
 Python runs a signal's handler between any two lines, and no arrangement of `try` blocks is safe against that. So
-within an `uninterrupted` function a signal is only noted. Its handler runs in `allow_interrupt`, at points where any
+within an `uninterrupted` function a signal is only recorded. Its handler runs in `allow_interrupt`, at points where any
 other exception could be raised too, or else when the outermost such function returns.
 """
 
@@ -27,20 +27,23 @@ _SIGNALS: list[int] = [getattr(_signal, f"SIG{name}") for name in _NAMES]
 GRACE = 1.0  # seconds for which the program's own handler waits for an operation to end, since it may call devaddr
 
 _main = threading.main_thread().ident  # the only thread that Python interrupts
-_noted: dict[int, tuple[_Handler, float]] = {}  # by signal: its handler, and when the grace ends
+_pending: dict[int, tuple[_Handler, float]] = {}  # by signal: its handler, and when the grace ends
 
 _handler_of, _set_handler = _signal.getsignal, functools.partial(_core.keeping_sigaction, _signal.signal)
 
 
 class _ThisThread(threading.local):
-    in_runtime = False  # it is in the middle of work that other operations may be waiting for
+    in_runtime = False  # True while the thread does work that other operations may wait for
 
 
 this_thread = _ThisThread()
 
 
 class _Deferred:
-    """Stands in for a handler. One that outlasts its call does no harm, and the next call removes it."""
+    """Replaces a signal handler during a call.
+
+    If one is left installed it calls the handler, and the next call removes it.
+    """
 
     __slots__ = ("handler",)
 
@@ -50,12 +53,14 @@ class _Deferred:
     def __call__(self, number: int, frame: object) -> None:
         if this_thread.in_runtime:
             grace = 0 if self.handler is _signal.default_int_handler else GRACE
-            _noted.setdefault(number, (self.handler, time.monotonic() + grace))
+            _pending.setdefault(number, (self.handler, time.monotonic() + grace))
         else:
             self.handler(number, frame)
 
 
 def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a function so that signal handlers are deferred while it runs."""
+
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> T:
         if this_thread.in_runtime:
@@ -71,7 +76,7 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
                 _restore_handlers(replaced)
             finally:  # a handler that is back in place may raise at once
                 this_thread.in_runtime = False
-                if _noted and gets_signals():
+                if _pending and gets_signals():
                     _deliver()
 
     return call
@@ -95,9 +100,9 @@ def _restore_handlers(numbers: Iterable[int]) -> None:
 
 
 def _deliver() -> None:
-    """Run the handler of every noted signal, even if one raises."""
+    """Run the handler of every pending signal, even if one raises."""
     try:
-        number, (handler, _) = _noted.popitem()
+        number, (handler, _) = _pending.popitem()
     except KeyError:
         return
     try:
@@ -111,16 +116,19 @@ def gets_signals() -> bool:
 
 
 def allow_interrupt(within_operation: bool = False) -> None:
-    """Run the handlers of the deferred signals; `within_operation`, only once their grace has ended."""
-    if not _noted or not gets_signals():
+    """Run the handlers of pending signals now; or if `within_operation`, only once a grace period has ended."""
+    if not _pending or not gets_signals():
         return
-    if not within_operation or any(end <= time.monotonic() for _, end in list(_noted.values())):
+    if not within_operation or any(end <= time.monotonic() for _, end in list(_pending.values())):
         _deliver()
 
 
 def reset_in_child() -> None:
-    """The child may never return from the call that it was forked in, and its parent's signals are not its own."""
+    """After a fork, restore the handlers and drop the parent's pending signals.
+
+    The child may never return from the `uninterrupted` call that it was forked in.
+    """
     global _main
     _main, this_thread.in_runtime = threading.get_ident(), False
-    _noted.clear()
+    _pending.clear()
     _restore_handlers(_SIGNALS)

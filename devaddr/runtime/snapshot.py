@@ -35,6 +35,7 @@ def snapshot(device: DeviceState) -> Snapshot:
 
 
 def _holder(storage: Storage) -> str | None:
+    """Why a memory limit cannot evict `storage` now, or None if it can."""
     if reason := why_immovable(storage):
         return reason
     if not storage.evictable:

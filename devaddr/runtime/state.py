@@ -23,7 +23,7 @@ STAGING_LIMIT = 256 << 20
 
 
 class DeviceState(_core.DeviceState):
-    """What operations need of a device. Making room takes operations in turn, so residency.py adds that."""
+    """A device's backend, pools and timelines. The subclass in residency.py adds limits and eviction."""
 
     def __init__(self, name: str, backend: Backend, handle: Any) -> None:
         self.name, self.backend, self.handle = name, backend, handle  # the handle is the public `Device`
@@ -40,11 +40,12 @@ class DeviceState(_core.DeviceState):
         self.staging.ceiling = STAGING_LIMIT
         self.disk = Disk(None)
         self.inherited = False  # this is a forked child, and the parent had pinned memory
-        # Apart from the streams' queues, so that a blocking call never lands behind what a user left on one.
+        # Blocking calls have queues of their own, so that they never wait behind a user's work on a stream.
         self.spare_queues: deque[Queue] = deque()
         self.timelines: list[Timeline] = []  # of our own streams, which are reused and never destroyed
         self._foreign_timelines: weakref.WeakValueDictionary[Queue, Timeline] = weakref.WeakValueDictionary()
-        self._recent_foreign: deque[Timeline] = deque(maxlen=256)  # so that each call does not start new threads
+        # Keeps recent foreign timelines alive, so that each call on such a stream does not start new threads.
+        self._recent_foreign: deque[Timeline] = deque(maxlen=256)
         super().__init__(
             self.memory,
             Consumers(name, backend, self.timelines) if waits_for_consumers else None,
@@ -60,14 +61,15 @@ class DeviceState(_core.DeviceState):
         storage: Storage | None = None,
         timeline: Timeline | None = None,
     ) -> Block | None:
-        """Drop caches, spill and wait, as needed. None if another thread has given `storage` its memory meanwhile.
+        """A block from `pool`; or None if another thread gave `storage` its memory meanwhile.
 
-        A running operation must not be `patient`: the operations that it would wait for may be waiting for it.
+        This drops caches and evicts as needed, and if `patient` it waits for memory that is in use. A running
+        operation must not be `patient`: the operations that it would wait for may be waiting for it.
         """
         raise NotImplementedError
 
     def offload_block(self, nbytes: int) -> Block | None:
-        """Room in the host tier; or None, if the data should go on to a file."""
+        """A block in the host tier; or None if the data should go to a file instead."""
         raise NotImplementedError
 
     @cached_property
@@ -91,7 +93,7 @@ class DeviceState(_core.DeviceState):
         return [timeline for reference in self._foreign_timelines.valuerefs() if (timeline := reference())]
 
     def borrow_queue(self) -> Queue:
-        """For a blocking call, which gives it back to `spare_queues`."""
+        """A queue for a blocking call, which returns it to `spare_queues` afterwards."""
         try:
             return self.spare_queues.pop()
         except IndexError:
@@ -105,7 +107,7 @@ class DeviceState(_core.DeviceState):
         return sum(pool.reserved for pool in (self.staging, self.pinned, self.offload)) * self.has_pinned_memory
 
     def refuse_inherited(self) -> None:
-        """A fork does not copy pinned memory, so the child would write into its parent's."""
+        """Raise in a forked child whose parent had pinned memory: the two share it, so the child would overwrite it."""
         if self.inherited:
             raise DeviceError(
                 f"{self.name} cannot be used in a child forked after its first use; use the 'spawn' method"

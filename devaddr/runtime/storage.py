@@ -26,7 +26,10 @@ _ZERO = np.zeros(16, np.uint8)
 
 
 class View(_core.View):
-    """Each end of a transfer is one. The storage of a caller's array or file has no device, and carries no order."""
+    """A storage, an offset and a layout: the source or the destination of a transfer.
+
+    The storage of a caller's array or file has no device, and operations on it are not ordered.
+    """
 
     __slots__ = ()
 
@@ -41,11 +44,12 @@ class View(_core.View):
 
     @property
     def memory(self) -> Memory:
-        """Of its first element. Only an operation on the storage keeps that from changing."""
+        """Where the view starts now. The data may move unless an operation has entered the storage."""
         return memory_of(self.storage).at(self.start)
 
     @property
     def is_whole(self) -> bool:
+        """Whether a write to the view replaces every byte of its storage."""
         return self.stop - self.start == self.storage.nbytes and self.layout.fills_range
 
     @property
@@ -58,7 +62,7 @@ class View(_core.View):
         return self.part(byte_layout(self.layout.nbytes), 0)
 
     def check_contiguous(self, purpose: str) -> None:
-        """Raise unless its bytes are those of a tensor in its format, with nothing else among them."""
+        """Raise unless the view is contiguous in its format. `purpose` names the call in the error."""
         if not self.layout.in_c_order:
             raise ShapeError(f"{purpose} needs dense bytes, which this view does not have; take a copy() of it")
 
@@ -68,14 +72,14 @@ class View(_core.View):
         check_writable(self.storage)
 
     def check_usable(self, writes: bool) -> None:
-        """Raise unless a kernel could work on it through a pointer."""
+        """Raise unless a pointer and strides describe the view, and, if the kernel `writes`, the view is writable."""
         if writes:
             self.check_writable()
         if self.layout.lead < 0:
             raise ShapeError(NO_STRIDES)
 
     def values(self) -> View:
-        """What to read: itself, or zeros if it was never written."""
+        """The view to read from: this one, or a view of zeros if the storage was never written."""
         if not self.storage.unwritten:
             return self
         shape = self.layout.shape
@@ -83,7 +87,7 @@ class View(_core.View):
         return View.of_host_data(_ZERO, _ZERO, zeros)
 
 
-NO_VIEW = View.of_host_data(0, None, byte_layout(0))  # what an operation that has ended holds
+NO_VIEW = View.of_host_data(0, None, byte_layout(0))  # replaces the views of an operation that has ended
 
 
 def memory_of(storage: Storage, tier: Tier | None = None) -> Memory:
@@ -115,7 +119,7 @@ def check_writable(storage: Storage) -> None:
 
 
 def why_immovable(storage: Storage) -> str | None:
-    """Why the data must not move without being asked to, if it must not."""
+    """Why the storage must not be evicted, or None if it may be."""
     if storage.is_foreign:
         return "its memory belongs to another library, or is shared between processes"
     if storage.exports:
@@ -132,10 +136,10 @@ def in_slabs(device: DeviceState, sizes: Mapping[str, int]) -> Iterator[Storage]
             name, nbytes = todo.popleft()
             group.append(Storage(device, nbytes, name))
             total += aligned(nbytes)
-        if total and device.memory.limit is None:  # under a limit, memory must be able to go back piece by piece
+        if total and device.memory.limit is None:  # under a limit, each storage must be freed separately
             with contextlib.suppress(MemoryError):
                 slab = device.memory.allocate(total)
-                # All at once: what is a storage can be evicted, if the device runs out before the rest are written.
+                # Split the whole slab now: only memory that a storage owns can be evicted if the device runs out.
                 for storage in filter(lambda storage: storage.nbytes, group):
                     storage.install(slab.split(storage.nbytes))
         yield from group

@@ -1,8 +1,8 @@
 """Operations on a stream: in order, in the background.
 
-One that only queues device work is queued at once by the caller, and then needs no event and no thread unless it
-leaves something for the host. Any other needs the host at its turn, and the stream's worker runs it then. No Python
-code ever runs on a thread of the driver.
+An operation that only queues device work is queued at once by the calling thread. It then needs no event and no
+worker, unless the host has something to do at its end. Any other operation needs a host thread, so the stream's worker
+runs it once the earlier ones are done. No Python code ever runs on a thread of the driver.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from devaddr.runtime.timeline import Timeline
 from devaddr.runtime.waiting import wait
 
 BACKLOG = 256 << 20  # bytes that a stream's unfinished operations may hold before a producer must wait
-_LEAST_BACKLOG = 16 << 10  # what an operation counts for at least, which bounds their number too
+_LEAST_BACKLOG = 16 << 10  # the least that an operation counts for, which bounds their number too
 
 
 def wait_for_room(timeline: Timeline, nbytes: int) -> None:
@@ -59,7 +59,10 @@ def submit(operation: Operation, *after: Fence, is_barrier: bool = False, thrott
 
 
 def _issue(operation: Operation, timeline: Timeline) -> Callable[[], None] | None:
-    """The caller's part. Returns the worker's, if there is one. A failure here is the task's."""
+    """Queue what the calling thread can. Returns the call that the worker must make, if any.
+
+    An error here is not raised: it becomes the task's failure.
+    """
     host_is_quiet = not timeline.host_writers
     if operation.writes_callers_memory:
         timeline.host_writers.add(operation)
@@ -77,7 +80,7 @@ def _issue(operation: Operation, timeline: Timeline) -> Callable[[], None] | Non
             operation.run(pipeline)
             pipeline.flush()
             operation.mark_queued()
-            # One that has failed counts as done once it is finished, so the worker must first wait for its work.
+            # A failed operation counts as done once it is finished, so the worker must first wait for its device work.
             needs_worker = earlier or pipeline.needs_host or operation.needs_host_at_end or operation.fence.failure
             if not (needs_worker or timeline.is_foreign):
                 operation.conclude(pipeline)
@@ -85,20 +88,23 @@ def _issue(operation: Operation, timeline: Timeline) -> Callable[[], None] | Non
                 return None
     except BaseException as error:
         failure = Failure(error)
-    # The worker's part follows this: the operation's own device work, or else the caller's kernels ahead of it.
+    # The worker waits for this fence: the operation's own device work, or the caller's kernels ahead of it.
     queued = timeline.advance() if timeline.queue is not None else None
     timeline.record()
     return partial(_complete, operation, timeline, pipeline, queued, failure)
 
 
 def _can_follow(operation: Operation, timeline: Timeline, earlier: list[Fence]) -> bool:
-    """Whether the queue can do all the waiting. After a failed write, only the operation's turn can tell what to do."""
+    """Whether the device queue can wait for all the `earlier` fences, with no wait on the host.
+
+    Not after a failed write: the host must then check, once they are done, whether the bytes were repaired.
+    """
     reachable = all(fence.sequence and timeline.backend.reaches(fence.timeline.backend) for fence in earlier)
     return timeline.queue is not None and reachable and not operation.accesses(faulty_only=True)
 
 
 def _complete_next(timeline: Timeline) -> None:
-    """Complete the oldest operation. If its caller was still issuing it and has ended it too, take the next."""
+    """Complete the oldest operation. If the calling thread ends that one itself meanwhile, take the next."""
     while operation := timeline.oldest_operation():
         with operation.issuing:
             completion, operation.completion = operation.completion, None
@@ -110,7 +116,7 @@ def _complete_next(timeline: Timeline) -> None:
 def _complete(
     operation: Operation, timeline: Timeline, pipeline: Pipeline | None, queued: Fence | None, failure: Failure | None
 ) -> None:
-    """The worker's part. With a `pipeline`, the operation's device work is queued already."""
+    """Finish an operation on the stream's worker. With a `pipeline`, its device work is queued already."""
 
     def wait_for_queue() -> Failure | None:
         if not queued:

@@ -20,14 +20,14 @@ _callbacks = Worker("callbacks")  # of the tasks that are on no stream
 
 
 class Outcome:
-    """What an operation leaves for its task."""
+    """The result and the warning that an operation passes to its task."""
 
     result: Any = None
     warning: PendingWarning | None = None
 
 
 class PendingWarning:
-    """Issued by the first wait for its task, or else when it goes."""
+    """A warning that is issued by the first wait for its task, or else when it is garbage-collected."""
 
     def __init__(self, warning: Warning) -> None:
         self._warning: Warning | None = warning

@@ -1,4 +1,4 @@
-"""The package's background threads, and the hooks by which whatever owns a thread, a lock or a file meets a fork."""
+"""Background threads, and fork hooks for the objects that own a thread, a lock or a file."""
 
 from __future__ import annotations
 
@@ -107,15 +107,15 @@ class Worker(ForkAware):
             except RuntimeError:  # the interpreter is shutting down, or has all the threads it may
                 self._serve(0)
 
-    def _serve(self, patience: float) -> None:
+    def _serve(self, timeout: float) -> None:
         calls, serving, outer = self._calls, self._serving, (this_thread.in_runtime, _running.call)
-        # A call that comes as the thread gives up has seen it serving, and so has started no other thread.
+        # Check again after releasing the lock: a call submitted while it was held has started no other thread.
         while not calls.empty() and serving.acquire(blocking=False):
             self.thread = threading.get_ident()
             this_thread.in_runtime |= self._runs_operations
             try:
                 while True:
-                    _run(list(calls.get(timeout=patience)))
+                    _run(list(calls.get(timeout=timeout)))
             except queue.Empty:
                 pass
             finally:
@@ -127,21 +127,21 @@ def _run(item: list) -> None:  # type: ignore[type-arg]
     """`item` is a number and a call. It is a list so that the call can be taken out, and dropped here."""
     _running.call = number = item[0]
     try:
-        item.pop()()  # what the call refers to goes before it counts as finished
+        item.pop()()  # the call's references are dropped before it counts as finished
     except BaseException as error:
         log_failure("a callback failed", error)
     _unfinished.discard(number)
 
 
-def finish_submitted_calls(patience: float) -> None:
-    """Wait for the calls submitted so far, and for those that they submit, but not for those of other threads.
+def finish_submitted_calls(timeout: float) -> None:
+    """Wait for the calls submitted so far, and for the calls that they submit, but not for other later calls.
 
-    It gives up `patience` seconds after the last of the former has finished, since a chain may never end.
+    A chain of calls may never end, so this gives up once none of the first calls has finished for `timeout` seconds.
     """
     waiting = set(_unfinished)
     _due_at_exit.update(waiting)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not _due_at_exit.isdisjoint(_unfinished) and time.monotonic() < deadline:
         time.sleep(0.001)
         if not waiting <= _unfinished:
-            waiting, deadline = waiting & _unfinished, time.monotonic() + patience
+            waiting, deadline = waiting & _unfinished, time.monotonic() + timeout

@@ -32,16 +32,16 @@ class Timeline(_core.Timeline):
         self.watcher = Worker(f"{self.name} events", runs_operations=True)  # waits for events on behalf of others
         self.callbacks = Worker(f"{self.name} callbacks")
         self.host_writers: set[object] = set()  # its unfinished operations that write the caller's arrays
-        self.last_task: weakref.ref[object] | None = None  # if that has no event yet
+        self.last_task: weakref.ref[object] | None = None  # the latest task, if no event covers it yet
         self.owner: object = None  # another library's object, which keeps the queue valid
-        self.is_lent = is_foreign  # others have its queue, so they may capture a graph on it
+        self.is_shared = is_foreign  # other code has the queue's handle, so it may capture a graph on it
         self._watched = 0
 
     def is_capturing(self) -> bool:
-        return self.is_lent and self.backend.is_capturing(self.queue)
+        return self.is_shared and self.backend.is_capturing(self.queue)
 
-    def is_out_of_reach(self, sequence: int) -> bool:
-        """Whether finding out when `sequence` ends would break a capture."""
+    def would_break_capture(self, sequence: int) -> bool:
+        """Whether waiting for `sequence` needs a new event, while the queue is capturing a graph."""
         return not self.first_event(sequence) and self.is_capturing()
 
     def refuse_capture(self) -> None:
@@ -57,12 +57,12 @@ class Timeline(_core.Timeline):
             self.refuse_capture()
             try:
                 self.add_event(covered, self.backend.record(self.queue))
-            except Exception as error:  # then the queue has stopped
+            except Exception as error:  # a backend raises only once the queue has stopped
                 self.fail(Failure(error))
                 self.complete(covered)
 
     def record_for_kept_task(self) -> None:
-        """Before more work is queued: a wait for a task that the caller has kept should not include that work."""
+        """Record an event if the caller still has the latest task, so that its wait excludes work queued later."""
         task, self.last_task = self.last_task, None
         if task and task():
             self.record()
@@ -74,7 +74,7 @@ class Timeline(_core.Timeline):
             return
         other.record(sequence)
         if sequence > other.completed and (found := other.first_event(sequence)):
-            self.record()  # or a late event for the work ahead of this wait would be held up by it too
+            self.record()  # an event recorded later for the work so far would wait for `fence` too
             self.backend.wait(self.queue, found[1])
             self.note_wait(other, found[0])
 
@@ -106,11 +106,11 @@ class Consumers(Timeline):
         self._own = own
 
     def is_capturing(self) -> bool:
-        """As far as can be known: another library's stream may be gone, so it is not asked."""
+        """Whether one of our own streams is capturing. Other libraries' streams may be destroyed, so are not asked."""
         return any(timeline.is_capturing() for timeline in self._own)
 
     def record(self, sequence: int | None = None) -> None:
-        """They offer no events, so this waits for the whole device, here and now."""
+        """Wait for the whole device now, since no event can be recorded on the consumers' streams."""
         if (covered := self.submitted) > self.completed and (sequence is None or sequence > self.completed):
             self.refuse_capture()
             self.backend.synchronize_all()

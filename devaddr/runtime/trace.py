@@ -25,15 +25,15 @@ class _Entry(NamedTuple):
 recording: list[list[_Entry]] = []
 
 
-def _collect(goes_on: bool) -> None:
+def _collect(keep_tracing: bool) -> None:
     """Hand the allocations that the native core has seen to the open traces."""
-    events = [_Entry(*event) for event in _core.take_trace_events(goes_on)]
+    events = [_Entry(*event) for event in _core.take_trace_events(keep_tracing)]
     for entries in recording:
         entries += events
 
 
 class Span:
-    """Work from when it was queued until the host saw it end. An NVTX range too, if NVTX is there."""
+    """The time from when work was queued until the host saw it end. Also an NVTX range, if NVTX is installed."""
 
     def __init__(self, track: str, kind: str, nbytes: int, name: str | None) -> None:
         self._entry = _Entry(track, kind, time.monotonic(), None, nbytes, name)
@@ -69,12 +69,12 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
     entries: list[_Entry] = []
     process, origin = os.getpid(), time.monotonic()
     with open(path, "w", encoding="utf-8") as file:  # a bad path fails before the work, not after
-        _collect(goes_on=True)
+        _collect(keep_tracing=True)
         recording.append(entries)
         try:
             yield
         finally:
-            _collect(goes_on=len(recording) > 1)
+            _collect(keep_tracing=len(recording) > 1)
             recording[:] = [other for other in recording if other is not entries]
             if os.getpid() == process:
                 json.dump({"traceEvents": list(_events(entries, process, origin))}, file)

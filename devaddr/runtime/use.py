@@ -1,4 +1,4 @@
-"""Lending device memory to the caller's own kernels. A `UseBlock` is native, and calls here only if it must."""
+"""The slow path of `use()`. The native `UseBlock` calls here only when it cannot enter by itself."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ def remove_obstacles(block: UseBlock) -> None:
 
 
 def _follow(block: UseBlock, earlier: Fence, timeline: Timeline | None) -> None:
-    """The queue waits where it can. After a failed write, only the host can tell whether that was repaired."""
+    """Wait for `earlier`: on the device queue if possible, or else on the host.
+
+    After a failed write the host waits, since it must then check whether the bytes were repaired.
+    """
     if not earlier.sequence:
         wait(earlier, own=block.fence, host_only=True)
     on_device = timeline and earlier.sequence and timeline.backend.reaches(earlier.timeline.backend)
@@ -73,12 +76,12 @@ def decorate(block: UseBlock, function: Callable[..., Any]) -> Callable[..., Any
 
 
 def lend(view: View, timeline: Timeline | None = None) -> UseBlock:
-    """A block within which the memory is handed to someone who may do anything with it."""
+    """A `use()` block for handing the memory to other code. It is ordered as a write, unless the view is read-only."""
     return use_one(timeline, view, "lend" if view.is_writable else "r")
 
 
 def pointer_now(view: View) -> int:
-    """The pointer, once nothing is pending. The data then stays in place until it is offloaded by name."""
+    """The view's pointer, after waiting for pending work. From then on only an explicit `offload()` moves the data."""
     storage = view.storage
     if not storage.device.has_pointers:
         raise DeviceError(f"{storage.device.name} has no pointers; use() yields its buffer")

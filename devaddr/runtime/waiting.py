@@ -28,9 +28,10 @@ def wait(
     host_only: bool = False,
     raises: bool = True,
 ) -> bool:
-    """Whether `fence` is done in time; or with `host_only`, finished. `own` is the operation that waits for its turn.
+    """Wait for `fence` to be done, or with `host_only` for its host part to finish. False on a time-out.
 
-    With `raises=False`, neither a signal nor a deadlock ends the wait.
+    `own` is the fence of the operation that is waiting, if one is. With `raises=False`, neither a signal nor a
+    deadlock ends the wait.
     """
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while not (fence.finished if host_only else fence.done):
@@ -62,7 +63,10 @@ def poll(fence: Fence) -> bool:
 
 
 def _sleep_until_change(fence: Fence, deadline: float, own: Fence | None, raises: bool) -> bool:
-    """Until it is finished, if it is not, or else until it is done. False at the deadline."""
+    """Sleep until the fence's next state: first finished on the host, then done on the device.
+
+    False at the deadline.
+    """
     # Not a `SimpleQueue`: its `get` can block for good if a signal comes as the time runs out.
     me, asleep, was_finished = threading.get_ident(), threading.Lock(), fence.finished
     asleep.acquire()
@@ -71,7 +75,7 @@ def _sleep_until_change(fence: Fence, deadline: float, own: Fence | None, raises
     try:
         if not fence.subscribe(wake) or fence.finished != was_finished:  # it changed meanwhile
             return True
-        if was_finished and poll(fence):  # which has a thread watch the device, and call `wake`
+        if was_finished and poll(fence):  # `poll` has a thread watch the device, which calls `wake`
             return True
         if deadline == math.inf:
             waits[me] = fence
@@ -115,7 +119,7 @@ def _refuse_deadlock(fence: Fence, me: int, own: Fence | None) -> None:
 
 
 def _thread_of(fence: Fence) -> int:
-    """The thread that has to go on for `fence` to be done, or 0."""
+    """The id of the thread that must make progress for `fence` to be done, or 0."""
     timeline = fence.timeline
     if fence.finished:
         return int(timeline.watcher.thread) if timeline else 0
@@ -130,7 +134,7 @@ _helpers = [Worker(f"disk {number}", runs_operations=True) for number in range(7
 
 
 def in_parallel(call: Callable[[int], None], items: range) -> None:
-    """Share calls that block between this thread and a few others, and raise the first failure."""
+    """Run `call(item)` for each item, on this thread and a few helper threads, and raise the first failure."""
     if len(items) == 1:
         return call(items[0])
     todo, errors, helping = deque(partial(call, item) for item in items), list[Exception](), list[Fence]()

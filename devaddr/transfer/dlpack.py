@@ -20,8 +20,9 @@ from devaddr.transfer import pytorch
 Fields: TypeAlias = tuple[int, int, int, Index, Index | None, int]  # type code, bits, lanes, shape, strides, flags
 
 _ROCM = 10
-_REFUSALS = BufferError, ValueError, TypeError, RuntimeError, AttributeError  # each library has its own
-# Pinned memory of CUDA and ROCm is the host's, and managed memory is the GPU's.
+_REFUSALS = BufferError, ValueError, TypeError, RuntimeError, AttributeError  # what libraries raise to refuse an export
+# DLPack device types that we treat as another: pinned memory of CUDA and ROCm as the host's, and managed memory as
+# CUDA's.
 _SERVED_BY = {3: HOST, 11: HOST, 13: CUDA}
 # The device types for which the standard says what a stream is, and the stream that None stands for.
 DEFAULT_STREAMS = {CUDA: 1, _ROCM: 0}
@@ -73,7 +74,7 @@ def unwrap(producer: Any, stream: int | None = None) -> tuple[object, int, Field
         if type(producer) is np.ndarray or not pytorch.is_tensor(producer):
             return _from_capsule(producer, stream)
         plain = producer.detach().resolve_conj().resolve_neg()
-        # It exports only from its current device.
+        # PyTorch exports only from its current device.
         with sys.modules["torch"].cuda.device_of(plain) if plain.is_cuda else contextlib.nullcontext():
             return _from_capsule(plain, stream)
     except _REFUSALS as error:
@@ -86,7 +87,7 @@ def _refusal(producer: object, error: Exception) -> Error:
 
 
 def has_cuda_array_interface(value: object) -> bool:
-    """Without reading it, which may wait for the device."""
+    """Whether `value` has the interface. The attribute is not read, since that may wait for the device."""
     name = "__cuda_array_interface__"
     return hasattr(type(value), name) or name in getattr(value, "__dict__", ())
 
@@ -100,7 +101,10 @@ def stream_object(handle: int, index: int) -> object:
 
 
 def is_capturing() -> bool:
-    """Whether PyTorch or CuPy is capturing a graph on its current stream, which an import would make ours join."""
+    """Whether PyTorch or CuPy is capturing a graph on its current stream.
+
+    An import would pull our stream into that capture.
+    """
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return True
@@ -119,7 +123,7 @@ def _from_capsule(producer: Any, stream: int | None) -> tuple[object, int, Field
 def decode(fields: Fields) -> Described:
     code, bits, lanes, shape, strides, flags = fields
     strides = c_strides(shape, 1) if strides is None else strides
-    if (bits, lanes) == (4, 2) and shape and (strides[-1] == 1 or shape[-1] == 1):  # how PyTorch says packed
+    if (bits, lanes) == (4, 2) and shape and (strides[-1] == 1 or shape[-1] == 1):  # PyTorch's form for packed values
         shape, strides, lanes = (*shape[:-1], 2 * shape[-1]), (*(2 * step for step in strides[:-1]), 1), 1
     packed = bits < 8 and not flags & _PADDED
     if (code, bits) not in _NAMES or lanes != 1 or (packed and bits != 4):
@@ -150,7 +154,7 @@ def from_cuda_array_interface(interface: Any) -> tuple[int, Fields, int | None]:
 
 
 def in_pairs(fields: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The fields of an export of packed values, as PyTorch says them, if the last axis holds whole bytes."""
+    """Export fields for packed values in PyTorch's form, two lanes of 4 bits, if the last axis holds whole bytes."""
     where, (code, bits, _), shape, strides, flags = fields
     if bits != 4 or not shape or shape[-1] % 2 or strides[-1] != 1 or any(step % 2 for step in strides[:-1]):
         return fields
@@ -158,7 +162,7 @@ def in_pairs(fields: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def describe(dtype: DType, version: tuple[int, ...]) -> tuple[tuple[int, int, int], int]:
-    """The type and the flags of device memory of `dtype`."""
+    """DLPack's type (code, bits, lanes) and flags for device memory of `dtype`."""
     if dtype.name not in _CODES:
         raise BufferError(f"DLPack has no type for {dtype}")
     code, bits = _CODES[dtype.name]

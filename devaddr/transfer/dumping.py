@@ -73,12 +73,12 @@ def _write_parts(path: Path, source: View, layout: ScaledLayout, metadata: Mappi
 
 @contextlib.contextmanager
 def _framed(path: Path, frame: npy.Frame) -> Iterator[File]:
-    """The block writes the array."""
+    """Write a .npy file atomically: the header, then the array, which the `with` block writes, then the trailer."""
     header, entry, trailer = frame
     with replacing(path, durable=False) as descriptor:
         file = PlainFile(descriptor, str(path))
         if entry.nbytes >= _RESERVED and hasattr(os, "posix_fallocate"):
-            with contextlib.suppress(OSError):  # a full disk shows in the write
+            with contextlib.suppress(OSError):  # if the disk is full, the write reports it
                 os.posix_fallocate(descriptor, 0, entry.offset + entry.nbytes)
         file.write(0, np.frombuffer(header, np.uint8))
         yield file
@@ -86,7 +86,7 @@ def _framed(path: Path, frame: npy.Frame) -> Iterator[File]:
 
 
 def in_file(file: File, entry: Entry, layout: Layout) -> View:
-    """The end of a transfer for a tensor of `layout` that is stored as `entry`."""
+    """A view of the tensor of `layout` that the file stores as `entry`."""
     if layout.dtype is STRING:
         return View.of(FileMemory(file, entry.offset), byte_layout(entry.nbytes), clean=True)
     if entry.layout.dtype is not layout.dtype and entry.layout.same(npy.stored_as(layout, raw=False)):

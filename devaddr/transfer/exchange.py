@@ -32,6 +32,7 @@ _PERMUTED = {4: ("NHWC", "HWCN"), 5: ("NDHWC", "DHWCN")}
 
 
 def integer(name: str, value: Any) -> int:
+    """The argument called `name`, as an integer that is not negative."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -57,6 +58,7 @@ def wrap(
     owner: object,
     deleter: Callable[[int], object] | None,
 ) -> Storage:
+    """The storage for `DeviceAddress.from_pointer`, whose arguments are checked here."""
     pointer = integer("ptr", pointer)
     nbytes = layout.nbytes if nbytes is None else integer("nbytes", nbytes)
     if nbytes < layout.nbytes:
@@ -133,16 +135,16 @@ def _from_cuda_array_interface(producer: Any) -> View:
 def _imported(
     device: ManagedDevice, owner: object, pointer: int, fields: dlpack.Fields, after: Timeline | None
 ) -> View:
-    """Its operations follow the work that is queued on `after` now."""
+    """A view of another library's tensor. Operations on it wait for the work that is now queued on `after`."""
     layout, start, read_only, overlaps_itself = _imported_layout(fields)
     if layout.nbytes and not pointer:
         raise SharingError(f"the tensor has no memory for its {layout.nbytes} bytes")
     storage = _foreign(pointer + start, layout, device, layout.reach[1], owner, None)
     view = View(storage, 0, layout)
-    if after:  # an empty block makes that work the storage's last write
+    if after:  # an empty use() block records that work as the storage's last write
         with use_one(after, view.part(byte_layout(view.stop), 0), "rw"):
             pass
-        after.record()  # now, or a blocking call would wait for whatever is put on that stream meanwhile
+        after.record()  # an event recorded later would also cover work that is queued meanwhile
     if not device.on_host:
         _follow_legacy_stream(storage)
     if read_only or overlaps_itself or layout.element.packed:
@@ -153,7 +155,11 @@ def _imported(
 
 @lru_cache(maxsize=4096)
 def _imported_layout(fields: dlpack.Fields) -> tuple[Layout, int, bool, bool]:
-    """Also its lowest byte, from the pointer; whether it is marked read-only; and whether elements may share memory."""
+    """The layout of a DLPack tensor, and three facts about it.
+
+    They are the offset of its lowest byte from its pointer, whether it is marked read-only, and whether its elements
+    may overlap.
+    """
     found = dlpack.decode(fields)
     if found.dtype.bits == 4 and not found.packed:
         raise DTypeError(f"the tensor has a byte for each {found.dtype}; copy it with DeviceAddress.from_host")
@@ -182,7 +188,10 @@ def _format_of(shape: Index, strides: Index) -> Format | None:
 
 
 def _exported_shape(layout: Layout) -> tuple[Index, Index]:
-    """With strides in the layout's unit: the logical shape where strides can say it, else the stored."""
+    """The shape and strides to export: the logical shape if strides can describe it, or else the stored one.
+
+    The strides count bytes, or nibbles for packed values.
+    """
     strides = layout.logical_strides
     return (layout.stored_shape, layout.strides) if strides is None else (layout.shape, strides)
 
@@ -263,5 +272,5 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
         "typestr": layout.dtype.numpy.str,
         "strides": None if strides == device_layout(shape, layout.dtype, PLAIN).strides else strides,
         "data": (pointer, read_only),
-        "stream": None,  # PyTorch ignores it, so the work is done already
+        "stream": None,  # PyTorch ignores this field, so `pointer_now` has waited for pending work
     }

@@ -62,11 +62,11 @@ def as_array(given: Any) -> Array:
 
 
 def _as_written(given: object, array: Array) -> Array:
-    """Python values in a dtype that keeps them, where NumPy's guess would not."""
+    """The Python values `given` in a dtype that holds them exactly, if NumPy's choice for `array` does not."""
     if array.dtype.kind not in "UO" and not (array.dtype == np.float64 and np.abs(array).max() >= 2.0**63):
         return array
     items = np.array(given, object).ravel().tolist()
-    if array.dtype.kind == "f":  # which is what NumPy makes of a mix of int64 and uint64
+    if array.dtype.kind == "f":  # NumPy turns a mix of int64 and uint64 values into floats
         if not all(isinstance(item, int | np.integer) for item in items):
             return array
         if min(items) < 0:
@@ -82,7 +82,7 @@ def _as_written(given: object, array: Array) -> Array:
 
 
 def _is_tensor(given: object) -> bool:
-    """Whether DLPack is the way to view it. PyTorch's own `__array__` refuses bfloat16."""
+    """Whether `given` should be viewed through DLPack. PyTorch's own `__array__` refuses bfloat16."""
     return hasattr(given, "__dlpack__") and (pytorch.is_tensor(given) or not hasattr(given, "__array__"))
 
 
@@ -92,7 +92,7 @@ def warn_of_mask(given: object) -> None:
 
 
 def _viewed_items(given: Any, depth: int = 0) -> Any:
-    """Nested lists with an array for each tensor in them, which NumPy would read without looking at its memory."""
+    """`given` with each tensor in its nested lists viewed as an array, so that the tensor's memory is checked."""
     if not isinstance(given, list | tuple):
         return as_array(given) if isinstance(given, np.ndarray) or pytorch.is_tensor(given) else given
     if depth > MAX_RANK:
@@ -118,7 +118,7 @@ def _from_tensor(tensor: Any) -> Array:
 
 
 def _on_memory(pointer: int, owner: object, shape: Index, steps: Index, dtype: DType) -> Array:
-    """`steps` count elements."""
+    """An array on the memory at `pointer`, which keeps `owner` alive. `steps` are its strides, in elements."""
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     strides = tuple([step * dtype.itemsize for step in steps])
@@ -188,7 +188,7 @@ def of_any_shape(given: Any, blocked_for: DType) -> View:
 
 
 def target(source: Layout, out: Any, dtype: DTypeLike, format: FormatLike | None) -> tuple[Array, View]:
-    """What a read of a tensor of the layout `source` returns, `out` or a new array, and its view."""
+    """The array that a read of a tensor with the layout `source` fills, `out` or a new one; and a view of it."""
     shape, own = source.shape, source.dtype
     if out is None:
         wanted = own if dtype is None else dtypes.resolve(dtype)
@@ -201,7 +201,7 @@ def target(source: Layout, out: Any, dtype: DTypeLike, format: FormatLike | None
 
 
 def with_notice(written: View, out: object) -> View:
-    """`written` is the view of `out`. If that is a PyTorch tensor, autograd will hear of a write."""
+    """Return `written`, the view of `out`. If `out` is a PyTorch tensor, a write will increment its version."""
     if pytorch.is_tensor(out):
         written.storage.set_write_notice(pytorch.write_notice(out))
     return written
@@ -217,13 +217,16 @@ def layout(
     blocked_for: DType,
     role: str,
 ) -> Layout:
-    """`strides` is None for C order."""
+    """The layout of a host array of shape `stored` that holds a tensor of logical `shape` in `format`.
+
+    `strides` is None for C order. `role` names the array in the error for a wrong shape.
+    """
     stored, element = tuple(stored), _element(dtype)
     if element.dtype is dtypes.STRING:
         dtypes.check_cast(element.dtype, blocked_for)
     if format is None and stored == shape:
         return Layout(shape, PLAIN, element, strides, blocked_for)
-    for c0_of in (blocked_for, element.dtype):  # what `pack` made of the array's own dtype is as good
+    for c0_of in (blocked_for, element.dtype):  # `pack` takes C0 from the array's own dtype, so accept that too
         expected = shape if format is None else stored_shape(format, shape, c0_of)
         if stored == expected or both_scalars(stored, expected):
             return Layout(shape, format or PLAIN, element, strides, c0_of)
@@ -237,7 +240,7 @@ def _element(dtype: np.dtype[Any]) -> Element:
 
 
 def both_scalars(a: Index, b: Index) -> bool:
-    """Whether these are the two shapes that stand for each other."""
+    """Whether one shape is () and the other (1,), which a copy treats as equal."""
     return {a, b} == {(), (1,)}
 
 

@@ -22,15 +22,16 @@ from devaddr.transfer.scaled.transfer import part_pairs
 
 
 class _Axis(NamedTuple):
-    """The axis of one end."""
+    """The indexed axis of the source or of the destination."""
 
     size: int
-    page: Layout  # of its first slice
+    page: Layout  # the layout of the first slice
     start: int
     stride: int | None  # in bytes; None if its slices are not all alike, or not evenly spaced
 
 
 def ends(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> tuple[View, View]:
+    """The destination and the source of an `index_copy`, as views of the indexed slices."""
     axis = views.as_axis(axis, len(dst.layout.shape))
     written, read, whole_bytes = _axes(dst.layout, src.layout, axis)
     to, of = _both_indices(dst_index, src_index, written.size, read.size, axis)
@@ -55,7 +56,10 @@ def ends(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> tup
 
 
 def scaled_pairs(dst: View, src: View, dst_index: Any, src_index: Any, axis: Any) -> list[Pair]:
-    """With a scaled end: the pages of each part, if both are scaled alike; or else each run of neighbouring slices."""
+    """The copies that make up an `index_copy` with a scaled source or destination.
+
+    If both are scaled alike, each part is copied by pages. Otherwise each run of consecutive slices is one copy.
+    """
     axis = views.as_axis(axis, len(dst.layout.shape))
     written, read, _ = _axes(dst.layout, src.layout, axis)
     to, of = map(np.asarray, _both_indices(dst_index, src_index, written.size, read.size, axis))
@@ -87,7 +91,7 @@ def _nothing(view: View) -> View:
 
 @lru_cache(maxsize=1024)
 def _axes(dst: Layout, src: Layout, axis: int) -> tuple[_Axis, _Axis, bool]:
-    """Also whether their `Pages` need `whole_bytes`."""
+    """The indexed axis of the destination and of the source, and whether their `Pages` need `whole_bytes`."""
     if len(src.shape) != len(dst.shape) or _without(src.shape, axis) != _without(dst.shape, axis):
         raise ShapeError(f"src has shape {src.shape}, which must be {dst.shape} but for axis {axis}")
 
@@ -109,7 +113,7 @@ def _without(sizes: tuple[int, ...], axis: int) -> tuple[int, ...]:
 
 
 def _indices(name: str, given: Any, size: int, are_distinct: bool) -> Array | range:
-    """A copy as int64, with negative ones counted from the end."""
+    """The indices, checked, in a new int64 array with negative ones wrapped. None gives the whole axis."""
     if given is None:
         return range(size)
     try:

@@ -76,6 +76,7 @@ def _place(layout: Layout, position: int, origin: Index | None) -> str:
 
 
 def _bisect(cast: Plan, pointer: int, count: int) -> int:
+    """The position, in logical order, of the first of `count` values that overflows in `cast`."""
     low, high, step = 0, count, cast.dst.step
     while high - low > 1:
         middle = (low + high) // 2

@@ -45,7 +45,8 @@ def _convert(
 ) -> Array:
     if out is None:
         target = _numeric(source.dtype if dtype is None else dtype)
-        _layout("the array", shape, of, source.shape, source.strides, source.dtype)  # before memory is taken
+        # Checks the shape before the result is allocated.
+        _layout("the array", shape, of, source.shape, source.strides, source.dtype)
         result = host.empty(shape if to is None else stored_shape(to, shape, target), target)
     else:
         result = host.as_out(out, dtype)

@@ -29,10 +29,10 @@ from devaddr.transfer.route import MOST_STAGED_AHEAD, Route, aside, converts
 from devaddr.transfer.transfer import Drafts
 
 Pair: TypeAlias = tuple[View, View]  # the destination and the source
-_Row: TypeAlias = tuple[int, int]  # where the two start
+_Row: TypeAlias = tuple[int, int]  # the offsets of a destination page and its source page
 
-_LARGE = 1 << 20  # bytes of a pair that travels alone
-_MOST_LAYOUTS = 16  # among pairs that travel together; past that, plain ones are cut into pages of common sizes
+_LARGE = 1 << 20  # bytes; a pair of this size is copied on its own
+_MOST_LAYOUTS = 16  # in one group of pairs; with more, contiguous pairs are cut into pages of common sizes
 
 
 class BatchCopy(Operation):
@@ -49,7 +49,7 @@ class BatchCopy(Operation):
             refuse_overlaps(views)
             device = views[0].storage.device
             if len(views) > 1 and not (device.on_host or device.backend.convert):
-                # With no kernel, what lies between them is read and written back.
+                # A device with no kernel reads the bytes between the views and writes them back.
                 self.add(*_hull(views), "patch")
             for view in views:
                 self.access(view, "w")
@@ -87,7 +87,7 @@ class BatchCopy(Operation):
         for storage, views in self._written.items():
             pipeline.begin_write(storage, replaces_all=views[0].is_whole and len(views) == 1)
         for dst, src in copies:
-            pipeline.drain()  # whatever was queued for another device, or on the same bytes
+            pipeline.drain()  # earlier copies may be on another device's queue, or touch the same bytes
             Route(dst, src, in_place=True).run_apart(pipeline, self._overflow == "saturate")
             if dtypes.can_overflow(*(cast := (src.layout.dtype, dst.layout.dtype))) and not self._overflowed:
                 pipeline.drain()
@@ -111,11 +111,12 @@ def _by_storage(views: Sequence[View]) -> dict[Storage, list[View]]:
 
 
 def _hull(views: Sequence[View]) -> tuple[Storage, int, int]:
+    """The storage of these views, and the smallest range of bytes that contains them all."""
     return views[0].storage, min([view.start for view in views]), max([view.stop for view in views])
 
 
 def refuse_overlaps(views: Sequence[View]) -> None:
-    """Where that is certain. Views with gaps may lie between each other."""
+    """Raise if two destinations are sure to overlap. Views with gaps may interleave, and are let through."""
     for a, b in pairwise(sorted(views, key=lambda view: (id(view.storage), view.start))):
         is_certain = (a.layout.dense and b.layout.dense) or (a.start == b.start and a.layout is b.layout)
         if a.storage is b.storage and b.start < a.stop and is_certain:
@@ -142,11 +143,11 @@ def _range(view: View) -> tuple[Hashable, int, int]:
 
 
 def _group_key(dst: View, written: Storage, src: View, read: Storage) -> Hashable | None:
-    """What is equal for pairs that can travel together, or None for a pair that is better off alone."""
+    """A key that is equal for pairs that can be copied as one, or None for a pair that is copied on its own."""
     to, source = dst.memory, src.memory
     if dst.layout.nbytes >= _LARGE or type(to) is type(source) is HostMemory:
         return None
-    if dst.layout.has_padding and not converts(to):  # only values are written by pieces
+    if dst.layout.has_padding and not converts(to):  # a write by pieces would not zero the padding
         return None
 
     def key(memory: Memory, storage: Storage, layout: Layout) -> Hashable:
@@ -157,6 +158,7 @@ def _group_key(dst: View, written: Storage, src: View, read: Storage) -> Hashabl
 
 
 def _as_pages(pairs: Sequence[Pair]) -> Pair:
+    """Many pairs as a single pair, whose two layouts are `Pages`."""
     whole_bytes = 4 in (pairs[0][0].layout.dtype.bits, pairs[0][1].layout.dtype.bits)
     alike: dict[Hashable, Layout] = {}
     kinds = [
@@ -180,6 +182,7 @@ def _as_pages(pairs: Sequence[Pair]) -> Pair:
 
 
 def _cut(dst: Layout, src: Layout, by_powers_of_two: bool) -> Iterator[tuple[tuple[Layout, Layout], _Row]]:
+    """The layouts and offsets of a pair's pages: the whole pair, or for a contiguous one, runs of 2**n elements."""
     if not (by_powers_of_two and all(end.in_c_order and end.format is PLAIN for end in (dst, src))):
         yield (dst, src), (0, 0)
         return

@@ -31,13 +31,13 @@ def state(view: View, layout: Layout, name: str | None) -> dict[str, Any]:
     if not (scaled := parts.layout_of_parts(view)):
         return {"version": VERSION, **layout_to_record(layout), **place, "bytes": raw.read(view)}
     data, memory = raw.new_bytes(scaled.nbytes)
-    memory.bytes(scaled.nbytes).fill(0)  # between the parts
+    memory.bytes(scaled.nbytes).fill(0)  # clears the alignment gaps between the parts
     copy_now(parts.in_image(memory, scaled), view, "ignore")
     return {"version": SCALED_VERSION, **scaled_to_record(scaled), **place, "bytes": data}
 
 
 def for_protocol(state: Any, protocol: int) -> Any:
-    """From protocol 5 on, the bytes can travel out of band. In band, they are stored as before."""
+    """From pickle protocol 5 on, wrap the bytes so that they can travel out of band. In band, they stay bytes."""
     if protocol < 5 or not isinstance(state, dict) or not isinstance(state.get("bytes"), bytes):
         return state
     return state | {"bytes": pickle.PickleBuffer(state["bytes"])}
@@ -58,7 +58,7 @@ def restore(state: dict[str, Any]) -> tuple[View, Layout, str | None]:
         raise FileFormatError(f"the pickle holds {data.size} bytes, but its tensor needs {layout.nbytes}")
     try:
         device = registry.state(place)
-    except DeviceError as error:  # the data matters more than where it lay
+    except DeviceError as error:  # loading the data on another device is better than losing it
         device = registry.state("cpu")
         warn(RuntimeWarning(f"unpickling an address onto cpu, because {error}"))
     if isinstance(layout, ScaledLayout):

@@ -14,7 +14,7 @@ from devaddr.errors import DTypeError, SharingError
 
 # PyTorch's own classes, as opposed to subclasses, which may keep their values elsewhere.
 _PLAIN_CLASS_NAMES = ("torch", "Tensor"), ("torch.nn.parameter", "Parameter")
-plain_classes: set[type] = set()  # those that `is_plain_class` has met, for callers that cannot afford a call
+plain_classes: set[type] = set()  # those that `is_plain_class` has seen, so that hot paths can skip the call
 
 
 def is_tensor(value: object) -> bool:
@@ -44,7 +44,7 @@ def host_pointer(tensor: Any) -> int:
         storage, pointer = tensor.untyped_storage(), tensor.data_ptr()
         start: int = storage.data_ptr()
         return pointer if start and pointer + tensor.nbytes <= start + storage.nbytes() else 0
-    except RuntimeError:  # it has no storage, as a sparse one has not
+    except RuntimeError:  # it has no storage: it is sparse, for example
         return 0
 
 

@@ -1,4 +1,8 @@
-"""The bytes of a view, as they lie."""
+"""Reading and writing a view's bytes with no conversion.
+
+A view's *image* is the bytes that are stored for it. For a contiguous view those are its memory, padding included. For
+a view with gaps they are its values in logical order, and for a scaled view its real values.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from devaddr.transfer.copying import copy_now
 
 
 def whole(storage: Storage, layout: Layout) -> View:
-    """The view of an address that fills `storage`. That of a string tensor is its bytes."""
+    """The view for an address that fills `storage`. A string tensor's view is of its bytes."""
     return View(storage, 0, byte_layout(storage.nbytes) if layout.dtype is STRING else layout)
 
 
@@ -32,14 +36,14 @@ def write(view: View, data: Array, offset: int) -> None:
 
 
 def read(view: View) -> bytes:
-    """The image of a view."""
+    """A copy of the view's image."""
     data, memory = new_bytes(view.layout.nbytes)
     copy_now(*image_ends(memory, view), "ignore")
     return data
 
 
 def new_bytes(nbytes: int) -> tuple[bytes, HostMemory]:
-    """To be filled before anyone else sees it."""
+    """An uninitialised `bytes` object and its memory. The caller fills it before it hands the object on."""
     try:
         data = _core.new_bytes(nbytes)
     except (MemoryError, OverflowError):
@@ -48,7 +52,7 @@ def new_bytes(nbytes: int) -> tuple[bytes, HostMemory]:
 
 
 def image_layout(view: View) -> Layout:
-    """How a view is stored, as its *image*: as it lies, or if other bytes lie among its own, as its values alone.
+    """The layout of a view's image: its own if it is contiguous, or else the default format.
 
     That of a scaled view is its real values.
     """

@@ -33,21 +33,24 @@ from devaddr.transfer import mapped
 WINDOW = 4 << 20
 _IN_FLIGHT = 3
 _RELAY_WINDOW = 32 << 20
-_WORTH_A_KERNEL = 16 << 10  # bytes saved on the bus
-_NOT_WORTH_ASKING = 16 << 10  # bytes that are staged sooner than the driver says whether they are pinned
-MOST_STAGED_AHEAD = 32 << 20  # by a download that is queued whole
-_MOST_STAGED_AT_ONCE = 256 << 10  # by an upload that may not keep its caller
+_KERNEL_COST = 16 << 10  # bytes that a conversion on the device must save on the bus
+_ALWAYS_STAGED = 16 << 10  # bytes; staging so few is quicker than asking the driver if they are pinned
+MOST_STAGED_AHEAD = 32 << 20  # bytes of staging for a transfer that is queued all at once
+_MOST_STAGED_AT_ONCE = 256 << 10  # bytes that an async upload may convert on the caller's thread
 _LONGEST_GAP = 256 << 10  # bytes that cross a bus in the time that it takes to start another copy
 _HOST = HostMemory(0)
 
 
 class Route:
-    """It takes the two views' memory as it lies now, so only the operation that holds them may make one."""
+    """The steps of one copy.
+
+    It uses the views' current memory, so only an operation that has entered their storages may make one.
+    """
 
     def __init__(self, dst: View, src: View, in_place: bool = False) -> None:
-        """`in_place` says that `dst` holds someone's values, which a failure midway would damage."""
+        """`in_place` says that `dst` is the tensor's own memory, so a failure midway damages its values."""
         if not src.storage.exposed and src.layout.dense and src.layout.same(dst.layout):
-            dst, src = dst.as_bytes(), src.as_bytes()  # its padding is zero, so its bytes will do
+            dst, src = dst.as_bytes(), src.as_bytes()  # the source's padding is zero, so a byte copy is right
         self.dst, self.dst_layout, self.src, self.src_layout = dst.memory, dst.layout, src.memory, src.layout
         if isinstance(self.src, FileMemory) and not _is_read_as_it_lies(dst, src):
             self.src = mapped.pages_of(self.src, src.layout.reach[1]) or self.src
@@ -73,7 +76,7 @@ class Route:
             self.consume = plan(wire, dst.layout) if consumes or stages_dst else None
 
     def only_enqueues(self, backend: Backend) -> bool:
-        """Whether `run` needs nothing but a queue of `backend`, and little of the caller's time."""
+        """Whether `run` only queues work on `backend`, and so takes little of the caller's time."""
         dst, src = self.dst, self.src
         if self.local:
             return _on(dst, backend) and not self._overlap()
@@ -86,14 +89,15 @@ class Route:
         return _on(runner, backend) and staged <= MOST_STAGED_AHEAD and (runner is src or not self.produce)
 
     def run(self, pipeline: Pipeline, saturate: bool) -> None:
+        """A source that overlaps the destination is copied to temporary memory first, unless it is the destination."""
         if not self._overlap():
             self.run_apart(pipeline, saturate)
-        elif _distance(self.dst, self.src) or not _verbatim(self.src_layout, self.dst_layout):  # else it is in place
+        elif _distance(self.dst, self.src) or not _verbatim(self.src_layout, self.dst_layout):
             copy = aside(pipeline, View.of(self.src, self.src_layout))
             Route(View.of(self.dst, self.dst_layout), copy, self._in_place).run_apart(pipeline, saturate)
 
     def run_apart(self, pipeline: Pipeline, saturate: bool) -> None:
-        """For ends that have no element in common, even if one lies between the pages of the other."""
+        """`run`, for a source and a destination that share no element, even if their ranges interleave."""
         if self.local:
             self._run_local(pipeline, saturate)
         elif not self.wire:
@@ -123,6 +127,7 @@ class Route:
     def _stream(
         self, pipeline: Pipeline, produce: Plan | None, consume: Plan | None, dst: Memory, wire: Layout, saturate: bool
     ) -> None:
+        """Copy a dense wire layout one window at a time, with several windows in flight."""
         whole = wire.nbytes <= WINDOW
         if consume and consume.has_zeros and not whole:
             pipeline.began |= self._in_place
@@ -134,6 +139,8 @@ class Route:
                 pipeline.start(self._cross(pipeline, first, last, dst, start, stop - start, saturate), _IN_FLIGHT)
 
     def _read_pieces(self, pipeline: Pipeline, consume: Plan, dst: Memory, saturate: bool) -> None:
+        """Read a source with gaps that can only be copied by ranges: stage each piece, then convert it."""
+
         def read(piece: Piece) -> Routine:
             blocks = [_scratch(pipeline, piece.nbytes, _HOST, dst, self.src)]
             staging = block_memory(blocks[0])
@@ -156,6 +163,8 @@ class Route:
             pipeline.start(read(piece), _IN_FLIGHT)
 
     def _write_pieces(self, pipeline: Pipeline, produce: Plan, saturate: bool) -> None:
+        """Write a destination with gaps that can only be copied by ranges: read, update and write back each piece."""
+
         def write(piece: Piece) -> Routine:
             blocks = [_scratch(pipeline, piece.nbytes, _HOST, src, self.dst)]
             staging = block_memory(blocks[0])
@@ -196,7 +205,7 @@ class Route:
         nbytes: int,
         saturate: bool,
     ) -> Routine:
-        """Take one window across."""
+        """Produce, copy and consume one window of the wire layout."""
         src, via, blocks = self.src, _device_of(dst, self.src), []
 
         def scratch(beside: Memory, other: Memory) -> Memory:
@@ -239,7 +248,7 @@ class Route:
 
 
 def _is_read_as_it_lies(dst: View, src: View) -> bool:
-    """Whether a read of a file puts its bytes where they are needed: in the destination, or in staging for a device."""
+    """Whether a file can be read with no conversion, into the destination or into staging for a device."""
     return src.layout.dense and (isinstance(dst.memory, DeviceMemory) or _verbatim(src.layout, dst.layout))
 
 
@@ -253,7 +262,7 @@ def choose_wire(dst: Memory, dst_layout: Layout, src: Memory, src_layout: Layout
 
     def cost(wire: Layout) -> int:
         # Staging converts at no extra cost, but pinned input is not staged just to convert it.
-        kernel = _WORTH_A_KERNEL if staged or wire.nbytes <= _WORTH_A_KERNEL else -1
+        kernel = _KERNEL_COST if staged or wire.nbytes <= _KERNEL_COST else -1
         return wire.nbytes + kernel * bool(converters(wire))
 
     for memory, layout, other in (dst, dst_layout, src), (src, src_layout, dst):
@@ -267,6 +276,7 @@ def choose_wire(dst: Memory, dst_layout: Layout, src: Memory, src_layout: Layout
 
 
 def _narrower(dst: Layout, src: Layout) -> Layout:
+    """The default format, in the smaller of the two dtypes."""
     return device_layout(src.shape, min(dst.dtype, src.dtype, key=lambda dtype: (dtype.itemsize, dtype.bits)), PLAIN)
 
 
@@ -294,7 +304,7 @@ def aside(pipeline: Pipeline, view: View) -> View:
 
 
 def _longest_gap(memory: Memory) -> int:
-    """The most bytes between two runs that are better copied along than passed over."""
+    """The longest gap between two runs, in bytes, that is cheaper to copy than to skip."""
     return SECTOR if isinstance(memory, FileMemory) else _LONGEST_GAP
 
 
@@ -322,6 +332,7 @@ def windows(layout: Layout, most: int) -> Iterator[tuple[int, int]]:
 
 
 def _verbatim(src: Layout, dst: Layout) -> bool:
+    """Whether a copy between these layouts is a plain copy of bytes."""
     alike = src.nbytes == dst.nbytes and src.element == dst.element and src.dense and dst.dense
     return alike and plan(src, dst).verbatim
 
@@ -331,6 +342,7 @@ def _on(memory: Memory, backend: Backend) -> bool:
 
 
 def _together(a: Memory, b: Memory) -> bool:
+    """Whether both are in host memory, or both on one device."""
     return _on(b, a.device.backend) if isinstance(a, DeviceMemory) else type(a) is type(b) is HostMemory
 
 
@@ -340,13 +352,15 @@ def _device_of(*places: Memory) -> DeviceState:
 
 
 def converts(memory: Memory) -> bool:
+    """Whether a plan can run on this memory: on the host, or on a device that has a kernel."""
     return bool(memory.device.backend.convert) if isinstance(memory, DeviceMemory) else type(memory) is HostMemory
 
 
 def _needs_staging(memory: Memory, layout: Layout, other: Memory) -> bool:
+    """Whether `memory` is host memory that must pass through pinned memory to or from the device of `other`."""
     if not isinstance(memory, HostMemory) or not isinstance(other, DeviceMemory) or not other.device.has_pinned_memory:
         return False
-    if not layout.dense or (layout.nbytes <= _NOT_WORTH_ASKING and not memory.pooled):
+    if not layout.dense or (layout.nbytes <= _ALWAYS_STAGED and not memory.pooled):
         return True
     return not other.device.backend.is_pinned(memory.pointer, layout.nbytes)
 
@@ -360,13 +374,14 @@ def _distance(dst: Memory, src: Memory) -> int | None:
 
 
 def host_scratch(pipeline: Pipeline, nbytes: int, other: Memory) -> HostMemory:
+    """Temporary host memory, pinned for the device of `other` if that is on one."""
     memory = block_memory(_scratch(pipeline, nbytes, _HOST, other))
     assert isinstance(memory, HostMemory)
     return memory
 
 
 def _scratch(pipeline: Pipeline, nbytes: int, beside: Memory, *others: Memory) -> Block:
-    """Memory that can be converted to or from `beside`, and copied to or from `others`."""
+    """Temporary memory on the device of `beside`; or if that is the host, pinned for the device of `others`."""
     if isinstance(beside, DeviceMemory):
         return pipeline.scratch(nbytes, beside.device, on_host=False)
     assert not isinstance(beside, FileMemory)

@@ -31,7 +31,7 @@ from devaddr.transfer.strings import require_numeric
 
 
 class Segment:
-    """This process's mapping of shared memory. It takes over the descriptor."""
+    """This process's mapping of a block of shared memory. It owns the descriptor."""
 
     def __init__(self, descriptor: Descriptor, nbytes: int, flags: int = 0) -> None:
         self.descriptor, self.nbytes = descriptor, nbytes
@@ -52,7 +52,7 @@ class Handle(NamedTuple):
     descriptor: Any  # a `DupFd`, which can be detached once
     nbytes: int
     start: int
-    record: str  # of its layout, or of the layout that `restride` makes it from
+    record: str  # the view's layout as JSON; with `restride`, the layout that the view is taken from
     restride: tuple[Any, ...] | None
     read_only: bool
 
@@ -81,7 +81,7 @@ def register_reducer(*classes: type, reduce: Callable[[Any], Any]) -> None:
 
 
 def hand_over(view: View) -> Handle | None:
-    """Wait for the work that is pending on a view. None if its memory is not shared."""
+    """A handle for another process, once the view's pending work is done. None if its memory is not shared."""
     if not isinstance(segment := view.storage.owner, Segment):
         return None
     base = layout = view.layout
@@ -106,12 +106,13 @@ def _from_json(text: str) -> Layout:
 
 
 def _duplicate(number: int) -> Any:
-    if child := context.get_spawning_popen():  # which inherits descriptors by number, each at most once
+    if child := context.get_spawning_popen():  # a starting child inherits descriptors by number, each at most once
         weakref.finalize(child, os.close, number := os.dup(number))
     return reduction.DupFd(number)
 
 
 def receive(handle: Handle) -> View:
+    """The view that `handle` describes. Memory that this process has mapped already is not mapped again."""
     try:
         descriptor = Descriptor(handle.descriptor.detach())
     except (FileNotFoundError, ConnectionError, EOFError) as error:

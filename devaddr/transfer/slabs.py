@@ -1,4 +1,4 @@
-"""Small tensors that travel together: laid side by side in a slab, and copied as one."""
+"""Batches of small tensors: packed side by side in one buffer, a slab, and copied as one."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ def is_small(layout: Layout) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _inbound(shape: Index, strides: Index, dtype: np.dtype[Any]) -> tuple[Layout, int, engine.Program] | None:
-    """The layout, the room in a slab and the program for an array that is small."""
+def _upload_recipe(shape: Index, strides: Index, dtype: np.dtype[Any]) -> tuple[Layout, int, engine.Program] | None:
+    """For a small array: its device layout, its size in a slab, and the program that copies it there. Else None."""
     if dtype.kind in "UTO":
         return None
     own = dtypes.resolve(dtype)
@@ -62,8 +62,11 @@ class Scatter:
         self._sizes: list[int] = []
 
     def add(self, place: int, array: Array) -> bool:
-        """False if `array` should travel alone."""
-        if not (found := _inbound(array.shape, array.strides, array.dtype)):
+        """Add the array at index `place` of the batch.
+
+        False if it does not belong in a slab, and needs its own copy.
+        """
+        if not (found := _upload_recipe(array.shape, array.strides, array.dtype)):
             return False
         layout, room, program = found
         if not self._slabs or self._sizes[-1] + room > self._most:
@@ -75,7 +78,7 @@ class Scatter:
 
     @uninterrupted
     def submit(self, timeline: Timeline) -> tuple[dict[int, View], list[Task[Any]]]:
-        """Where each array will lie, by its place, and the uploads."""
+        """Start the uploads. Returns the view of each array, by its index in the batch, and the tasks."""
         views, tasks = {}, []
         for members, nbytes in zip(self._slabs, self._sizes):
             wait_for_room(timeline, nbytes)
@@ -93,7 +96,7 @@ class Scatter:
 
 
 @lru_cache(maxsize=4096)
-def _outbound(layout: Layout) -> engine.Program:
+def _download_program(layout: Layout) -> engine.Program:
     return engine.compiled(plan(layout, host_layout(layout.shape, Element(layout.dtype), PLAIN)))
 
 
@@ -123,7 +126,7 @@ class Gather(Operation):
                 nbytes = trace.recording and sum(view.layout.nbytes for view, _ in members)
                 span = nbytes and trace.Span(self.timeline.name, "copy", nbytes, storage.name)
                 for view, array in members:
-                    _outbound(view.layout).run(array, memory.pointer + view.start, False)
+                    _download_program(view.layout).run(array, memory.pointer + view.start, False)
                 if span:
                     span.end()
             elif isinstance(memory, DeviceMemory):
@@ -146,7 +149,10 @@ _Piece = tuple[int, DeviceMemory, Layout, Array]  # the first is its offset in t
 
 
 def _neighbours(pieces: list[_Piece]) -> list[list[_Piece]]:
-    """Runs with only alignment between their pieces: anything more could be someone else's live data."""
+    """Group the pieces into runs that one copy can read.
+
+    Only alignment gaps may lie within a run, since a longer gap could hold another tensor that is being written.
+    """
     runs: list[list[_Piece]] = []
     end = 0
     for piece in sorted(pieces, key=lambda piece: piece[0]):
@@ -166,7 +172,7 @@ def _fetch(pipeline: Pipeline, run: list[_Piece]) -> Routine:
     pipeline.copy(staging, memory, nbytes)
     yield memory.device
     for start, _, layout, array in run:
-        _outbound(layout).run(array, staging.pointer + start - first, False)
+        _download_program(layout).run(array, staging.pointer + start - first, False)
     pipeline.release(block)
 
 

@@ -18,11 +18,11 @@ from devaddr.transfer import overflow as overflows
 from devaddr.transfer.route import Route, choose_wire
 from devaddr.transfer.transfer import Transfer
 
-_STAGING_RESERVE = 32 << 20  # that snapshots leave for the windows of running transfers
+_STAGING_RESERVE = 32 << 20  # bytes of staging that snapshots leave free for running transfers
 
 
 def snapshot_memory(device: DeviceState, nbytes: int) -> HostMemory:
-    """Pinned while the pool has room. Past that, pageable: it is staged when its turn comes."""
+    """Memory for a snapshot: pinned if the staging pool has room, or else pageable, to be staged by the copy."""
     if device.staging.allocated + nbytes <= STAGING_LIMIT - _STAGING_RESERVE:
         block = device.allocate(device.staging, nbytes)
         assert block
@@ -49,19 +49,20 @@ class SnapshotUpload(Transfer):
         if not self._has_work:
             return
         dst, src, device = self._dst, self._src, self._dst.storage.device
-        # Where the destination will lie at this operation's turn is not known yet, and any wire will do there.
+        # The destination may move before this operation runs. The guess affects only speed: any wire layout works in
+        # any tier.
         on_device = dst.storage.tier == "device" and not device.on_host
         likely = DeviceMemory(device, Position(None, 0)) if on_device else HostMemory(0)
         layout = choose_wire(
             likely, dst.layout if dst.layout.dense else dst.layout.plain, src.memory, src.layout, staged=True
         )
-        assert layout  # the host can make the destination's own
+        assert layout  # the host can always produce the destination's layout
         memory = snapshot_memory(device, layout.nbytes)
         if isinstance(memory.owner, Block):
             self.held.append(memory.owner)
         copy, pipeline = View.of(memory, layout, clean=True), Pipeline("snapshots", self.name)
         Route(copy, src).run(pipeline, self._overflow == "saturate")
-        self._src, self._overflowed, self._private, self.backlog = copy, pipeline.overflowed, True, layout.nbytes
+        self._src, self._overflowed, self._owns_host_end, self.backlog = copy, pipeline.overflowed, True, layout.nbytes
         if pipeline.overflowed and self._must_check:
             try:
                 overflows.refuse(pipeline, src, dst.layout.dtype)

@@ -68,7 +68,7 @@ def _check_format(layout: Layout, format: FormatLike | None) -> None:
 
 
 def unwritten(layout: Layout) -> Layout:
-    """Of the bytes of a new string tensor, which are all heads."""
+    """The byte layout of a new string tensor, which has heads and no bodies."""
     _check_format(layout, layout.format)
     return byte_layout(layout.nbytes)
 
@@ -82,12 +82,16 @@ def image(given: Any, layout: Layout, format: FormatLike | None) -> View:
 
 
 def write(old: View, image: View, overflow: Overflow, timeline: Timeline | None) -> tuple[View, Task[None]]:
-    """Each write takes a new storage of the size it needs, in the tier of the `old` one, which earlier reads keep."""
+    """Write `image` to a new storage of its size, in the tier of `old`. Returns the new view and the task.
+
+    Reads that are pending keep the old storage.
+    """
     device = old.storage.device
     new = View(Storage(device, image.layout.nbytes, old.storage.name), 0, image.layout)
     new.storage.evictable = old.storage.evictable
     device.start_in(old.storage.tier, new.storage)
-    later = timeline if new.storage.tier == "device" else None  # a file can be full, and then the old values must stay
+    # Off the device, write now: if the disk is full, the old values must stay.
+    later = timeline if new.storage.tier == "device" else None
     transfer = Transfer(new, image, overflow, later)
     transfer.supersedes = True
     if later:

@@ -22,7 +22,10 @@ from devaddr.transfer.route import MOST_STAGED_AHEAD, Route
 
 
 class Drafts(dict[Storage, Extent]):
-    """In the file tier, a write goes to a draft of its storage, which counts only once it is complete."""
+    """New file extents for writes to storages in the file tier.
+
+    A write goes to the draft, and `commit` makes that the storage's data, so a failed write changes nothing.
+    """
 
     def target(self, dst: View) -> View:
         storage = dst.storage
@@ -39,7 +42,10 @@ class Drafts(dict[Storage, Extent]):
 
 
 class Transfer(Operation):
-    """`result()` is what the task returns. A `fresh` destination is one that nobody sees if this fails."""
+    """Writes `src` into `dst`. `result()` gives the task's result.
+
+    A `fresh` destination is new memory that the caller never sees if the transfer fails.
+    """
 
     def __init__(
         self,
@@ -56,7 +62,7 @@ class Transfer(Operation):
         self._dst, self._src, self._overflow, self._result, self._fresh = dst, src, overflow, result, fresh
         self._cast = src.layout.dtype, dst.layout.dtype
         self._must_check = overflow == "raise" and dtypes.can_overflow(*self._cast)
-        self._private = fresh  # no host memory of the caller's is involved
+        self._owns_host_end = fresh  # the host end is our own memory, which no earlier operation writes
         self._route: Route | None = None
         self._drafts = Drafts()
         self.held: list[Block | Hold] = []
@@ -76,10 +82,11 @@ class Transfer(Operation):
     def only_enqueues(self, host_is_quiet: bool) -> bool:
         if not self._has_work:
             return True
+        host_is_ready = host_is_quiet or self._owns_host_end
         for view in (self._dst, self._src):
             if view is self._src and view.storage.unwritten:
                 return False
-            if not (isinstance(view.memory, DeviceMemory) if view.storage.device else host_is_quiet or self._private):
+            if not (isinstance(view.memory, DeviceMemory) if view.storage.device else host_is_ready):
                 return False
         if not self._must_check and (route := Route(self._dst, self._src, True)).only_enqueues(self.timeline.backend):
             self._route = route
@@ -115,7 +122,7 @@ class Transfer(Operation):
 
 
 def _backlog(dst: View, src: View, fresh: bool) -> int:
-    """What a queued transfer may hold: host arrays, and the windows that it stages ahead."""
+    """The bytes of host memory that a queued transfer may keep: its host array, and its staging."""
     if not src.storage.device:
         return without_repeats(src.layout).nbytes
     if dst.storage.device is src.storage.device:

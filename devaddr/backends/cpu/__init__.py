@@ -23,7 +23,7 @@ class CpuBackend(Backend):
         return map_pages(nbytes)
 
     def free(self, buffer: Array) -> None:
-        """The pages go with the last reference."""
+        """Nothing to do: the pages are unmapped when the last reference to `buffer` dies."""
 
     def upload(self, queue: Queue, dst: Position, src: Array) -> None:
         _range(dst, src.size)[:] = src

@@ -44,17 +44,17 @@ class OpenCLBackend(Backend):
         if device.compiler_available and device.endian_little and has_long:
             self.convert = self.convert_pages = Kernel().launch
         self._lock = threading.RLock()
-        self._upkeep: cl.CommandQueue | None = None
+        self._allocation_queue: cl.CommandQueue | None = None
         self._copies: deque[cl.Event] = deque()
         self._pinned: dict[int, int] = {}  # sizes, by pointer
 
     @property
     def _own_queue(self) -> cl.CommandQueue:
-        """For allocating, in the one context. Made on first use, which listing devices is not."""
+        """The queue for allocations. It and the device's context are made on first use, so listing devices is cheap."""
         with self._lock:
-            if self._upkeep is None:
-                self._upkeep = cl.CommandQueue(cl.Context([self._device]))
-            return self._upkeep
+            if self._allocation_queue is None:
+                self._allocation_queue = cl.CommandQueue(cl.Context([self._device]))
+            return self._allocation_queue
 
     def _buffer(self, nbytes: int, flags: int = 0) -> cl.Buffer:
         if nbytes > self._largest:
@@ -83,7 +83,7 @@ class OpenCLBackend(Backend):
         self._keep(cl.enqueue_copy(queue, _unowned(dst), src.buffer, src_offset=src.offset, is_blocking=False))
 
     def _keep(self, copy: cl.Event) -> None:
-        """Dropping the event of a pending host copy would wait for it, and with the GIL held."""
+        """Keep the event of a host copy until it ends: pyopencl waits, with the GIL held, when one is dropped early."""
         with self._lock:
             self._copies.append(copy)
             self._forget_finished()
@@ -121,7 +121,7 @@ class OpenCLBackend(Backend):
 
     @checked()
     def allocate_pinned(self, nbytes: int) -> tuple[Array, Callable[[], object]]:
-        """OpenCL has no call for it, but drivers pin a mapped buffer of this kind."""
+        """OpenCL has no call for pinned memory, but drivers pin a mapped buffer made with `ALLOC_HOST_PTR`."""
         buffer = self._buffer(nbytes, cl.mem_flags.ALLOC_HOST_PTR)
         access = cl.map_flags.READ | cl.map_flags.WRITE
         memory, _ = cl.enqueue_map_buffer(self._own_queue, buffer, access, 0, (nbytes,), np.uint8)
@@ -149,7 +149,7 @@ class OpenCLBackend(Backend):
 
 
 def _unowned(array: Array) -> Array:
-    """The same memory. A kept event holds its array, and must not keep the caller's alive."""
+    """An array on the same memory that does not keep `array` alive, since a kept event refers to its array."""
     return bytes_at(host_pointer(array), array.size)
 
 

@@ -21,18 +21,18 @@ _NO_MEMORY = (
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
-_CLOSE_PATIENCE = 2.0  # seconds
+_CLOSE_TIMEOUT = 2.0  # seconds
 
-_first_user = cache(os.getpid)
-_calls: set[object] = set()  # that are under way
+_first_pid = cache(os.getpid)
+_calls: set[object] = set()  # a token for each driver call in progress
 _closed_by: list[int] = []  # the thread that ends the process
 
 
 def _close() -> None:
     """Keep other threads out of pyopencl, which aborts the process if Python ends a thread within it."""
     _closed_by.append(threading.get_ident())
-    deadline = time.monotonic() + _CLOSE_PATIENCE
-    while _calls and _first_user() == os.getpid() and time.monotonic() < deadline:
+    deadline = time.monotonic() + _CLOSE_TIMEOUT
+    while _calls and _first_pid() == os.getpid() and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
@@ -41,7 +41,8 @@ closers.append(_close)
 
 @contextlib.contextmanager
 def checked() -> Iterator[None]:
-    if _first_user() != os.getpid():  # the driver's threads are gone, so the call would never end
+    """Wraps driver calls: converts their errors, refuses a forked child, and blocks other threads after `_close`."""
+    if _first_pid() != os.getpid():  # the driver's threads are gone, so the call would never end
         raise DeviceError("OpenCL cannot be used in a child forked after its first use; use the 'spawn' method")
     _calls.add(call := object())
     try:
@@ -58,7 +59,7 @@ def checked() -> Iterator[None]:
 @cache
 @checked()
 def devices() -> list[cl.Device]:
-    """Those of every platform that works, in the loader's order."""
+    """The devices of every platform that works, in the loader's order."""
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
