@@ -16,7 +16,7 @@ core_sanitizers() {
     LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" "$python")
   local pytest=("${sanitized[@]}" -m pytest --capture=sys) # a report to a captured descriptor would be lost
   [[ $("${sanitized[@]}" -c 'from devaddr import _core; print(_core.__file__)') == "$site"/* ]]
-  "${pytest[@]}" --device cpu tests/test_{operators,ordering,ownership,stateful,spill,process,interrupts,trace}.py
+  "${pytest[@]}" --device cpu tests/test_{operators,ordering,ownership,stateful,spill,eviction,process,interrupts,trace}.py
   "${sanitized[@]}" tests/soak --device cpu --seconds 2.5
   # Only a device with queues reaches the events, the sequence numbers and the free lists by stream.
   "$cudasim" "${pytest[@]}" --device cuda:0 tests/test_{operators,ordering,ownership,faults}.py

@@ -17,7 +17,8 @@ from devaddr.dtypes import DType, DTypeLike
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, FileFormatError, ShapeError, StateError, naming, some
 from devaddr.files import quantized
 from devaddr.files.atomic import PathLike
-from devaddr.files.checkpoints import read_checkpoint
+from devaddr.files.checkpoints import Listing, read_checkpoint
+from devaddr.files.quantized import Tensor
 from devaddr.layout.format import PLAIN
 from devaddr.public import publish as _publish
 from devaddr.runtime import registry
@@ -49,14 +50,12 @@ def load_model(model: Any, path: PathLike, *, device: DeviceLike = None, dtype: 
     if wanted and wanted.kind != "float":
         raise DTypeError(f"dtype={wanted} is not a floating-point type")
     listing, state = read_checkpoint(os.fsdecode(path)), model.state_dict(keep_vars=True)
-    joined = quantized.join(listing, foreign=not listing.tensors.keys() <= state.keys())  # a model may take the parts
-    if not joined.unscaled <= state.keys():
-        raise FileFormatError(f"{os.fsdecode(path)}: {joined.warning}")
-    sources = _match(model, state, in_file(joined.tensors, target), os.fsdecode(path))
+    tensors, uncast = _tensors_for(state, listing, os.fsdecode(path))
+    sources = _match(model, state, in_file(tensors, target), os.fsdecode(path))
     replacements = _unsaved_buffers(model, sources, target)
     for tensor, address in sources.items():
         with naming("tensor", address.name), torch.inference_mode(False):
-            replacements[tensor] = _stand_in(tensor, address, wanted)
+            replacements[tensor] = _stand_in(tensor, address, None if address.name in uncast else wanted)
     for module in model.modules():
         _bind(module, replacements)
     return model
@@ -184,6 +183,20 @@ def _check(weights: list[Any]) -> None:
             raise _read_only(weight, "its module")
 
 
+def _tensors_for(state: Mapping[str, Any], listing: Listing, path: str) -> tuple[Mapping[str, Tensor], set[str]]:
+    """Quantized weights joined, unless the model has their parts itself; and the names that no cast applies to."""
+    joined = quantized.join(listing)
+    for name in joined.unscaled:
+        if name not in state or dtypes.resolve(state[name].dtype) is not listing.tensors[name].layout.dtype:
+            raise FileFormatError(f"{path}: {joined.warning}")
+    uncast = joined.unscaled | joined.for_activations
+    if any(name in state for name in listing.tensors.keys() - joined.tensors.keys()):
+        return listing.tensors, uncast | {
+            name for name, each in listing.tensors.items() if joined.tensors.get(name) is not each
+        }
+    return joined.tensors, uncast
+
+
 def _match(
     model: Any, state: Mapping[str, Any], weights: Mapping[str, DeviceAddress], path: str
 ) -> dict[Any, DeviceAddress]:
@@ -246,14 +259,10 @@ def _computed_again(model: Any, module: Any) -> dict[str, Any]:
 
 
 def _stand_in(old: Any, address: DeviceAddress, dtype: DType | None) -> _Weight:
-    own = layout_of(address).dtype
-    dtype = (
-        (dtype or dtypes.resolve(old.dtype))
-        if address.scaling
-        else dtype
-        if dtype and own.kind == "float" and own.bits > 8
-        else own
-    )
+    if address.scaling:
+        dtype = dtype or dtypes.resolve(old.dtype)
+    elif not dtype or layout_of(address).dtype.kind != "float":
+        dtype = layout_of(address).dtype
     if (dtype.bits % 8 and dtype.kind != "bool") or not isinstance(getattr(torch, dtype.name, None), torch.dtype):
         raise DTypeError(f"PyTorch has no {dtype}; pass dtype=")
     address = address.to(dtype=dtype, format=PLAIN)

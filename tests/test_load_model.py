@@ -212,6 +212,16 @@ def test_a_quantized_checkpoint_is_dequantized_to_the_dtype_of_the_model(device,
     load_model(model, tmp_path, device=device)
     assert torch.equal(model(torch.eye(8, device=str(device))).cpu(), (values.float() * scale).T)
 
+    takes_parts = nn.Module()
+    takes_parts.register_buffer("weight", values), takes_parts.register_buffer("weight_scale", scale)
+    save_file({"weight": values, "weight_scale": torch.tensor(2e-8), "unused": scale}, tmp_path / "model.safetensors")
+    load_model(takes_parts, tmp_path, device=device, dtype="float16")
+    assert (takes_parts.weight.dtype, takes_parts.weight_scale.cpu()) == (values.dtype, torch.tensor(2e-8))
+
+    save_file({"weight": values}, tmp_path / "model.safetensors")
+    with pytest.raises(devaddr.FileFormatError, match="a part is missing"):
+        load_model(nn.Linear(8, 4, bias=False), tmp_path, device=device, dtype="bfloat16")
+
 
 def test_only_its_own_module_imports_pytorch():
     script = (

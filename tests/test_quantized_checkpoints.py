@@ -244,6 +244,8 @@ UNKNOWN = [
     (None, GPTQ, "no config.json"),
     (None, {"w": FP8["proj.weight"], "w_scale": np.float32([2e-8])}, "no config.json"),
     (None, {"proj.weight": FP8["proj.weight"], "proj.scale_weight": np.float32([2e-8])}, "no config.json"),
+    (None, {"proj.weight": FP8["proj.weight"], "proj.weight_quantizer._amax": np.float32([2e-8])}, "no config.json"),
+    (CONVENTIONS["fp8"][0], {"experts.gate_up_proj": FP8["proj.weight"]}, "a part is missing"),
     ({"quant_method": "bitsandbytes"}, BITSANDBYTES, "quant_method 'bitsandbytes'"),
     ({"quant_method": "gptq", "bits": 3, "group_size": 32}, GPTQ, "not of 3"),
     (CONVENTIONS["fp8"][0], {"proj.weight": FP8["proj.weight"]}, "a part is missing"),
@@ -255,14 +257,54 @@ UNKNOWN = [
 def test_weights_that_cannot_be_scaled_are_not_cast_and_the_user_is_told(tmp_path, capsys, config, tensors, cause):
     folder = model(tmp_path / "model", config, tensors)
     for read, options in ((load_weights, {"dtype": "float16"}), (open_weights, {})):
-        with pytest.warns(RuntimeWarning, match=f"seem to be quantized.*{cause}.*not scaled"):
+        with pytest.warns(RuntimeWarning, match=f"parts of quantized.*{cause}.*not scaled"):
             loaded = read(folder, device="cpu", **options)
         assert all(loaded[name].read_bytes() == each.tobytes() for name, each in tensors.items())
-    assert command("convert", folder, tmp_path / "out.safetensors", "--dtype", "float16") == 0
+    assert command("convert", folder, tmp_path / "out.safetensors", "--dtype", "*=float16") == 0
     written = read_file(tmp_path / "out.safetensors")
     assert cause in capsys.readouterr().err and written["norm.weight"][0] == "F16"
     assert all(written[name][2] == each.tobytes() for name, each in tensors.items())
     assert command("inspect", folder) == 0 and cause in capsys.readouterr().out
+
+
+def test_parts_that_were_separated_from_their_config_are_not_cast_in_silence(tmp_path, capsys):
+    for number, (name, array) in enumerate(FP8.items(), 1):
+        write_file(shard := tmp_path / f"model-0000{number}-of-00002.safetensors", {name: array})
+        with pytest.warns(RuntimeWarning, match=name):
+            assert load_weights(shard, device="cpu", dtype="float16")[name].dtype == array.dtype
+    folder = model(tmp_path / "model", *CONVENTIONS["fp8"][:2])
+    assert command("convert", folder, f"{tmp_path}/run/") == 0
+    assert command("convert", tmp_path / "run", tmp_path / "out.safetensors", "--dtype", "bf16") == 0
+    assert (
+        "not scaled" in capsys.readouterr().err
+        and read_file(tmp_path / "out.safetensors")["proj.weight"][0] == "F8_E4M3"
+    )
+    assert command("convert", folder, tmp_path / "out.safetensors", "--dtype", "int8") == 2
+    assert "--quantize" in capsys.readouterr().err
+
+
+def test_scales_for_activations_and_a_weight_that_keeps_its_dtype_are_left_alone(tmp_path):
+    config, tensors, real = CONVENTIONS["packed 4 (24, 96)"]
+    tiny = dict.fromkeys(["proj.activation_scale", "e.up_proj_activation_scale", "attention.k_scale"], np.float32(2e-8))
+    folder = model(tmp_path / "model", config, tensors | tiny)
+    save_weights(tmp_path / "ours.safetensors", open_weights(folder, device="cpu"))
+    for source in (folder, tmp_path / "ours.safetensors"):
+        loaded = load_weights(source, device="cpu", dtype=lambda name, shape, dtype: "f2" if dtype == "f4" else dtype)
+        assert {name: np.asarray(loaded[name]) for name in tiny} == tiny and loaded["norm.weight"].dtype == "f2"
+        assert_same(np.asarray(loaded["proj.weight"]), real)
+
+
+def test_stacked_experts_have_a_scale_each(tmp_path):
+    values, scales = FP8["proj.weight"].reshape(2, -1, K), scales_of(2, 1, 1)
+    folder = model(tmp_path / "model", {"quant_method": "fp8"}, {"e.up": values, "e.up_scale_inv": scales})
+    assert_same(np.asarray(open_weights(folder, device="cpu")["e.up"]), values.astype("float32") * scales)
+
+
+def test_an_empty_tensor_with_a_tensor_scale_leaves_its_file_whole(tmp_path):
+    write_file(path := tmp_path / "m.safetensors", {"k": EXACT, "z": np.zeros((0, 32), "float32")})
+    assert command("convert", path, path, "--quantize", "z=nvfp4") == 0
+    save_weights(path, load_weights(path, device="cpu"))
+    assert [np.asarray(each).shape for each in load_weights(path, device="cpu").values()] == [EXACT.shape, (0, 32)]
 
 
 def test_a_plain_model_with_scales_of_its_own_is_cast_without_a_warning(tmp_path):

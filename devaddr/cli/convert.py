@@ -17,7 +17,7 @@ from devaddr.cli.rewriting import FRAMINGS, Rewriter, Tensors
 from devaddr.debug.opening import NOT_THE_MODEL
 from devaddr.dtypes import STRING, Overflow
 from devaddr.errors import ArgumentError, FileFormatError, naming, some
-from devaddr.files import checkpoints
+from devaddr.files import checkpoints, quantized
 from devaddr.files.checkpoints import CONFIG, MODEL
 from devaddr.files.found import Found, Place
 from devaddr.files.safetensors import Planned
@@ -59,6 +59,8 @@ def run(args: argparse.Namespace) -> int:
         found = _of_the_model(found, args.input, source.notes)
     if not found and (source.errors or source.items or from_folder):
         raise FileFormatError(next(iter(source.errors), f"{args.input} holds the values of no tensor"))
+    if args.dtype or args.quantize:
+        found |= _unscaled_in_run(found)
     tensors = _targets(found, source.lone, args)
     with progress(sum(nbytes for _, nbytes in tensors.values())) as bar:
         _write(
@@ -74,6 +76,9 @@ def run(args: argparse.Namespace) -> int:
     for name in tensors:
         if found[name].note:
             complain("warning", f"tensor {name!r} {found[name].note}")
+    kept = [name for name, (layout, _) in tensors.items() if isinstance(layout, ScaledLayout) and found[name].scaled]
+    if kept and (args.dtype or args.quantize):
+        complain("warning", f"{some(kept)} are still scaled, in a form that only devaddr reads")
     for note in source.notes:
         if note.startswith(NOT_THE_MODEL):
             complain("warning", note)
@@ -82,6 +87,13 @@ def run(args: argparse.Namespace) -> int:
     for error in source.errors:
         complain("error", error)
     return 2 if source.errors else 0
+
+
+def _unscaled_in_run(found: Mapping[str, Found]) -> dict[str, Found]:
+    """A run may have been made of a quantized checkpoint's raw tensors."""
+    names = quantized.unscaled({name: each.layout for name, each in found.items() if not each.in_checkpoint})
+    warning = quantized.unscaled_warning(names, "no config.json describes them")
+    return {name: replace(found[name], role="unscaled", warning=warning) for name in names}
 
 
 def _of_the_model(found: dict[str, Found], folder: str, notes: list[str]) -> dict[str, Found]:
@@ -172,12 +184,13 @@ def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -
 
 def _target(name: str, found: Found, lone: bool, args: argparse.Namespace) -> Planned:
     shape, own = found.layout.shape, found.layout.dtype
-    # A checkpoint's counters and indices are cast only when they are selected, and so are vectors quantized.
-    is_real = (own.kind == "float" or lone) and not found.role
-    dtype = choose(args.dtype, name, shape, None, is_real)
-    scheme = choose(args.quantize, name, shape, None, is_real and (len(shape) > 1 or lone))
-    if scheme and (own.kind != "float" or found.role):
-        scheme = None
+    # An option with no WHICH passes over a checkpoint's counters and indices, and `--quantize` over its vectors too.
+    dtype = None if found.role else choose(args.dtype, name, shape, None, own.kind == "float" or lone)
+    scheme = (
+        None if found.role or own.kind != "float" else choose(args.quantize, name, shape, None, len(shape) > 1 or lone)
+    )
+    if found.scaled and dtype and not dtype.is_float and not scheme:
+        raise ArgumentError(f"its real values would be truncated to {dtype}; --quantize stores integers with scales")
     dtypes.check_cast(own, dtype or own)
     format = found.layout.format if own is STRING else choose(args.format, name, shape, PLAIN)
     if found.blocked and (format != PLAIN or scheme):

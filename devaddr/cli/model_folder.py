@@ -17,6 +17,8 @@ _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|onnx|onnx_da
 
 def copy_other_files(source: str, target: str, dtype: DType | None, is_still_quantized: bool) -> None:
     """The tokenizer and the like; and last the config, which is made to describe the new weights."""
+    for name in () if is_still_quantized else quantization.FILES:
+        Path(target, name).unlink(missing_ok=True)
     for path in sorted(Path(source).iterdir(), key=lambda path: path.name == CONFIG):
         is_outdated = path.name in quantization.FILES and not is_still_quantized
         if path.is_file() and not (path.name.startswith(".") or _WEIGHTS.fullmatch(path.name) or is_outdated):

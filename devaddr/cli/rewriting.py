@@ -23,7 +23,7 @@ from devaddr.transfer.copying import copy_silently
 from devaddr.transfer.entries import destination, opened
 
 Tensors: TypeAlias = Mapping[str, Planned]
-Framing: TypeAlias = tuple[dict[str, int], dict[int, bytes]]  # each tensor's offset, and what else goes where
+Framing: TypeAlias = tuple[dict[str, int], dict[int, bytes]]  # each tensor's offset; and the header and the trailer
 
 
 class Rewriter:
@@ -63,11 +63,12 @@ class Rewriter:
                 with naming("tensor", name), opened(self._found[name]) as src:
                     if copy_silently(destination(watched, offsets, name, tensor), src, self._overflow):
                         self.overflowed.append(name)
+            os.ftruncate(descriptor, max(offset + len(data) for offset, data in frame.items()))
 
 
 def _as_safetensors(tensors: Tensors, metadata: Mapping[str, str]) -> Framing:
     header, offsets = safetensors.write_header(tensors, metadata)
-    return offsets, {0: header}
+    return offsets, {0: header, len(header) + sum(nbytes for _, nbytes in tensors.values()): b""}
 
 
 def _as_npy(tensors: Tensors, metadata: Mapping[str, str]) -> Framing:

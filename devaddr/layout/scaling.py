@@ -186,7 +186,7 @@ def check_rule(scaling: Scaling, dtype: DType, has_zero_points: bool) -> None:
     """Raise unless the rule can quantize to `dtype`."""
     rule, scales = scaling.rule, scaling._dtype
     if rule == "minmax" and not (dtype.kind == "int" and has_zero_points):
-        raise DTypeError(f"the rule 'minmax' needs integer values with zero points, and these are {dtype} with none")
+        raise DTypeError(f"the rule 'minmax' needs integer values that have zero points, not {dtype} without them")
     if rule == "absmax" and not (dtype.signed or has_zero_points):
         raise DTypeError(f"the rule 'absmax' needs signed values, not {dtype}; 'minmax' takes those")
     if rule in ("floor", "ceil") and not dtype.is_float:

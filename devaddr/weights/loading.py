@@ -97,10 +97,13 @@ def _choose_layouts(
             into = scaling_of(name, old) if is_real and len(old.shape) >= least_rank else None
             to = dtype_of(name, old) if is_real and (into or not dtype_is_of_values) else None
             laid_out = format_of(name, old) if old.dtype is not STRING else None
-            # As `DeviceAddress.to` does it.
             new = device_layout(old.shape, to or old.dtype, laid_out or old.format)
             dtypes.check_cast(old.dtype, new.dtype)
-            layouts[name] = layout_for(_source(tensor), new, into, keeps_scaling=not to) if into or is_scaled else new
+            layouts[name] = (
+                layout_for(_source(tensor), new, into, keeps_scaling=new.dtype is old.dtype)
+                if into or is_scaled
+                else new
+            )
     return layouts
 
 

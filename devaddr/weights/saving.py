@@ -111,3 +111,5 @@ def _write(path: str, tensors: Mapping[str, _Tensor], metadata: Mapping[str, str
                 source, target = source.as_bytes(), target.as_bytes()  # so that padding is copied as it is
             with naming("tensor", name):
                 copy_now(target, source, "ignore")
+        # Nothing is written of an empty tensor, though it may have a tensor scale.
+        os.ftruncate(descriptor, len(header) + sum(tensor.planned.nbytes for tensor in tensors.values()))

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from devaddr.errors import Error, FileFormatError, naming, some
-from devaddr.files.checkpoints import Listing, Scaled, Stored
+from devaddr.files.checkpoints import SHARD, Listing, Scaled, Stored
 from devaddr.files.quantized.config import read_quantization
 from devaddr.files.quantized.conventions import UnknownSchemeError, weights_of
 from devaddr.files.safetensors import part_name
+from devaddr.layout.layout import Layout
 from devaddr.layout.scaling import Parts
 
 Tensor: TypeAlias = Stored | Scaled
 
-_SCALE = re.compile(r"scale|absmax|SCB|zero_point|zeros")
+_SCALE = re.compile(r"scale|a(bs)?max|SCB|zero_point|zeros|g_idx|weight_shape", re.IGNORECASE)
 _VALUES = re.compile(r"weight|blocks|packed|kernel", re.IGNORECASE)
-_FOR_ACTIVATIONS = re.compile(r"(^|\.)((input|output)(_global)?|[kvq]|kv)_(scale|zero_point)$")
+_FOR_ACTIVATIONS = re.compile(
+    r"((^|\.)([kvq]|kv|prob)|(^|[._])(input|output|act|activation)(_global)?)_(scale|zero_point)$"
+)
 
 
 class Joined(NamedTuple):
@@ -45,10 +49,12 @@ def join(listing: Listing, foreign: bool = True) -> Joined:
     """Our own scaled tensors; and if `foreign`, the weights of other tools too, by the config in their folder."""
     tensors = _as_saved(listing)
     plain = {name: each for name, each in tensors.items() if isinstance(each, Stored)}
-    if not foreign or not any(_may_be_quantized(each) or "_scale" in name for name, each in plain.items()):
+    layouts = {name: each.layout for name, each in plain.items()}
+    is_narrow = len(plain) < len(tensors) or any(map(_may_be_quantized, layouts.values()))
+    if not foreign or not (is_narrow or any("_scale" in name for name in plain)):
         return Joined(tensors, set(), set(), "")
     config, joined = read_quantization(listing.folder), dict[str, tuple[Tensor, list[str]]]()
-    cause = "its config does not describe them, or a part is missing" if config else "no config.json describes them"
+    cause = "the config does not describe them, or a part is missing" if config else "no config.json describes them"
     try:
         for name, module, read in weights_of(plain, config) if config else ():
             try:
@@ -60,11 +66,20 @@ def join(listing: Listing, foreign: bool = True) -> Joined:
     except UnknownSchemeError as error:
         cause = str(error)
     tensors = _replaced(tensors, joined)
-    left = {name: each for name, each in plain.items() if name in tensors and name not in joined}
-    for_activations = {name for name in left if (config or joined) and _FOR_ACTIVATIONS.search(name)}
-    unscaled = set(_unscaled(left, is_quantized=bool(config))) - for_activations
-    warning = f"{some(sorted(unscaled))} seem to be quantized weights and their scales, but {cause}" if unscaled else ""
-    return Joined(tensors, for_activations, unscaled, warning)
+    left = {name: layout for name, layout in layouts.items() if name in tensors and name not in joined}
+    for_activations = {name for name in left if (config or is_narrow) and _FOR_ACTIVATIONS.search(name)}
+    names = unscaled(left, one_part_is_enough=bool(config) or _is_one_shard_of_several(listing)) - for_activations
+    return Joined(tensors, for_activations, names, unscaled_warning(names, cause))
+
+
+def unscaled_warning(names: set[str], cause: str) -> str:
+    return f"found what seem to be parts of quantized weights ({some(sorted(names))}), but {cause}" if names else ""
+
+
+def _is_one_shard_of_several(listing: Listing) -> bool:
+    files = {os.path.basename(stored.region.name) for stored in listing.tensors.values()}
+    shard = SHARD.fullmatch(files.pop()) if len(files) == 1 else None
+    return bool(shard and int(shard["count"]) > 1)
 
 
 def _replaced(tensors: Mapping[str, Tensor], joined: Mapping[str, tuple[Tensor, list[str]]]) -> dict[str, Tensor]:
@@ -77,25 +92,28 @@ def _replaced(tensors: Mapping[str, Tensor], joined: Mapping[str, tuple[Tensor, 
     return result
 
 
-def _may_be_quantized(stored: Stored) -> bool:
-    dtype, rank = stored.layout.dtype, len(stored.layout.shape)
+def _may_be_quantized(layout: Layout) -> bool:
+    dtype, rank = layout.dtype, len(layout.shape)
     if dtype.kind == "float":
         return dtype.bits <= 8
     return dtype.kind == "int" and dtype.bits <= 32 and rank >= (1 if dtype.bits <= 8 else 2)
 
 
-def _unscaled(tensors: Mapping[str, Stored], is_quantized: bool) -> Iterator[str]:
-    """Narrow values beside a scale. If a config says that the model `is_quantized`, either one is enough."""
-    modules = defaultdict(list)
-    for name in tensors:
-        modules[re.sub(r"(^|\.)(weight\..*|[^.]*)$", "", name)].append(name)  # bitsandbytes has weight.absmax
+def unscaled(tensors: Mapping[str, Layout], one_part_is_enough: bool = False) -> set[str]:
+    """Narrow values and the scales beside them, by their names and dtypes."""
+    modules, found = defaultdict(list), set()
+    for name in tensors:  # bitsandbytes has `weight.absmax`, and ModelOpt `weight_quantizer._amax`
+        modules[re.sub(r"(^|\.)(weight(_quantizer)?\..*|[^.]*)$", "", name)].append(name)
     for module, names in modules.items():
         leaves = {name: name.removeprefix(module).lstrip(".") for name in names}
         scales = [name for name in names if _SCALE.search(leaves[name])]
+        if one_part_is_enough:
+            found |= {name for name in scales if _VALUES.search(leaves[name]) or name.endswith("_scale_inv")}
         for name in names:
-            if name in scales:
-                yield from [name] * bool(is_quantized and _VALUES.search(leaves[name]))
-            elif _may_be_quantized(tensors[name]):
-                is_weight = bool(_VALUES.search(leaves[name]))
-                own = [scale for scale in scales if is_weight or is_quantized or leaves[name] in leaves[scale]]
-                yield from [name, *own] * bool(own or (is_quantized and is_weight))
+            if name in scales or not _may_be_quantized(tensors[name]):
+                continue
+            is_weight = bool(_VALUES.search(leaves[name]))
+            own = [scale for scale in scales if is_weight or one_part_is_enough or leaves[name] in leaves[scale]]
+            if own or (one_part_is_enough and (is_weight or tensors[name].dtype.is_float)):
+                found |= {name, *own}
+    return found

@@ -54,7 +54,9 @@ class Module:
 
 def weights_of(tensors: Mapping[str, Stored], config: Config) -> Iterator[tuple[str, Module, Reader]]:
     """For each tensor of scales: the name of its weight, its module, and the function that joins it."""
-    method = str(config.get("quant_method", "modelopt" if "quant_algo" in config else None)).lower()
+    method = str(config.get("quant_method") or ("modelopt" if "quant_algo" in config else "")).lower()
+    if not method:
+        raise UnknownSchemeError("the config names no quant_method")
     if method not in _METHODS:
         raise UnknownSchemeError(f"devaddr does not know the quant_method {method!r}, only {', '.join(_METHODS)}")
     scales, weight, read = _METHODS[method]
@@ -68,8 +70,14 @@ def _fp8(config: Config, module: Module) -> Scaled:
     if values.layout.dtype.kind != "float":
         raise UnknownSchemeError(f"devaddr does not know {values.layout.dtype} values under the quant_method 'fp8'")
     scales, block = module.get("_scale_inv") or module["_scale"], config.get("weight_block_size")
-    if not block:
-        block = [None] * (1 if config["quant_method"] == "fbgemm_fp8" else len(values.layout.shape))
+    if not block and config["quant_method"] == "fbgemm_fp8":
+        block = [None]
+    elif not block:  # one scale for the tensor, or for each of its experts
+        shape, count = values.layout.shape, scales.layout.stored_size
+        if count > 1 and (len(shape) < 3 or count != shape[0]):
+            raise UnknownSchemeError(f"the config has no weight_block_size for scales of shape {scales.layout.shape}")
+        block = [None] * (len(shape) - (count > 1))
+        scales = _viewed(scales, (count, *(1,) * (len(shape) - 1)), scales.layout.dtype)
     return _scaled(values, _sizes(block), scales)
 
 
@@ -133,7 +141,10 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def _of_group(format: object, weights: Config, module: Module) -> Stored | Scaled:
-    scales, strategy = module["weight_scale"], weights.get("strategy") or "group" * ("group_size" in weights)
+    scales, strategy = (
+        module["weight_scale"],
+        weights.get("strategy") or ("group" if weights.get("group_size") else "tensor"),
+    )
     blocks = {
         "tensor": [None, None],
         "channel": [None],
@@ -163,7 +174,7 @@ def _of_group(format: object, weights: Config, module: Module) -> Stored | Scale
             if len(shape) != 2 or min(shape) < 0:
                 raise FileFormatError(f"weight_shape holds {shape}, expected the sizes of a matrix")
             _check_shape("weight_packed", packed, (shape[0], -(-shape[1] // count)))
-            values = _viewed(packed, shape, dtype, f"n (k1 v:{count}) -> n k1 v" * bool(shape[1] % count))
+            values = _viewed(packed, shape, dtype, f"n (k1 v:{count}) -> n k1 v" if shape[1] % count else "")
             if zero_points:
                 zero_points = _viewed(zero_points, scales.layout.shape, dtype, f"(n1 v:{count}) g -> n1 g v")
             else:
