@@ -18,6 +18,17 @@ wheel() {
   as_a_user "$work"/dist/*.whl
 }
 
+# The public names, the manual's code, the examples and the plug-in of release 0.1.0, which git's history must have.
+release_0_1() {
+  local old=$work/release-0.1
+  rm -rf "$old"
+  mkdir "$old"
+  git archive 176af9a README.md docs tests/public.txt | tar -x -C "$old"
+  "$python" .ci/compatibility.py "$old"
+  on_top_of_tools old-plugin --no-deps "$old/docs/examples/toy-backend"
+  "$work/old-plugin/bin/python" -P -m devaddr conformance toy:0
+}
+
 # The git URL gives the last commit, not the working tree.
 installs() {
   as_a_user "$work"/dist/*.tar.gz
