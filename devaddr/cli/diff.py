@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _nothing_pairs(args: argparse.Namespace, a: Run, b: Run) -> str:
-    """Shows the names that a map would use: each operator once, whatever its slots and steps."""
+    """The error message, with the names that a map would use: each operator once, whatever its slots and steps."""
     names = (dict.fromkeys(at_operator(item.place).name for item in run.items) for run in (a, b))
     ours, theirs = (some(list(side)) or "no tensors" for side in names)
     return f"{args.a} and {args.b} have no tensor in common: A has {ours}; B has {theirs}; pair them with --map"
@@ -80,7 +80,7 @@ def _passing(result: RunDiff) -> tuple[float, float]:
 
 
 def _warn_of_unknown(path: str, renames: dict[str, str], a: Run, b: Run) -> None:
-    """Not an error: a map may have a heading, or be meant for a larger run."""
+    """Warn of names that match no tensor. That is no error: a map may have a heading, or be meant for a larger run."""
     for side, run, column in (("A", a, renames), ("B", b, renames.values())):
         if renames and (unknown := unknown_names(run, column)):
             others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""

@@ -77,7 +77,7 @@ def _devices() -> dict[str, Any]:
 
 
 def _nvrtc(has_driver: bool) -> tuple[str | None, str | None]:
-    """Its version, and why it cannot compile our kernels."""
+    """NVRTC's version, and the reason if it cannot compile our kernels."""
     try:
         from devaddr.backends.cuda import nvrtc
     except ImportError as error:

@@ -61,7 +61,7 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def check_path(option: str, path: str | None, *suffixes: str) -> None:
-    """Refuse a file that `write_text` could not write before the work, which may be long."""
+    """Refuse a path that `write_text` would fail on, before the long work starts."""
     if path is None:
         return
     if not path.lower().endswith(suffixes):

@@ -108,10 +108,10 @@ def check_tolerances(**given: object) -> None:
 
 
 class Comparison(NamedTuple):
-    """Looking for a cause can cost more than comparing, so it waits until a verdict needs one."""
+    """A `Diff` with a lazy diagnosis, which can cost more than the comparison and is needed only on failure."""
 
     diff: Diff
-    factor: float | None = None  # from `b` to `a`, if one explains the error
+    factor: float | None = None  # `a` is this times `b`, if one factor explains the error
     causes: Callable[[], Sequence[str]] = tuple
 
 
@@ -120,7 +120,9 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Com
     same_shape = a.shape == b.shape or both_scalars(a.shape, b.shape)
     if STRING in (a.dtype, b.dtype):
         comparable = same_shape and a.dtype is b.dtype
-        return Comparison(_strings(a, b, result) if comparable else replace(result, diagnosis=(_unlike(result),)))
+        return Comparison(
+            _strings(a, b, result) if comparable else replace(result, diagnosis=(_describe_sides(result),))
+        )
     relative = tolerance.default_rtol(a.dtype, b.dtype) if rtol is None else float(rtol)
     if not same_shape:
         first, second = measure(a), measure(b)
@@ -128,8 +130,8 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Com
             tolerance.default_atol(a.dtype, b.dtype, rtol, tolerance.size_from(second)) if atol is None else float(atol)
         )
         moved = diagnosis.rearrangement(a, b, (first.norm or 0, second.norm or 0), (), relative, absolute)
-        result = replace(result, diagnosis=(_unlike(result), *filter(None, [moved])))
-        return Comparison(_with_specials(result, first, second))
+        result = replace(result, diagnosis=(_describe_sides(result), *filter(None, [moved])))
+        return Comparison(_with_nonfinite_counts(result, first, second))
     metrics = Metrics(a, b, relative)
     absolute = tolerance.default_atol(a.dtype, b.dtype, rtol, metrics.scale) if atol is None else float(atol)
     found = locate(a, b, metrics, relative, absolute)
@@ -167,10 +169,10 @@ def compare(a: Values, b: Values, rtol: float | None, atol: float | None) -> Com
 
 
 def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) -> Diff:
-    """For tensors of which a run kept only statistics."""
-    result = _with_specials(Diff(False, (a.shape, b.shape), (a.dtype, b.dtype), count=a.count), a, b)
+    """Compare two tensors of which only statistics were kept."""
+    result = _with_nonfinite_counts(Diff(False, (a.shape, b.shape), (a.dtype, b.dtype), count=a.count), a, b)
     if a.shape != b.shape and not both_scalars(a.shape, b.shape):
-        return replace(result, diagnosis=(_unlike(result),))
+        return replace(result, diagnosis=(_describe_sides(result),))
     first, second = (dtype_named(side.dtype) or STRING for side in (a, b))
     relative = tolerance.default_rtol(first, second) if rtol is None else float(rtol)
     pairs = {name: (getattr(a, name), getattr(b, name)) for name in ("min", "max", "mean", "nan", "inf")}
@@ -202,11 +204,11 @@ def compare_stats(a: Stats, b: Stats, rtol: float | None, atol: float | None) ->
     )
 
 
-def _with_specials(result: Diff, a: Stats, b: Stats) -> Diff:
+def _with_nonfinite_counts(result: Diff, a: Stats, b: Stats) -> Diff:
     return replace(result, nan=(a.nan or 0, b.nan or 0), inf=(a.inf or 0, b.inf or 0))
 
 
-def _unlike(result: Diff) -> str:
+def _describe_sides(result: Diff) -> str:
     return "A is {} {}, but B is {} {}".format(*(part for side in zip(result.dtypes, result.shapes) for part in side))
 
 
@@ -224,12 +226,12 @@ def _value(values: Values, position: int) -> Any:
 
 
 def _shown(value: object, dtype: str) -> str:
-    """With no more digits than single precision needs, unless the dtype has more."""
+    """Format a value in single precision, unless its dtype is a double."""
     if isinstance(value, float | complex) and dtype not in ("float64", "complex128"):
         return str(np.float32(value) if isinstance(value, float) else np.complex64(value))
     return f"{value!r:.80}"
 
 
 def _rounded_up(value: float) -> float:
-    """To three digits, so that the figure that is printed passes too."""
+    """Round up to three digits, so that the printed tolerance passes too."""
     return float(decimal.Context(3, decimal.ROUND_CEILING).create_decimal(repr(float(value))))

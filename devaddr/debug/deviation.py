@@ -13,8 +13,8 @@ from devaddr.debug.values import Values
 from devaddr.dtypes import Array
 from devaddr.layout.layout import c_strides
 
-_LEAST_SLICE = 8  # values
-_MOST_SLICES = 1 << 20
+_MIN_SLICE = 8  # values
+_MAX_SLICES = 1 << 20
 
 
 class Slice(NamedTuple):
@@ -42,7 +42,7 @@ def deviation(a: Values, b: Values, rtol: float) -> Deviation:
     axes = [
         _Slices(axis, size, stride)
         for axis, (size, stride) in enumerate(zip(a.shape, c_strides(a.shape, 1)))
-        if 1 < size <= min(a.size // _LEAST_SLICE, _MOST_SLICES)
+        if 1 < size <= min(a.size // _MIN_SLICE, _MAX_SLICES)
     ]
     lowest = [min(dtypes.part(side.dtype).bounds[0] / 2, tolerance.MASKED) for side in (a, b)]
     underflow = tolerance.underflow(a.dtype, b.dtype)

@@ -23,7 +23,7 @@ from devaddr.runtime.storage import View
 from devaddr.transfer.copying import copy_now
 
 _SAMPLE = 1024
-_MOST_PERMUTED = 5  # axes
+_MAX_PERMUTED = 5  # axes
 _BLOCKS = (4, 8, 16, 32, 64)
 _UNIT = Element(dtypes.BYTE)  # so that offsets count elements
 
@@ -36,17 +36,17 @@ def explain(a: Values, b: Values, found: Mismatches) -> Iterator[str]:
                 f"{name} overflowed {values.dtype}: at {count} of the {found.count} mismatches, "
                 f"{other} is outside {low:g} to {high:g}"
             )
-        elif found.past_half[side] == found.count:
+        elif found.beyond_float16[side] == found.count:
             yield f"{name} overflowed, as if it had been float16: it is infinite where {other} passes 65504"
     if found.count > 1:
-        yield from _confinement(a.shape, found)
+        yield from _localize(a.shape, found)
 
 
 def slice_name(shape: Index, axis: int, index: int) -> str:
     return f"channel {index} (axis 1)" if axis == 1 and len(shape) in (2, 4, 5) else f"index {index} of axis {axis}"
 
 
-def _confinement(shape: Index, found: Mismatches) -> Iterator[str]:
+def _localize(shape: Index, found: Mismatches) -> Iterator[str]:
     for axis, (low, high) in found.extents.items():
         size = shape[axis]
         block = next((block for block in _BLOCKS if size % block and 0 < size - size % block <= low), None)
@@ -74,7 +74,7 @@ def rearrangement(
                 pairs = zip(groups, expected)
                 if all(_agree(image.take(offsets(layout, group)), values, rtol, atol) for group, values in pairs):
                     if not rank and not label and a.shape == b.shape:
-                        break  # they fit unmoved, with A as the reference: the tolerance is too wide to tell
+                        break  # they agree in logical order too, so the tolerance is too wide to tell
                     exact = layout.stored_shape == moved.shape
                     found.append((not exact, rank, f"{name}{label} holds the values of {origin} {description}"))
                     break
@@ -84,7 +84,7 @@ def rearrangement(
 @np.errstate(all="ignore")
 def _agree(got: Array, expected: Array, rtol: float, atol: float) -> bool:
     wrong = np.count_nonzero(~np.isclose(got, expected, rtol, atol, equal_nan=True))
-    return bool(wrong <= (got.size + 84) // 100)  # one in a hundred may have drifted, but none of just a few
+    return bool(wrong <= (got.size + 84) // 100)  # about 1% may differ, but none of fewer than 16
 
 
 def _images(values: Values) -> Iterator[tuple[Values, str]]:
@@ -113,7 +113,7 @@ def _arrangements(shape: Index, image: Values, dtype: DType) -> Iterator[tuple[s
         yield "in logical order", plain
     yield from ((f"in the layout {layout.format}", layout) for layout in named if len(shape) >= 4)
     axes = [axis for axis, size in enumerate(shape) if size > 1]
-    if math.prod(shape) == image.size and len(axes) <= _MOST_PERMUTED:
+    if math.prod(shape) == image.size and len(axes) <= _MAX_PERMUTED:
         for moved in itertools.islice(itertools.permutations(axes), 1, None):
             order = [dict(zip(axes, moved)).get(axis, axis) for axis in range(len(shape))]
             strides = dict(zip(order, c_strides(tuple(shape[axis] for axis in order), 1)))

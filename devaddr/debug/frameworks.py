@@ -41,10 +41,10 @@ def on_host(x: Any) -> Any:
 
 
 def is_structure(x: object) -> bool:
-    """Whether it holds several tensors. Sequences of numbers, and lists of NumPy's arrays, spell one tensor."""
+    """Whether it holds several tensors. Sequences of numbers, and lists of NumPy's arrays, count as one tensor."""
     if isinstance(x, tuple | list):
-        spelled = np.ndarray if isinstance(x, list) else ()
-        return any((is_tensor(part) and not isinstance(part, spelled)) or is_structure(part) for part in x)
+        stacked = np.ndarray if isinstance(x, list) else ()
+        return any((is_tensor(part) and not isinstance(part, stacked)) or is_structure(part) for part in x)
     return isinstance(x, Mapping) or (dataclasses.is_dataclass(x) and not isinstance(x, type) and not is_tensor(x))
 
 

@@ -19,7 +19,7 @@ _VERSION = 1
 
 
 def start(folder: Path) -> None:
-    """Two runs in one directory would pass for one, so only the first gets it."""
+    """Create the journal. A directory that has one is refused, since two runs in it would read as one."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         (folder / NAME).touch(exist_ok=False)
@@ -30,7 +30,7 @@ def start(folder: Path) -> None:
     try:
         _append_line(folder / NAME, {"version": _VERSION})
     except OSError:
-        (folder / NAME).unlink()  # or it would pass for a run
+        (folder / NAME).unlink()  # an empty journal would block the next recorder
         raise
 
 
@@ -39,7 +39,7 @@ def append(folder: Path, item: Item) -> None:
 
 
 def _append_line(path: Path, record: object) -> None:
-    """Whole or not at all: after a full disk, the next line would be joined to what was left of this one."""
+    """Append a whole line or nothing: a partial line, as after a full disk, would corrupt the next."""
     size = path.stat().st_size
     try:
         with open(path, "a") as file:
@@ -50,7 +50,7 @@ def _append_line(path: Path, record: object) -> None:
 
 
 def read(path: str) -> Iterator[Item]:
-    """The first damaged line is raised after all the sound ones."""
+    """Yield the items of all valid lines, then raise for the first damaged one."""
     items, damaged = {}, []
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):

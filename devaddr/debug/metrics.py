@@ -23,37 +23,39 @@ _LARGEST_HALF = dtypes.resolve("float16").bounds[1]
 
 
 class Block(NamedTuple):
-    """A stretch of both tensors. Where either is NaN or infinite, `a`, `b` and `error` hold 0."""
+    """The same range of both tensors. Where either is NaN or infinite, `a`, `b` and `error` hold 0."""
 
     start: int
     a: Array
     b: Array
     error: Array
-    size: Array  # of `b`
+    size: Array  # the magnitudes of `b`
     spare: Array
     squares: tuple[Any, Any]
     whole: tuple[Array, Array]  # with the NaNs and infinities
-    clashes: Array | None  # where those differ, if there are any of them
+    nonfinite_diffs: Array | None  # where NaNs and infinities differ; None if the block has none
 
 
 def blocks(a: Values, b: Values, starts: Iterable[int]) -> Iterator[Block]:
-    """Each overwrites the one before: fresh vectors would cost as much in page faults as the arithmetic does."""
+    """Each block reuses the arrays of the last: new ones would cost as much in page faults as the arithmetic."""
     scratch = np.empty((3, min(BLOCK, a.size)))
     for start in starts:
         whole = x, y = a.wide(start), b.wide(start)
         error, size, spare = scratch[:, : x.size]
-        squares, clashes = (dot(x, x), dot(y, y)), None
+        squares, nonfinite_diffs = (dot(x, x), dot(y, y)), None
         if not np.isfinite(squares[0] + squares[1]):
             finite = np.isfinite(x) & np.isfinite(y)
-            clashes = ~finite & (x != y) & ~(np.isnan(x) & np.isnan(y))
+            nonfinite_diffs = ~finite & (x != y) & ~(np.isnan(x) & np.isnan(y))
             x, y = np.where(finite, x, 0), np.where(finite, y, 0)
             squares = dot(x, x), dot(y, y)
         if any(side.dtype.kind == "int" and side.dtype.bits == 64 for side in (a, b)):
             (high_a, low_a), (high_b, low_b) = _split(a, start, x), _split(b, start, y)
-            signed = np.where(False if clashes is None else clashes, 0, (high_a - high_b) + (low_a - low_b))
+            signed = np.where(
+                False if nonfinite_diffs is None else nonfinite_diffs, 0, (high_a - high_b) + (low_a - low_b)
+            )
         else:
             signed = np.subtract(x, y, out=error if x.dtype == y.dtype == error.dtype else None)
-        yield Block(start, x, y, np.abs(signed, out=error), np.abs(y, out=size), spare, squares, whole, clashes)
+        yield Block(start, x, y, np.abs(signed, out=error), np.abs(y, out=size), spare, squares, whole, nonfinite_diffs)
 
 
 def _split(values: Values, start: int, wide: Array) -> tuple[Array, Array | float]:
@@ -66,7 +68,7 @@ def _split(values: Values, start: int, wide: Array) -> tuple[Array, Array | floa
 
 
 class Metrics:
-    """Everything that needs no `atol`, which by default is not known until the end."""
+    """The first pass: all that is independent of `atol`, whose default depends on the whole tensor."""
 
     @np.errstate(all="ignore")
     def __init__(self, a: Values, b: Values, rtol: float) -> None:
@@ -77,12 +79,12 @@ class Metrics:
         self.max_ulps, self.worst, count = 0, 0, 0
         sums, sample = np.zeros(6, np.longdouble), [np.zeros(0)]
         for block in blocks(a, b, a.starts):
-            start, x, y, error, size, spare, squares, whole, clashes = block
-            count += error.size if clashes is None else self._count_specials(whole)
+            start, x, y, error, size, spare, squares, whole, nonfinite_diffs = block
+            count += error.size if nonfinite_diffs is None else self._count_nonfinite(whole)
             sample.append(y[:: a.size // _SAMPLE | 1].copy())
             if (largest := float(error.max())) == 0:
                 sums[:3] += (*squares, squares[0])
-                self.excess.append(math.inf if clashes is not None and clashes.any() else 0.0)
+                self.excess.append(math.inf if nonfinite_diffs is not None and nonfinite_diffs.any() else 0.0)
                 continue
             if largest > self.max_abs:
                 self.max_abs, self.worst = largest, start + int(error.argmax())
@@ -92,7 +94,7 @@ class Metrics:
             sums += (*squares, dot(x, y), dot(error, error), error.sum(), total)
             self.max_rel = max(self.max_rel, float(relative.max()))
             self.max_ulps = max(self.max_ulps, _ulps(x, y, narrow) if narrow else int(largest))
-            self.excess.append(float(_over(block, rtol).max()))
+            self.excess.append(float(_excess(block, rtol).max()))
         aa, bb, ab, errors, absolute, relatives = sums
         self.norms = float(np.sqrt(aa)), float(np.sqrt(bb))
         self.cosine = float(np.clip(ab / np.sqrt(aa) / np.sqrt(bb), -1, 1)) if aa and bb else float(aa == bb)
@@ -104,8 +106,8 @@ class Metrics:
         gain, spread = (ab - bb) / bb, errors > 16 * np.square(np.longdouble(self.max_abs))
         self.factor = float(1 + gain) if spread and 0.9 * errors < gain * gain * bb < 1.1 * errors else None
 
-    def _count_specials(self, whole: tuple[Array, Array]) -> int:
-        """Return at how many places both are finite."""
+    def _count_nonfinite(self, whole: tuple[Array, Array]) -> int:
+        """Add up NaNs and infinities, and return at how many places both sides are finite."""
         for side, block in enumerate(whole):
             nan = np.isnan(block)
             self.nan[side] += int(np.count_nonzero(nan))
@@ -113,12 +115,12 @@ class Metrics:
         return int(np.count_nonzero(np.isfinite(whole[0]) & np.isfinite(whole[1])))
 
 
-def _over(block: Block, rtol: float) -> Array:
-    """By how much each error passes what `rtol` allows, in the block's spare vector."""
+def _excess(block: Block, rtol: float) -> Array:
+    """By how much each error exceeds what `rtol` allows, in the block's spare vector."""
     over = np.multiply(block.size, -rtol, out=block.spare)
     over += block.error
-    if block.clashes is not None:
-        over[block.clashes] = math.inf
+    if block.nonfinite_diffs is not None:
+        over[block.nonfinite_diffs] = math.inf
     return over
 
 
@@ -154,9 +156,9 @@ class Mismatches:
     worst: int = 0
     passing_rtol: float = 0.0
     examples: list[int] = field(default_factory=list)
-    extents: dict[int, tuple[int, int]] = field(default_factory=dict)  # for the axes that they keep to a part of
+    extents: dict[int, tuple[int, int]] = field(default_factory=dict)  # first and last bad index, on axes with few
     too_large: list[int] = field(default_factory=lambda: [0, 0])  # the other side's value does not fit this dtype
-    past_half: list[int] = field(default_factory=lambda: [0, 0])  # infinite where the other is beyond float16
+    beyond_float16: list[int] = field(default_factory=lambda: [0, 0])  # infinite where the other is beyond float16
 
 
 @np.errstate(all="ignore")
@@ -167,7 +169,7 @@ def locate(a: Values, b: Values, metrics: Metrics, rtol: float, atol: float) -> 
         return found
     found.extents = {axis: (size, -1) for axis, size in enumerate(a.shape) if size > 1}
     for number, block in enumerate(blocks(a, b, failing)):
-        start, over = block.start, _over(block, rtol)
+        start, over = block.start, _excess(block, rtol)
         at = np.flatnonzero(over > atol)
         if (most := over.max()) > worst:
             worst, found.worst = most, start + int(over.argmax())
@@ -196,10 +198,10 @@ def _extents(
 
 def _count_overflows(found: Mismatches, block: Block, at: Array, types: tuple[DType, DType]) -> None:
     for side, dtype in enumerate(types):
-        if block.clashes is None and not dtypes.can_overflow(types[1 - side], dtype):
+        if block.nonfinite_diffs is None and not dtypes.can_overflow(types[1 - side], dtype):
             continue
         own, other = block.whole[side][at].real, block.whole[1 - side][at].real
         low, high = dtype.bounds
         finite = np.isfinite(other)
         found.too_large[side] += int(np.count_nonzero(finite & ((other < low) | (other > high))))
-        found.past_half[side] += int(np.count_nonzero(finite & np.isinf(own) & (np.abs(other) > _LARGEST_HALF)))
+        found.beyond_float16[side] += int(np.count_nonzero(finite & np.isinf(own) & (np.abs(other) > _LARGEST_HALF)))

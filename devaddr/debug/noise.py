@@ -67,7 +67,7 @@ class Noise:
         `a` is `factor` times `b`, if one factor explains the error.
         """
         first, second = (dtype_named(name) for name in diff.dtypes)
-        dtype = first and second and tolerance.hold_sums(first, second) and tolerance.narrower(first, second)
+        dtype = first and second and tolerance.accumulate_error(first, second) and tolerance.narrower(first, second)
         if not dtype or not math.isfinite(diff.passing_atol):  # integers, other shapes and NaN are never noise
             return diff
         if place.step != self._step:  # it may be fed the result of the step before
@@ -80,7 +80,7 @@ class Noise:
         floor = min(_floor(dtype) + _WIDENED * level.error, _floor(self._narrowest))
         band, findings = min(floor + _GROWTH * level.error, self._ceiling), []
         # In 16 bits the tolerance for each value is so wide that a tensor of small wrong values meets it.
-        excused = diff.passed and (dtype.bits != 16 or isinstance(a, Stats))
+        passes_anyway = diff.passed and (dtype.bits != 16 or isinstance(a, Stats))
         if attention := self._is_attention(place, b):
             # A softmax magnifies the rounding of large scores. If that mattered, the layer's output would show it.
             self._magnified |= found.error > band
@@ -88,7 +88,7 @@ class Noise:
         elif gradient:
             found = self._against_summed_gradient(place.name, diff.shapes[1], found)
             if self._shows_kinks(diff, found):
-                excused = self._magnified = True
+                passes_anyway = self._magnified = True
             if self._magnified or self._narrowest.bits <= 16:  # in 16 bits, too many values cross kinks to count
                 band = floor + _GROWTH * level.error + _KINKS * math.sqrt(self._forward.error)
                 band = min(band, self._magnified_ceiling)
@@ -98,7 +98,7 @@ class Noise:
         if gain > max(tolerance.systematic_rtol(dtype, dtype), 2 * level.error):
             findings.append(f"A is about {factor:.6g} times B")
         judged = replace(diff, judged_l2=found.error, noise_band=band)
-        if not excused and (findings or found.error > band):
+        if not passes_anyway and (findings or found.error > band):
             return replace(judged, passed=False, diagnosis=diff.diagnosis or tuple(findings))
         if not attention:
             self._accept(place, gradient, _Level(found.error, found.slice.error))

@@ -32,14 +32,14 @@ class Pairing(NamedTuple):
 def pair(a: Run, b: Run, renames: Mapping[str, str]) -> Pairing:
     """Pair by `renames`, which leads from names in `a` to those in `b`, and then pair the rest.
 
-    Those go by place, then by the label that is printed, then by place without process ids and times.
+    The rest pair by place, then by the label that is printed, then by place without process ids and times.
     """
     errors = (*a.errors, *b.errors)
     notes = tuple(f"{side}: {note}" for side, run in zip("AB", (a, b)) for note in run.notes)
     if (a.lone or b.lone) and len(a.items) == len(b.items) == 1:
         return Pairing({a.items[0].place.name: _aligned(a.items[0], b.items[0])}, (), (), errors, notes, False)
     left, right = a.labelled(), b.labelled()
-    # One step of one run goes with one step of the other, whatever their numbers; and so for ranks.
+    # A run's only step pairs with the only step of the other, whatever its number. Likewise for ranks.
     ignored = {key: 0 for key in ("rank", "step") if all(_has_one(run, key) for run in (a, b))}
     ours, theirs = ({label: item.place._replace(**ignored) for label, item in side.items()} for side in (left, right))  # type: ignore[arg-type]
     partners = _mapped(ours, theirs, renames) if renames else {}
@@ -65,7 +65,7 @@ def pair(a: Run, b: Run, renames: Mapping[str, str]) -> Pairing:
 
 
 def unknown_names(run: Run, names: Iterable[str]) -> list[str]:
-    """Those in a column of a map that stand for no tensor of `run`."""
+    """The names, from one column of a map, that match no tensor of `run`."""
     index = _index({label: item.place for label, item in run.labelled().items()})
     return [name for name in names if not _look_up(index, name)]
 

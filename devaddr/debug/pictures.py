@@ -36,7 +36,7 @@ def real_blocks(values: Values) -> Iterator[Array]:
 
 def error_blocks(a: Values, b: Values) -> Iterator[Array]:
     for block in metrics.blocks(a, b, a.starts):
-        yield block.error if block.clashes is None else np.where(block.clashes, np.inf, block.error)
+        yield block.error if block.nonfinite_diffs is None else np.where(block.nonfinite_diffs, np.inf, block.error)
 
 
 @np.errstate(all="ignore")
@@ -55,7 +55,7 @@ def heat_map(blocks: Iterable[Array], shape: Index) -> HeatMap:
 
 @np.errstate(all="ignore")
 def histogram(blocks: Iterable[Array], low: float, high: float) -> Histogram:
-    """Of the finite values."""
+    """Counts only the finite values."""
     counts, span = np.zeros(_BINS, np.int64), high / 2 - low / 2 or 1.0  # halves cannot overflow
     for block in blocks:
         bins = (block[np.isfinite(block)] / 2 - low / 2) / span * _BINS

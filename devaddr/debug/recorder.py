@@ -133,7 +133,7 @@ class Recorder:
         source, layout = as_source(x)
         place, nbytes = Place(name, key[1], "", key[2], self._step, self._rank), source.layout.nbytes
         self._writer.make_room(nbytes)
-        if nbytes > IN_MEMORY and (self._folder or self._stats_only):  # too large to copy: done while we wait
+        if nbytes > IN_MEMORY and (self._folder or self._stats_only):  # too large to snapshot, so it is written now
             write = Write().finish(self._keep(place, self._order, source, layout, partial(Values.of, x)))
         else:
             keep = partial(self._keep_snapshot, place, self._order, _snapshot(source, layout))
@@ -229,7 +229,7 @@ class Recorder:
 
 
 def recorded_run(recorder: Recorder) -> Run:
-    """What it has captured so far."""
+    """The tensors that the recorder has captured so far."""
     return recorder._run()
 
 
@@ -246,7 +246,7 @@ def _narrowed(x: Any, dtype: DType) -> Any:
 
 
 def _snapshot(source: View, layout: Layout) -> Callable[[], Values]:
-    """Start a copy, and return what waits for it. An address orders its later writes after the copy."""
+    """Start a copy, and return a function that waits for it. An address orders its later writes after the copy."""
     stored = source.layout if layout.dtype is STRING else layout
     memory = new_memory(stored.nbytes)
     if not source.storage.device:

@@ -16,7 +16,7 @@ GUESSED_ORDER = "the order is a guess: the files do not say which tensor was com
 
 @dataclass(frozen=True)
 class Item:
-    """A tensor of a run: in a file, as statistics alone, or to be had from a function."""
+    """A tensor of a run: in a file, as statistics alone, or as a function that loads it."""
 
     place: Place
     order: int | None  # of execution, if it is known
@@ -37,7 +37,7 @@ class Item:
 
     @property
     def nbytes(self) -> int:
-        """That `values` will report."""
+        """How many bytes `values` will report as progress."""
         if not isinstance(found := self.source, Found):
             return 0
         return found.layout.nbytes if found.scaled else found.entry.nbytes
@@ -50,9 +50,9 @@ class Item:
 @dataclass
 class Run:
     items: list[Item]
-    lone: bool = False  # one tensor by itself, whose name says nothing
+    lone: bool = False  # a single tensor, whose name is ignored in pairing
     errors: list[str] = field(default_factory=list)  # of the files that could not be read
-    notes: list[str] = field(default_factory=list)  # on those that were passed over
+    notes: list[str] = field(default_factory=list)  # on the files that were skipped
 
     @property
     def ordered(self) -> bool:
@@ -72,7 +72,7 @@ def with_port(place: Place) -> str:
 
 
 def at_operator(place: Place) -> Place:
-    """With the operator as its name, where ATB and msprobe put the direction and the slot into the name."""
+    """Split a name of ATB or msprobe into its operator, direction and slot. Other places are unchanged."""
     if match := not place.io and (atb.NAME.fullmatch(place.name) or msprobe.NAME.fullmatch(place.name)):
         return place._replace(name=match["op"], io=f"{match['io'] or 'in'}put", slot=int(match["slot"] or 0))
     return place

@@ -69,7 +69,7 @@ def _figures(values: Values) -> dict[str, Any]:
 
 
 def _nonzero_padding(values: Values) -> int | None:
-    """None where the padding was not kept."""
+    """How many elements of padding are not zero; None if the dump has no padding to read."""
     if math.prod(values.layout.stored_shape) == values.size:
         return 0
     image = values.image()

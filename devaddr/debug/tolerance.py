@@ -24,11 +24,11 @@ def default_rtol(a: DType, b: DType) -> float:
     if (narrow := narrower(a, b)) is None:
         return 0.0
     epsilon = 2.0**-narrow.mantissa
-    return float(f"{epsilon ** (2 / 3):.0e}") if narrow.bits > 8 and hold_sums(a, b) else min(epsilon, 0.25)
+    return float(f"{epsilon ** (2 / 3):.0e}") if narrow.bits > 8 and accumulate_error(a, b) else min(epsilon, 0.25)
 
 
 def systematic_rtol(a: DType, b: DType) -> float:
-    """For an error that is one factor throughout, which noise is not."""
+    """The tighter rtol for a uniform scale error, which rounding noise cannot cause."""
     narrow, usual = narrower(a, b), default_rtol(a, b)
     return min(usual, max(float(f"{usual / 5:.0e}"), 2.0**-narrow.mantissa)) if narrow else 0.0
 
@@ -37,11 +37,11 @@ def default_atol(a: DType, b: DType, rtol: float | None, size: float) -> float:
     """`size` is the `scale` of the reference."""
     if rtol is not None:
         return rtol * size
-    return max(default_rtol(a, b) * size if hold_sums(a, b) else 0.0, underflow(a, b))
+    return max(default_rtol(a, b) * size if accumulate_error(a, b) else 0.0, underflow(a, b))
 
 
-def hold_sums(*types: DType) -> bool:
-    """Integers and bare exponents do not, so no error builds up in them."""
+def accumulate_error(*types: DType) -> bool:
+    """Whether rounding error builds up in all these types. It does not in integers or bare exponents."""
     return all(dtype.is_float and dtypes.part(dtype).mantissa for dtype in types)
 
 
@@ -53,7 +53,7 @@ def underflow(a: DType, b: DType) -> float:
 def scale(sample: Array) -> float:
     """The size of the large values: a sum's error follows its terms, however small the result is.
 
-    Outliers count little, and masks and whatever else dwarfs the rest not at all.
+    Outliers count little. Masks, and values over 1,000 times the lower quartile, are left out.
     """
     sizes = np.sort(np.abs(sample[(sample != 0) & (sample.real > MASKED)]))
     if not sizes.size:
@@ -64,7 +64,7 @@ def scale(sample: Array) -> float:
 
 
 def size_from(stats: Stats) -> float:
-    """The `scale`, as far as statistics tell. A mask swamps the sums."""
+    """Estimate `scale` from statistics. The mean and the norm are not used if a mask dominates them."""
     unmasked = (stats.min or 0) > MASKED
     if (size := rms(stats)) and math.isfinite(size) and unmasked:
         return size

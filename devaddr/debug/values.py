@@ -34,18 +34,18 @@ Report: TypeAlias = Callable[[int], object] | None
 
 BLOCK = 1 << 15  # values: a few float64 vectors of this length stay in the cache
 IN_MEMORY = 32 << 20  # bytes of a snapshot
-_MAPPED = 32 << 20  # bytes of a file that are kept in view
+_MAPPED = 32 << 20  # bytes of a file that may be resident at once
 _CHUNK = 64 * BLOCK  # values that are put in order at once
 _FLOAT64, _COMPLEX128 = dtypes.resolve("float64"), dtypes.resolve("complex128")
 
 
 class Values:
-    """`layout` is what the tensor is. It lies at `memory` as `stored`, which may be wider or in another format."""
+    """`layout` describes the tensor, and `stored` its bytes at `memory`, which may be wider or in another format."""
 
     def __init__(self, layout: Layout, stored: Layout, memory: HostMemory, mapping: mmap.mmap | None = None) -> None:
         self.layout, self.stored, self.memory, self._mapping = layout, stored, memory, mapping
         self.shape, self.dtype, self.size = layout.shape, layout.dtype, math.prod(layout.shape)
-        self.report: Report = None  # is told of the bytes that are read for the first time
+        self.report: Report = None  # progress callback, for the bytes that are read for the first time
         self._reported = 0
         self._chunk: tuple[int, Array] | None = None
 
@@ -132,7 +132,7 @@ class Values:
         return result
 
     def _unmap_pages(self) -> None:
-        """Pages of a file count as our memory once they were read, up to 2 MiB for each byte."""
+        """Mapped pages count as resident memory, and reading one byte can map 2 MiB of them."""
         if self._mapping:
             self._mapping.madvise(mmap.MADV_DONTNEED)
 
@@ -173,7 +173,7 @@ class Values:
 
 
 def as_source(x: Any) -> tuple[View, Layout]:
-    """An address, an array or a framework's tensor as the source of a transfer, and what tensor that is."""
+    """An address, an array or a framework's tensor as the source of a transfer, and its logical layout."""
     if isinstance(x, DeviceAddress):
         return end_of(x), real_layout(x)
     array = host.as_array(on_host(x))
@@ -200,7 +200,7 @@ def offsets(layout: Layout, positions: Array) -> Array:
 
 
 def dot(a: Array, b: Array) -> Any:
-    """The real part of the inner product. It has a wider range than float64 where that is needed, and there is one."""
+    """The real part of the inner product. It is computed in long double if float64 may over- or underflow."""
     # In rows, because BLAS starts threads for a long vector.
     rows = (-1, 4096) if a.size and not a.size % 4096 else (1, a.size)
     result = np.vecdot(a.reshape(rows), b.reshape(rows)).sum().real

@@ -120,7 +120,7 @@ class _TorchHooks:
         raise StateError("a watched model cannot be pickled; close the recorder first, or save its state_dict()")
 
     def before(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Give the module inputs of its own, whose gradients then hold what this module alone adds."""
+        """Give the module aliases of its inputs, whose gradients then come from this module alone."""
         if not self._backward:
             return None
         call = _Call(bool(getattr(module, "inplace", False)))

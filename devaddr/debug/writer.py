@@ -14,14 +14,14 @@ from devaddr.runtime.failures import Failure
 from devaddr.runtime.signals import uninterrupted
 from devaddr.runtime.threads import ForkAware, Worker
 
-_MOST_QUEUED = 256  # writes
-_FORK_PATIENCE = 1.0  # seconds
+_MAX_QUEUED = 256  # writes
+_FORK_TIMEOUT = 1.0  # seconds
 
 _exiting = threading.Event()
 
 
 class Write:
-    """The keeping of one tensor. Unlike a `Future`, it takes no lock once it is done, so a forked child can read it."""
+    """A pending write of one tensor. Unlike a `Future`, it takes no lock once done, so a forked child can read it."""
 
     def __init__(self, nbytes: int = 0) -> None:
         self.nbytes = nbytes
@@ -57,7 +57,7 @@ class Writer(ForkAware):
     def __init__(self, most_bytes: int) -> None:
         self.inherited = False  # it was made before this process was forked
         self._most_bytes, self._worker = most_bytes, Worker("recorder")
-        self._queue: deque[Write] = deque()  # those whose outcome has not been looked at
+        self._queue: deque[Write] = deque()  # the writes whose outcome has not been checked
         self._queued_bytes = 0
         super().__init__()
 
@@ -82,7 +82,7 @@ class Writer(ForkAware):
     def make_room(self, nbytes: int) -> None:
         """Wait until a write of this size fits, or the queue is empty, and raise the first that failed."""
         queue = self._queue
-        while queue and (queue[0].done or self._queued_bytes + nbytes > self._most_bytes or len(queue) >= _MOST_QUEUED):
+        while queue and (queue[0].done or self._queued_bytes + nbytes > self._most_bytes or len(queue) >= _MAX_QUEUED):
             queue[0].wait()
             self._queued_bytes -= queue[0].nbytes
             queue.popleft().result()
@@ -97,7 +97,7 @@ class Writer(ForkAware):
             write.wait()
 
     def before_fork(self) -> None:
-        deadline = time.monotonic() + _FORK_PATIENCE
+        deadline = time.monotonic() + _FORK_TIMEOUT
         for write in self._queue.copy():
             while not write.done and time.monotonic() < deadline:
                 time.sleep(0.001)
@@ -112,7 +112,7 @@ class Writer(ForkAware):
 
 
 def _finish_writes() -> None:
-    """However long they take: a slow disk could outlast the patience of the exit."""
+    """Wait for all writes with no timeout: a slow disk could outlast the one that exit gives to copies."""
     for owner in ForkAware.instances:
         if isinstance(owner, Writer):
             owner.wait()

@@ -1,4 +1,4 @@
-"""Ranks compare their calls before data moves, since the engines would mix up bytes in silence."""
+"""Ranks compare the signatures of their calls before data moves, since MPI and NCCL do not detect a mismatch."""
 
 from __future__ import annotations
 
@@ -17,79 +17,84 @@ from devaddr.distributed.wire import Wire, host_copy
 from devaddr.layout.format import PLAIN, to_record
 from devaddr.layout.layout import Layout
 
-Terms: TypeAlias = Mapping[str, Any]
+Signature: TypeAlias = Mapping[str, Any]
 
-_SUMMARY = struct.Struct("<16sQ")  # the digest of a rank's terms, and the length of its whole statement
-_NOTE = 1024  # bytes for the terms of one message, after one that says whether it is sent
+_SUMMARY = struct.Struct("<16sQ")  # the digest of a rank's signatures, and the length of its payload
+_HEADER_BYTES = 1024  # a byte that is 1 for a send and 0 for a recv, then the tensor's signature
 _FROM_SENDER, _FROM_RECEIVER = 2, 3  # tags
 
 
 def check_collectives(wire: Wire, calls: Sequence[Call]) -> None:
-    """Raises the same error on every rank. Unless they differ, only digests of the terms travel."""
-    terms = ",".join([_terms(call.operation, call.layout, call.peer, call.op, call.detail) for call in calls])
+    """Raises the same error on every rank. If the signatures match, only their digests are exchanged."""
+    signatures = ",".join(
+        [_call_signature(call.operation, call.layout, call.peer, call.op, call.detail) for call in calls]
+    )
     routes = [
-        [[_tensor(piece.layout) for piece in side] for side in (call.inputs, call.outputs)]
+        [[_tensor_signature(piece.layout) for piece in side] for side in (call.inputs, call.outputs)]
         for call in calls
         if call.operation == "all_to_all"
     ]
-    statement = f"[[{terms}],{json.dumps(routes) if routes else []}]".encode()
-    summary = _SUMMARY.pack(digest(terms.encode()), len(statement))
-    digests, lengths = zip(*map(_SUMMARY.unpack, wire.share(summary)))
+    payload = f"[[{signatures}],{json.dumps(routes) if routes else []}]".encode()
+    summary = _SUMMARY.pack(digest(signatures.encode()), len(payload))
+    digests, lengths = zip(*map(_SUMMARY.unpack, wire.all_gather_bytes(summary)))
     if len(set(digests)) == 1 and not routes:
         return
-    all_terms, all_routes = zip(*map(json.loads, wire.share(statement.ljust(max(lengths)))))
-    _compare_calls(all_terms)
+    all_signatures, all_routes = zip(*map(json.loads, wire.all_gather_bytes(payload.ljust(max(lengths)))))
+    _compare_calls(all_signatures)
     for everyone in zip(*all_routes):
         for src, (sent, _) in enumerate(everyone):
             for dst, (_, expected) in enumerate(everyone):
                 if sent[dst] != expected[src]:
-                    raise _misfit("all_to_all", src, dst, sent[dst], expected[src])
+                    raise _mismatch("all_to_all", src, dst, sent[dst], expected[src])
 
 
 def check_message(wire: Wire, call: Call) -> Generator[Step, None, MismatchError | None]:
-    """Swap terms with the other end of a `send` or `recv`. Both ends return what is wrong, if anything."""
+    """Exchange headers with the peer of a `send` or `recv`. Both ends return the mismatch, if there is one."""
     assert call.layout and call.peer is not None
     sending, me = call.operation == "send", wire.engine.rank
-    note, answer = bytes([sending]) + _note(call.layout), host_copy(bytes(_NOTE))
+    header, answer = bytes([sending]) + _header(call.layout), host_copy(bytes(_HEADER_BYTES))
     own, other = (_FROM_SENDER, _FROM_RECEIVER) if sending else (_FROM_RECEIVER, _FROM_SENDER)
-    outgoing, incoming = Message(call.peer, host_copy(note), _NOTE, own), Message(call.peer, answer, _NOTE, other)
+    outgoing, incoming = (
+        Message(call.peer, host_copy(header), _HEADER_BYTES, own),
+        Message(call.peer, answer, _HEADER_BYTES, other),
+    )
     yield from wire.exchange([outgoing], [incoming])
-    theirs = answer.bytes(_NOTE).tobytes()
-    if theirs[0] == sending:  # which only an engine without tags lets meet
+    theirs = answer.bytes(_HEADER_BYTES).tobytes()
+    if theirs[0] == sending:  # two sends or two recvs, which only an engine without tags pairs up
         both = ranks(sorted([me, call.peer]))
         return MismatchError(f"{both} both call {call.operation}; to send and receive at once, use grouped()")
-    if theirs[1:] == note[1:]:
+    if theirs[1:] == header[1:]:
         return None
     if sending:
-        return _misfit("send", me, call.peer, json.loads(note[1:]), json.loads(theirs[1:]))
-    return _misfit("recv", call.peer, me, json.loads(theirs[1:]), json.loads(note[1:]))
+        return _mismatch("send", me, call.peer, json.loads(header[1:]), json.loads(theirs[1:]))
+    return _mismatch("recv", call.peer, me, json.loads(theirs[1:]), json.loads(header[1:]))
 
 
 @lru_cache(maxsize=4096)
-def _tensor(layout: Layout) -> Terms:
-    """A registered name can mean another pattern on another rank."""
+def _tensor_signature(layout: Layout) -> Signature:
+    """Includes the format's pattern, since ranks may have registered one name with different patterns."""
     format = PLAIN if is_plain(layout) else layout.format
     pattern = "" if format is PLAIN else f" ({to_record(format)['pattern']})"
     return {"shape": str(layout.shape), "dtype": layout.dtype.name, "format": f"{format}{pattern}"}
 
 
 @lru_cache(maxsize=4096)
-def _terms(operation: str, layout: Layout | None, root: int | None, op: str, detail: object) -> str:
+def _call_signature(operation: str, layout: Layout | None, root: int | None, op: str, detail: object) -> str:
     setting = {"check": detail} if operation == "init" else {}
     return json.dumps(
-        {"operation": operation, "op": op, "root": root, **setting, **(_tensor(layout) if layout else {})}
+        {"operation": operation, "op": op, "root": root, **setting, **(_tensor_signature(layout) if layout else {})}
     )
 
 
 @lru_cache(maxsize=4096)
-def _note(layout: Layout) -> bytes:
-    most = _NOTE // 4
-    texts = {field: json.dumps(text)[1:-1].replace("\\", "") for field, text in _tensor(layout).items()}
+def _header(layout: Layout) -> bytes:
+    most = _HEADER_BYTES // 4
+    texts = {field: json.dumps(text)[1:-1].replace("\\", "") for field, text in _tensor_signature(layout).items()}
     brief = {f: t if len(t) <= most else f"{t[:most]}... {digest(t.encode()).hex()}" for f, t in texts.items()}
-    return json.dumps(brief).encode().ljust(_NOTE - 1)
+    return json.dumps(brief).encode().ljust(_HEADER_BYTES - 1)
 
 
-def _compare_calls(everyone: Sequence[Sequence[Terms]]) -> None:
+def _compare_calls(everyone: Sequence[Sequence[Signature]]) -> None:
     if counts := _difference("number of grouped operations", [len(calls) for calls in everyone]):
         raise MismatchError(f"the ranks disagree: {counts}")
     for place, calls in enumerate(zip(*everyone)):
@@ -108,6 +113,6 @@ def _difference(field: str, values: Sequence[object]) -> str | None:
     return f"{field} is {' but '.join(sides)}" if len(sides) > 1 else None
 
 
-def _misfit(operation: str, src: int, dst: int, sent: Terms, expected: Terms) -> MismatchError:
+def _mismatch(operation: str, src: int, dst: int, sent: Signature, expected: Signature) -> MismatchError:
     gives, wants = (", ".join(f"{f} {side[f]}" for f in sent if sent[f] != expected[f]) for side in (sent, expected))
     return MismatchError(f"the ranks disagree in {operation}: rank {src} sends {gives} but rank {dst} expects {wants}")

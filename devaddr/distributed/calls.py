@@ -34,7 +34,7 @@ class Call(NamedTuple):
     outputs: Sequence[View] = ()
     peer: int | None = None  # the root, or the other end
     op: ReduceOp = "sum"
-    detail: Any = None  # of a call that moves no tensor
+    detail: Any = None  # the arguments of `init` or `split`, which move no tensor
 
     @property
     def is_pairwise(self) -> bool:
@@ -67,7 +67,7 @@ def check_reduction(engine: Engine, dtype: DType, op: ReduceOp) -> None:
     if dtype.is_float and not dtype.mantissa:
         raise DTypeError(f"{dtype} holds only powers of two, and no zero; reduce in a wider dtype")
     if dtype.kind != "bool":
-        engine.carrier(dtype, op)
+        engine.wire_dtype(dtype, op)
 
 
 def part(whole: View, offset: object, count: object) -> View:

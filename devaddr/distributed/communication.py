@@ -9,7 +9,7 @@ from typing import NamedTuple
 from devaddr._core import Export, Fence, Storage
 from devaddr.distributed import agreement
 from devaddr.distributed.calls import Call
-from devaddr.distributed.engine import Dialogue, Engine, Message, ReduceOp
+from devaddr.distributed.engine import Engine, Message, ReduceOp, Schedule
 from devaddr.distributed.errors import CommunicationError, MismatchError
 from devaddr.distributed.wire import Span, Wire, host_copy
 from devaddr.dtypes import DType
@@ -24,15 +24,15 @@ from devaddr.runtime.storage import View
 from devaddr.runtime.timeline import Timeline
 
 _PAIRWISE = 1  # the tag of `send` and `recv`
-_MEETINGS = ("init", "barrier", "split")  # the comparison of calls is how they wait for every rank
-_SLACK = 64  # bytes of alignment between the members of a batch
+_SYNCHRONIZING = ("init", "barrier", "split")  # comparing the calls is what makes these wait for every rank
+_MAX_GAP = 64  # bytes of alignment between the members of a batch
 _NOWHERE = host_copy(b"\0")
 
 
-_stranded: list[object] = []
+_leaked: list[object] = []  # the memory of failed calls that the engine cannot cancel
 
 
-class Line:
+class CallQueue:
     """Calls that must reach the engine in the order in which they were made, whatever their streams."""
 
     def __init__(self, stream: Stream) -> None:
@@ -54,7 +54,7 @@ class Communication(Operation):
     requires = "resident"
 
     def __init__(
-        self, timeline: Timeline, engine: Engine, calls: Sequence[Call], lines: Sequence[Line], check: bool
+        self, timeline: Timeline, engine: Engine, calls: Sequence[Call], queues: Sequence[CallQueue], check: bool
     ) -> None:
         super().__init__(timeline)
         accesses, self._overwritten = _accesses(calls)
@@ -62,7 +62,7 @@ class Communication(Operation):
             self.add(*access)
         self.name = calls[0].operation if len(calls) == 1 else "grouped"
         self._engine, self._calls, self._check = engine, calls, check
-        self._tickets = [(line, line.issued) for line in lines]
+        self._tickets = [(queue, queue.issued) for queue in queues]
         self._storages = list(dict.fromkeys([access.storage for access in accesses]))
         self._replaced = {a.storage for a in accesses if a.mode == "w" and a.stop - a.start == a.storage.nbytes}
 
@@ -82,8 +82,8 @@ class Communication(Operation):
         engine, pipeline.reports_overflow = self._engine, False
         wire = None
         try:
-            engine.check_sound()
-            self._take_turn()
+            engine.check_not_broken()
+            self._check_order()
             for storage in self._storages:
                 bring_back(storage, pipeline)
             wire = Wire(engine, pipeline)
@@ -91,9 +91,9 @@ class Communication(Operation):
             self._run_messages(wire, pipeline, [call for call in self._calls if call.is_pairwise])
         except MismatchError:
             raise
-        except BaseException as error:  # the other ranks are now at another point than this one
+        except BaseException as error:  # this rank is now out of step with the others
             if wire and not engine.cancels:  # a library that cannot be stopped may still touch this memory
-                _stranded.append((list(map(Export, self._storages)), pipeline.take_scratch()))
+                _leaked.append((list(map(Export, self._storages)), pipeline.take_scratch()))
             engine.abort(f"{self.name} failed: {error}")
             if isinstance(error, CommunicationError):
                 error.args = (f"{self.name}: {error}",)
@@ -102,14 +102,14 @@ class Communication(Operation):
     def close(self) -> None:
         self._calls, self._storages, self._replaced = (), [], set()
 
-    def _take_turn(self) -> None:
-        for line, ticket in self._tickets:
-            if line.started != ticket:
+    def _check_order(self) -> None:
+        for queue, ticket in self._tickets:
+            if queue.started != ticket:
                 raise CommunicationError("an earlier operation failed before its turn, so this rank is out of step")
-            line.started += 1
+            queue.started += 1
 
     def _run_collectives(self, wire: Wire, pipeline: Pipeline, calls: list[Call]) -> None:
-        if calls and (self._check or any(call.operation in _MEETINGS for call in calls)):
+        if calls and (self._check or any(call.operation in _SYNCHRONIZING for call in calls)):
             agreement.check_collectives(wire, calls)
         reductions: dict[tuple[DType, ReduceOp, int | None], list[Span]] = {}
         for call, inputs, outputs in self._resolve(wire, pipeline, calls):
@@ -131,25 +131,25 @@ class Communication(Operation):
             case Call("reduce_scatter", Layout(stored_shape=shape, dtype=dtype)):
                 wire.reduce_scatter(outputs[0], inputs, math.prod(shape), dtype, call.op)
             case Call("gather" | "scatter" | "all_to_all"):
-                wire.engine.converse([_exchange(wire, call, inputs, outputs)])
+                wire.engine.run_schedules([_exchange(wire, call, inputs, outputs)])
             case Call("split", detail=(color, key)):
                 self.outcome.result = wire.engine.split(color, key)
 
     def _run_messages(self, wire: Wire, pipeline: Pipeline, calls: list[Call]) -> None:
-        """Those to each rank in order, and those from each rank: so the other end need not group them."""
+        """Run the sends to each rank, and the recvs from each, in order but independently: peers need not group."""
         channels: dict[object, list[Call]] = {}
         for call in calls:
             channels.setdefault((call.operation, call.peer), []).append(call)
         mismatches = []
 
-        def dialogue(channel: list[Call]) -> Dialogue:
+        def schedule(channel: list[Call]) -> Schedule:
             for call in channel:
                 if self._check and (mismatch := (yield from agreement.check_message(wire, call))):
-                    mismatches.append(mismatch)  # the other ends of the rest still count on them
+                    mismatches.append(mismatch)  # raised last, since peers still wait for the other messages
                 else:
                     yield from _exchange(wire, *self._resolve(wire, pipeline, [call])[0])
 
-        wire.engine.converse([dialogue(channel) for channel in channels.values()])
+        wire.engine.run_schedules([schedule(channel) for channel in channels.values()])
         if mismatches:
             raise mismatches[0]
 
@@ -167,17 +167,19 @@ class Communication(Operation):
                 if piece.layout.nbytes:
                     pipeline.begin_write(piece.storage, piece.storage in self._replaced)
                     pipeline.began = True
-                    if in_place and _may_be_dirty(piece):
+                    if in_place and _may_have_nonzero_padding(piece):
                         pipeline.drain()
-                        pipeline.copy(memory, wire.aside(piece.values(), piece), piece.layout.nbytes)
+                        pipeline.copy(memory, wire.scratch_copy(piece.values(), piece), piece.layout.nbytes)
             resolved.append((call, outputs if in_place else inputs, outputs))
         pipeline.drain()
         return resolved
 
     def _source(self, wire: Wire, call: Call, piece: View) -> Memory:
         memory = _memory(piece)
-        if piece.layout.nbytes and (piece.storage.unwritten or _may_be_dirty(piece) or id(call) in self._overwritten):
-            return wire.aside(piece.values(), piece)
+        if piece.layout.nbytes and (
+            piece.storage.unwritten or _may_have_nonzero_padding(piece) or id(call) in self._overwritten
+        ):
+            return wire.scratch_copy(piece.values(), piece)
         return memory
 
 
@@ -185,13 +187,13 @@ def _memory(piece: View) -> Memory:
     return piece.memory if piece.layout.nbytes else _NOWHERE
 
 
-def _may_be_dirty(piece: View) -> bool:
+def _may_have_nonzero_padding(piece: View) -> bool:
     """Whether it may have padding that is not zero, which must not spread to other ranks."""
     return piece.storage.exposed and piece.layout.has_padding
 
 
-def _exchange(wire: Wire, call: Call, inputs: list[Memory], outputs: list[Memory]) -> Dialogue:
-    """A lone piece goes to or comes from the call's peer; otherwise each has the rank of its place."""
+def _exchange(wire: Wire, call: Call, inputs: list[Memory], outputs: list[Memory]) -> Schedule:
+    """A single piece goes to or comes from the call's peer. Of several, piece i belongs to rank i."""
 
     def messages(pieces: Sequence[View], memories: list[Memory]) -> list[Message]:
         peers = [call.peer] if len(pieces) == 1 and call.peer is not None else range(len(pieces))
@@ -209,7 +211,7 @@ def _access(piece: View, mode: Mode) -> Access:
 
 
 def _accesses(calls: Sequence[Call]) -> tuple[list[Access], set[int]]:
-    """What the calls touch, neighbours joined; and the ids of those that write over their own input."""
+    """The calls' accesses, with adjacent ones merged, and the ids of the calls that overwrite their own input."""
     touched: dict[Storage, list[tuple[Access, Call]]] = {}
     for call in calls:
         in_place = call.inputs is call.outputs
@@ -229,6 +231,7 @@ def _accesses(calls: Sequence[Call]) -> tuple[list[Access], set[int]]:
 
 
 def _overlaps(entries: list[tuple[Access, Call]]) -> set[int]:
+    """The ids of the calls whose output overlaps their own input. Any other overlap with a write is refused."""
     overwritten = set()
     reaching: list[tuple[Access, Call]] = []
     for access, call in (entry for entry in entries if entry[0].start < entry[0].stop):
@@ -249,11 +252,11 @@ def _overlaps(entries: list[tuple[Access, Call]]) -> set[int]:
 
 
 def _joined(accesses: list[Access]) -> list[Access]:
-    """Neighbours as one access, so that writes which fill a storage together count as replacing it."""
+    """Merge adjacent accesses, so that writes which fill a storage together count as replacing it."""
     joined = accesses[:1]
     for access in accesses[1:]:
         last = joined[-1]
-        if last.mode == access.mode and access.start - last.stop < (1 if access.mode == "w" else _SLACK):
+        if last.mode == access.mode and access.start - last.stop < (1 if access.mode == "w" else _MAX_GAP):
             joined[-1] = Access(last.storage, last.start, max(last.stop, access.stop), last.mode)
         else:
             joined.append(access)

@@ -18,18 +18,18 @@ from devaddr.runtime.state import Memory
 ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "avg"]
 
 _SPIN = 0.02  # seconds of polling without a pause
-_LONGEST_PAUSE = 0.001
+_MAX_PAUSE = 0.001
 
 
 class Message(NamedTuple):
     peer: int
     memory: Memory
     nbytes: int
-    tag: int = 0  # keeps apart what a concurrent engine has in flight between two ranks
+    tag: int = 0  # tells apart concurrent messages between the same two ranks
 
 
 Step: TypeAlias = tuple[Sequence[Message], Sequence[Message]]  # what to send, and what to receive
-Dialogue: TypeAlias = Iterator[Step]  # it goes on once the whole step has crossed
+Schedule: TypeAlias = Iterator[Step]  # each step starts once all messages of the one before have completed
 
 
 class Engine(ABC):
@@ -41,16 +41,16 @@ class Engine(ABC):
     name: ClassVar[str]
     #: The most bytes that one call should be given.
     window: ClassVar[int] = 1 << 62
-    #: Whether threads may `converse` beside each other, and beside a collective.
+    #: Whether threads may call `run_schedules` concurrently, also during a collective.
     concurrent: ClassVar[bool] = False
-    #: Whether it has let go of the buffers of a failed call after `abort`.
+    #: Whether `abort` cancels a failed call, so that its buffers can be reused.
     cancels: ClassVar[bool] = True
 
     def __init__(self, rank: int, size: int, device: Device, timeout: float) -> None:
         self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
-        self.broken: str | None = None  # why; setting it ends the call that is waiting
+        self.broken: str | None = None  # the reason; setting it makes a waiting call raise
 
-    def carrier(self, dtype: DType, op: ReduceOp) -> DType:
+    def wire_dtype(self, dtype: DType, op: ReduceOp) -> DType:
         """The dtype in which values of `dtype` travel and accumulate."""
         if dtype.bits >= 32 or self.reduces_narrow(dtype, op):
             return dtype
@@ -77,30 +77,30 @@ class Engine(ABC):
         """`nbytes` is that of `src`."""
 
     @abstractmethod
-    def converse(self, dialogues: Sequence[Dialogue]) -> None:
-        """Run them side by side, to their ends. Between two ranks, messages of one tag pair up in order."""
+    def run_schedules(self, schedules: Sequence[Schedule]) -> None:
+        """Run the schedules concurrently until all end. Between two ranks, messages of one tag pair up in order."""
 
     @abstractmethod
     def split(self, color: int | None, key: int) -> Engine | None:
-        """Every rank is known to have come this far."""
+        """Called only after every rank has reached the split, so it may block."""
 
     def close(self) -> None:
-        """Free a communicator that is sound and idle."""
+        """Free a communicator that is idle and not broken."""
         return None
 
     def abort(self, reason: str) -> None:
         """Give up on the communicator, from the thread that is using it."""
         self.broken = self.broken or reason
 
-    def check_sound(self) -> None:
+    def check_not_broken(self) -> None:
         if self.broken:
             raise CommunicationError(f"the group is broken: {self.broken}")
 
     def _poll(self, done: Callable[[], bool], awaited: Callable[[], str] = lambda: "the other ranks") -> None:
-        """Neither library has a wait with a deadline, and MPI makes progress only while it is asked."""
+        """Neither MPI nor NCCL has a wait with a timeout, and MPI makes progress only while it is polled."""
         start = time.monotonic()
         while not done():
-            self.check_sound()
+            self.check_not_broken()
             waited = time.monotonic() - start
             if waited > self.timeout:
                 raise CommunicationError(
@@ -110,12 +110,12 @@ class Engine(ABC):
             if waited < _SPIN:
                 os.sched_yield()
             else:
-                time.sleep(min(waited / 200, _LONGEST_PAUSE))
+                time.sleep(min(waited / 200, _MAX_PAUSE))
 
 
-def in_lockstep(dialogues: Sequence[Dialogue]) -> Dialogue:
-    """As one, for an engine that has no tags: both ends list the messages of a step in the same order."""
-    for steps in zip_longest(*dialogues):
+def in_lockstep(schedules: Sequence[Schedule]) -> Schedule:
+    """Merge schedules for an engine without tags. Sorting by tag gives both ends the same order of messages."""
+    for steps in zip_longest(*schedules):
         sends, receives = ([message for step in steps if step for message in step[side]] for side in (0, 1))
         yield sorted(sends, key=lambda message: message.tag), sorted(receives, key=lambda message: message.tag)
 

@@ -1,4 +1,4 @@
-"""`ProcessGroup`: checks the arguments of each operation, and gives it its place in the order."""
+"""`ProcessGroup`: checks the arguments of each operation, and issues operations in order."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from devaddr._core import Fence
 from devaddr.address import DeviceAddress
 from devaddr.distributed import calls
 from devaddr.distributed.calls import Call, Parts
-from devaddr.distributed.communication import Communication, Line
+from devaddr.distributed.communication import CallQueue, Communication
 from devaddr.distributed.engine import Engine, ReduceOp
 from devaddr.errors import ArgumentError, StateError
 from devaddr.runtime import process
@@ -43,7 +43,7 @@ class ProcessGroup:
 
     def __init__(self, engine: Engine, device: Device, check: bool) -> None:
         self._engine, self._device, self._check = engine, device, check
-        self._lines: dict[object, Line] = {}
+        self._queues: dict[object, CallQueue] = {}
         self._issuing = Lock()
         self._blocks: dict[int, _Block] = {}  # by thread
         _open.add(self)
@@ -200,7 +200,7 @@ class ProcessGroup:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         failed = error.code if isinstance(error, SystemExit) else error
-        if failed and any(line.last and not line.last.done for line in self._lines.values()):
+        if failed and any(queue.last and not queue.last.done for queue in self._queues.values()):
             self._engine.broken = self._engine.broken or f"this rank left it with {error!r}"
         self.close()
 
@@ -234,34 +234,34 @@ class ProcessGroup:
         with self._issuing:
             if self not in _open:
                 raise StateError("the group was closed")
-            self._engine.check_sound()
+            self._engine.check_not_broken()
             # Where the engine allows, messages do not queue behind each other, so a ring cannot deadlock.
             apart = self._engine.concurrent
             keys = dict.fromkeys([(c.operation, c.peer) if apart and c.is_pairwise else None for c in batch])
-            lines = [self._lines.get(k) or self._lines.setdefault(k, Line(self._device.stream())) for k in keys]
+            queues = [self._queues.get(k) or self._queues.setdefault(k, CallQueue(self._device.stream())) for k in keys]
             devices = {view.storage.device for call in batch for view in (*call.inputs, *call.outputs)}
-            timeline = timeline_for(lines[0].stream if stream is None else stream, state_of(self._device), *devices)
-            operation = Communication(timeline, self._engine, batch, lines, self._check)
-            task = submit(operation, *(line.last for line in lines if line.last))
-            for line in lines:
-                line.last, line.issued = operation.fence, line.issued + 1
+            timeline = timeline_for(queues[0].stream if stream is None else stream, state_of(self._device), *devices)
+            operation = Communication(timeline, self._engine, batch, queues, self._check)
+            task = submit(operation, *(queue.last for queue in queues if queue.last))
+            for queue in queues:
+                queue.last, queue.issued = operation.fence, queue.issued + 1
             return task
 
     def _wait(self) -> None:
-        for line in list(self._lines.values()):
-            if line.last:
-                wait(line.last)
+        for queue in list(self._queues.values()):
+            if queue.last:
+                wait(queue.last)
 
 
 class _Block(Task[None]):
     """The task of a `grouped()` block, which exists before the operation that it stands for."""
 
-    __slots__ = ("_calls", "_stand_in", "_stream", "_thread")
+    __slots__ = ("_calls", "_placeholder", "_stream", "_thread")
 
     def __init__(self, stream: object) -> None:
-        self._stand_in = _core.Operation(None)
-        self._stand_in.enter()
-        super().__init__(self._stand_in.fence, Outcome())
+        self._placeholder = _core.Operation(None)
+        self._placeholder.enter()
+        super().__init__(self._placeholder.fence, Outcome())
         self._thread: int | None = threading.get_ident()
         self._calls: list[Call] = []
         self._stream = stream
@@ -280,19 +280,21 @@ class _Block(Task[None]):
 
     @uninterrupted
     def _follow(self, issued: Fence | None) -> None:
-        self._thread, self._calls, stand_in = None, [], self._stand_in
+        self._thread, self._calls, placeholder = None, [], self._placeholder
         if not issued:
-            stand_in.finish()
-        elif _waits_for(issued, stand_in.fence):  # through `Stream.wait`; failing the task lets that go
-            stand_in.finish(Failure(StateError(_TOO_EARLY)))
+            placeholder.finish()
+        elif _waits_for(issued, placeholder.fence):  # a cycle through `Stream.wait`; failing the task breaks it
+            placeholder.finish(Failure(StateError(_TOO_EARLY)))
         else:
-            self._fence, stand_in.fence.thread = issued, 0
-            if not when_done(issued, stand_in.finish):
-                stand_in.finish()
+            self._fence, placeholder.fence.thread = issued, 0
+            if not when_done(issued, placeholder.finish):
+                placeholder.finish()
 
     def _cancel(self) -> None:
         self._thread, self._calls = None, []
-        self._stand_in.finish(Failure(StateError("the grouped() block raised, so none of its calls was issued"), True))
+        self._placeholder.finish(
+            Failure(StateError("the grouped() block raised, so none of its calls was issued"), True)
+        )
 
 
 def _waits_for(fence: Fence, earlier: Fence) -> bool:
@@ -302,7 +304,7 @@ def _waits_for(fence: Fence, earlier: Fence) -> bool:
     return bool(reached)
 
 
-def meet(group: ProcessGroup) -> None:
+def wait_for_ranks(group: ProcessGroup) -> None:
     """Wait until every rank has made its group."""
     try:
         group._issue([Call("init", detail=group._check)], None).wait()
@@ -319,7 +321,7 @@ def _int32(name: str, value: Any, lowest: int) -> int:
 
 
 def _at_exit() -> None:
-    """Other ranks count on the operations that nobody here waited for; but a crash should end the job now."""
+    """Finish pending operations, which other ranks wait for. After an uncaught exception, abort them instead."""
     for group in list(_open):
         if hasattr(sys, "last_value"):
             group._engine.broken = group._engine.broken or "this rank is exiting with an exception"

@@ -1,4 +1,4 @@
-"""`init`: what the launcher says about this process, and the engine that follows from it."""
+"""`init`: reads the launcher's environment variables, and chooses the engine."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from devaddr.distributed import mpi
 from devaddr.distributed.engine import Engine
 from devaddr.distributed.errors import CommunicationError
-from devaddr.distributed.group import ProcessGroup, meet
+from devaddr.distributed.group import ProcessGroup, wait_for_ranks
 from devaddr.distributed.local import LocalEngine
 from devaddr.distributed.wire import host_copy
 from devaddr.errors import ArgumentError
@@ -23,7 +23,7 @@ from devaddr.runtime.registry import DeviceLike
 
 _DEFAULT_TIMEOUT = 600.0
 
-# The variables for rank, size and local rank. A launcher comes before those that it may run within.
+# The variables for rank, size and local rank. Inner launchers come first: torchrun may run under srun.
 _LAUNCHERS = (
     ("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK"),
     ("mpiexec", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -61,7 +61,7 @@ def init(
     launch, seconds = _launch(), _seconds(timeout)
     own = _own_device(device, launch.local_rank)
     group = ProcessGroup(_engine(backend, launch, own, seconds), own, bool(check))
-    meet(group)
+    wait_for_ranks(group)
     return group
 
 

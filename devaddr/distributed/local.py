@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import closing
 
-from devaddr.distributed.engine import Dialogue, Engine, ReduceOp, in_lockstep
+from devaddr.distributed.engine import Engine, ReduceOp, Schedule, in_lockstep
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import DType
 from devaddr.runtime.pipeline import Pipeline
@@ -32,8 +32,8 @@ class LocalEngine(Engine):
             pipeline.copy(dst, src, nbytes)
             pipeline.drain()
 
-    def converse(self, dialogues: Sequence[Dialogue]) -> None:
-        for sends, receives in in_lockstep(dialogues):
+    def run_schedules(self, schedules: Sequence[Schedule]) -> None:
+        for sends, receives in in_lockstep(schedules):
             if [send.nbytes for send in sends] != [receive.nbytes for receive in receives]:
                 raise CommunicationError("the only rank does not receive what it sends")
             for send, receive in zip(sends, receives):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from devaddr.distributed.engine import Dialogue, Engine, Message, ReduceOp, ranks
+from devaddr.distributed.engine import Engine, Message, ReduceOp, Schedule, ranks
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import Array, DType
 from devaddr.runtime.memory import HostMemory
@@ -35,7 +35,7 @@ def _library() -> Any:
 
 
 def _abort_at_exit() -> None:
-    """In place of `MPI_Finalize`, which would wait for ranks that may never come."""
+    """Exit through `MPI_Abort` and not `MPI_Finalize`, which would wait for ranks that may never come."""
     from mpi4py.run import set_abort_status
 
     if not _library().Is_finalized() and _library().COMM_WORLD.size > 1:
@@ -110,30 +110,30 @@ class MpiEngine(Engine):
         buffers = _bytes(src, nbytes), _bytes(dst, nbytes * self.size)
         self._finish(self._comm.Iallgather(*buffers), buffers)
 
-    def converse(self, dialogues: Sequence[Dialogue]) -> None:
-        """Each at its own pace, since a rank may answer one only when another has ended."""
-        flying: dict[Dialogue, tuple[list[Any], list[Message]]] = {dialogue: ([], []) for dialogue in dialogues}
+    def run_schedules(self, schedules: Sequence[Schedule]) -> None:
+        """Schedules advance independently, since a peer may answer one only after another has ended."""
+        in_flight: dict[Schedule, tuple[list[Any], list[Message]]] = {schedule: ([], []) for schedule in schedules}
 
         def advance() -> bool:
-            ready = [dialogue for dialogue, (requests, _) in flying.items() if self._mpi.Request.Testall(requests)]
-            for dialogue in ready:
-                del flying[dialogue]
-                if step := next(dialogue, None):
+            ready = [schedule for schedule, (requests, _) in in_flight.items() if self._mpi.Request.Testall(requests)]
+            for schedule in ready:
+                del in_flight[schedule]
+                if step := next(schedule, None):
                     sends, receives = step
-                    requests, _ = flying[dialogue] = [], [*receives, *sends]
+                    requests, _ = in_flight[schedule] = [], [*receives, *sends]
                     for start, side in (self._comm.Irecv, receives), (self._comm.Isend, sends):
                         requests.extend(start(_bytes(m.memory, m.nbytes), m.peer, m.tag) for m in side)
             return bool(ready)
 
         def late() -> str:
-            pairs = [pair for step in flying.values() for pair in zip(*step)]
+            pairs = [pair for step in in_flight.values() for pair in zip(*step)]
             awaited = {message.peer for request, message in pairs if not request.Test()}
-            # A message that nothing here receives, with a tag that this rank uses too: it has the same role.
+            # An unreceived message with a tag that this rank sends means that the peer made the same call.
             alike = {m.peer for _, m in pairs if m.peer in awaited and self._comm.Iprobe(m.peer, m.tag)}
             return ranks(sorted(awaited)) + f" ({ranks(sorted(alike))} made the same call)" * bool(alike)
 
-        while flying:
-            self._wait(advance, flying, late)
+        while in_flight:
+            self._wait(advance, in_flight, late)
 
     def split(self, color: int | None, key: int) -> Engine | None:
         comm = self._comm.Split(self._mpi.UNDEFINED if color is None else color, key)
@@ -191,6 +191,6 @@ def _decode(result: Array, reduced: Array, op: ReduceOp, size: int) -> None:
 
 
 def _flip_negatives(bits: Array) -> Array:
-    """Between the bits of floats and integers in the same order, either way."""
+    """Map the bits of floats to integers that sort in the same order. It is its own inverse."""
     flipped: Array = bits ^ ((bits >> (8 * bits.itemsize - 1)) & np.iinfo(bits.dtype).max)
     return flipped

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_void_p
 
 from devaddr.backends.cuda import nccl
-from devaddr.distributed.engine import Dialogue, Engine, ReduceOp, in_lockstep
+from devaddr.distributed.engine import Engine, ReduceOp, Schedule, in_lockstep
 from devaddr.distributed.errors import CommunicationError
 from devaddr.dtypes import DType
 from devaddr.errors import DeviceError, DTypeError
@@ -40,10 +40,10 @@ class NcclEngine(Engine):
         self._gpu, self._comm = nccl.Gpu(state_of(device).backend), c_void_p()
         self._stream = device.stream()
 
-    def carrier(self, dtype: DType, op: ReduceOp) -> DType:
+    def wire_dtype(self, dtype: DType, op: ReduceOp) -> DType:
         if dtype.kind == "complex" and op == "prod":
             raise DTypeError(f"NCCL has no product of {dtype}; backend='mpi' has")
-        return super().carrier(dtype, op)
+        return super().wire_dtype(dtype, op)
 
     def reduces_narrow(self, dtype: DType, op: ReduceOp) -> bool:
         return dtype.name in nccl.TYPES
@@ -61,8 +61,8 @@ class NcclEngine(Engine):
     def all_gather(self, dst: Memory, src: Memory, nbytes: int) -> None:
         self._run(("ncclAllGather", _pointer(src), _pointer(dst), nbytes, _BYTE))
 
-    def converse(self, dialogues: Sequence[Dialogue]) -> None:
-        for sends, receives in in_lockstep(dialogues):
+    def run_schedules(self, schedules: Sequence[Schedule]) -> None:
+        for sends, receives in in_lockstep(schedules):
             sides = ("ncclSend", sends), ("ncclRecv", receives)
             self._run(*((name, _pointer(m.memory), m.nbytes, _BYTE, m.peer) for name, side in sides for m in side))
 

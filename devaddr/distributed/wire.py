@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from devaddr._core import Block
-from devaddr.distributed.engine import Dialogue, Engine, Message, ReduceOp
+from devaddr.distributed.engine import Engine, Message, ReduceOp, Schedule
 from devaddr.dtypes import BYTE, DType
 from devaddr.engine import pointer
 from devaddr.layout.format import PLAIN
@@ -29,11 +29,11 @@ from devaddr.runtime.state import DeviceMemory, Memory, block_memory
 from devaddr.runtime.storage import View
 from devaddr.transfer.route import Route
 
-Span: TypeAlias = tuple[Memory, int]  # and its count of elements
+Span: TypeAlias = tuple[Memory, int]  # memory, and its count of elements
 
 _BUCKET = 2 << 20  # bytes of small tensors that are reduced as one
-_FUSED = 256 << 10  # the largest that is worth two copies to save a call
-_LEAST_SHARE = 64 << 10  # of a window that all ranks have a part in
+_MAX_FUSED = 256 << 10  # bytes of the largest tensor that goes into a bucket
+_MIN_PER_RANK = 64 << 10  # bytes for each rank, where ranks share a window
 _AS_LOGIC: dict[ReduceOp, ReduceOp] = {"sum": "max", "prod": "min"}
 
 
@@ -48,20 +48,20 @@ class Wire:
         self._device, self._on_host = state_of(engine.device), engine.device == "cpu"
 
     def reduce(self, tensors: Iterable[Span], dtype: DType, op: ReduceOp, root: int | None) -> None:
-        dtype, carrier, op = self._arithmetic(dtype, op)
+        dtype, wire_dtype, op = self._arithmetic(dtype, op)
         mode: Mode = "rw" if root in (None, self.engine.rank) else "r"
-        for spans in self._buckets(tensors, dtype, carrier):
-            with self._buffer(spans, mode, dtype, carrier) as memory:
-                self.engine.reduce(memory, sum(count for _, count in spans), carrier, op, root)
+        for spans in self._buckets(tensors, dtype, wire_dtype):
+            with self._buffer(spans, mode, dtype, wire_dtype) as memory:
+                self.engine.reduce(memory, sum(count for _, count in spans), wire_dtype, op, root)
 
     def reduce_scatter(self, dst: Memory, pieces: Sequence[Memory], total: int, dtype: DType, op: ReduceOp) -> None:
-        dtype, carrier, op = self._arithmetic(dtype, op)
-        for offset, count in _windows(total, self._share // carrier.itemsize, dtype):
+        dtype, wire_dtype, op = self._arithmetic(dtype, op)
+        for offset, count in _windows(total, self._window_per_rank // wire_dtype.itemsize, dtype):
             with (
-                self._buffer([(piece.at(offset), count) for piece in pieces], "r", dtype, carrier) as sent,
-                self._buffer([(dst.at(offset), count)], "w", dtype, carrier) as received,
+                self._buffer([(piece.at(offset), count) for piece in pieces], "r", dtype, wire_dtype) as sent,
+                self._buffer([(dst.at(offset), count)], "w", dtype, wire_dtype) as received,
             ):
-                self.engine.reduce_scatter(received, sent, count, carrier, op)
+                self.engine.reduce_scatter(received, sent, count, wire_dtype, op)
 
     def broadcast(self, memory: Memory, total: int, root: int) -> None:
         for offset, nbytes in _windows(total, self.engine.window):
@@ -69,28 +69,28 @@ class Wire:
                 self.engine.broadcast(buffer, nbytes, root)
 
     def all_gather(self, pieces: Sequence[Memory], src: Memory, total: int) -> None:
-        for offset, nbytes in _windows(total, self._share):
+        for offset, nbytes in _windows(total, self._window_per_rank):
             with (
                 self._buffer([(src.at(offset), nbytes)], "r") as sent,
                 self._buffer([(piece.at(offset), nbytes) for piece in pieces], "w") as received,
             ):
                 self.engine.all_gather(received, sent, nbytes)
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], pairwise: bool = False) -> Dialogue:
-        most = self.engine.window if pairwise else self._share
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], pairwise: bool = False) -> Schedule:
+        most = self.engine.window if pairwise else self._window_per_rank
         longest = max((message.nbytes for message in (*sends, *receives)), default=0)
         for offset in range(0, longest, most):
             with ExitStack() as stack:
                 yield self._next(stack, sends, offset, most, "r"), self._next(stack, receives, offset, most, "w")
 
-    def share(self, data: bytes) -> list[bytes]:
-        """What each rank gave. All give the same length."""
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, which must have the same length on all."""
         size, nbytes = self.engine.size, len(data)
         everyone = host_copy(bytes(size * nbytes))
         self.all_gather([everyone.at(rank * nbytes) for rank in range(size)], host_copy(data), nbytes)
         return [row.tobytes() for row in everyone.bytes(size * nbytes).reshape(size, nbytes)]
 
-    def aside(self, tensor: View, like: View) -> Memory:
+    def scratch_copy(self, tensor: View, like: View) -> Memory:
         """A copy of `tensor` with the layout of `like` and zero padding, where the engine can use it."""
         memory = block_memory(self._scratch(like.layout.nbytes, like.memory))
         Route(View.of(memory, like.layout), tensor).run(self._pipeline, saturate=False)
@@ -98,21 +98,21 @@ class Wire:
         return memory
 
     @property
-    def _share(self) -> int:
-        return max(self.engine.window // self.engine.size, _LEAST_SHARE) & -256
+    def _window_per_rank(self) -> int:
+        return max(self.engine.window // self.engine.size, _MIN_PER_RANK) & -256
 
     def _arithmetic(self, dtype: DType, op: ReduceOp) -> tuple[DType, DType, ReduceOp]:
         if dtype.kind == "bool":
             return BYTE, BYTE, _AS_LOGIC.get(op, op)
-        return dtype, self.engine.carrier(dtype, op), op
+        return dtype, self.engine.wire_dtype(dtype, op), op
 
-    def _buckets(self, tensors: Iterable[Span], dtype: DType, carrier: DType) -> Iterator[list[Span]]:
-        """Large tensors in windows, and small ones together."""
+    def _buckets(self, tensors: Iterable[Span], dtype: DType, wire_dtype: DType) -> Iterator[list[Span]]:
+        """Cut large tensors into windows, and gather small ones into buckets."""
         bucket: list[Span] = []
         filled = 0
         for memory, total in tensors:
-            if (nbytes := total * carrier.itemsize) > _FUSED:
-                for offset, count in _windows(total, self.engine.window // carrier.itemsize, dtype):
+            if (nbytes := total * wire_dtype.itemsize) > _MAX_FUSED:
+                for offset, count in _windows(total, self.engine.window // wire_dtype.itemsize, dtype):
                     yield [(memory.at(offset), count)]
             elif nbytes:
                 if filled + nbytes > _BUCKET:
@@ -124,7 +124,7 @@ class Wire:
             yield bucket
 
     def _next(self, stack: ExitStack, messages: Sequence[Message], offset: int, most: int, mode: Mode) -> list[Message]:
-        """The window at `offset` of each message that is so long."""
+        """The window at `offset` of each message that reaches that far."""
         return [
             Message(peer, stack.enter_context(self._buffer([(memory.at(offset), nbytes)], mode)), nbytes, tag)
             for peer, memory, total, tag in messages
@@ -132,35 +132,35 @@ class Wire:
         ]
 
     @contextmanager
-    def _buffer(self, spans: list[Span], mode: Mode, dtype: DType = BYTE, carrier: DType = BYTE) -> Iterator[Memory]:
+    def _buffer(self, spans: list[Span], mode: Mode, dtype: DType = BYTE, wire_dtype: DType = BYTE) -> Iterator[Memory]:
         """The spans, end to end, as `carrier`, and where the engine can use them."""
         first = spans[0][0]
         reachable = first.device is self._device if isinstance(first, DeviceMemory) else self._on_host
-        if reachable and dtype is carrier and _end_to_end(spans, dtype):
+        if reachable and dtype is wire_dtype and _end_to_end(spans, dtype):
             yield first
             return
-        block = self._scratch(sum(count for _, count in spans) * carrier.itemsize, first)
+        block = self._scratch(sum(count for _, count in spans) * wire_dtype.itemsize, first)
         staging = block_memory(block)
         if mode != "w":
-            self._move(staging, carrier, spans, dtype, inward=True)
+            self._move(staging, wire_dtype, spans, dtype, inward=True)
         yield staging
         if mode != "r":
-            self._move(staging, carrier, spans, dtype, inward=False)
+            self._move(staging, wire_dtype, spans, dtype, inward=False)
         self._pipeline.release(block)
 
     def _scratch(self, nbytes: int, beside: Memory) -> Block:
         pinned_for = beside.device if self._on_host and isinstance(beside, DeviceMemory) else self._device
         return self._pipeline.scratch(nbytes, pinned_for, on_host=self._on_host)
 
-    def _move(self, staging: Memory, carrier: DType, spans: list[Span], dtype: DType, inward: bool) -> None:
+    def _move(self, staging: Memory, wire_dtype: DType, spans: list[Span], dtype: DType, inward: bool) -> None:
         offset = 0
         for memory, count in spans:
-            nbytes = count * carrier.itemsize
-            if dtype is carrier and type(memory) is HostMemory and type(staging) is HostMemory:
+            nbytes = count * wire_dtype.itemsize
+            if dtype is wire_dtype and type(memory) is HostMemory and type(staging) is HostMemory:
                 here, there = staging.pointer + offset, memory.pointer
                 ctypes.memmove(here if inward else there, there if inward else here, nbytes)
             else:
-                staged, own = _flat(staging.at(offset), count, carrier), _flat(memory, count, dtype)
+                staged, own = _flat(staging.at(offset), count, wire_dtype), _flat(memory, count, dtype)
                 (Route(staged, own) if inward else Route(own, staged)).run(self._pipeline, saturate=False)
             offset += nbytes
         self._pipeline.drain()

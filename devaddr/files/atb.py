@@ -61,7 +61,7 @@ def read_tensor(descriptor: int, path: str, place: Place) -> Found:
 
 
 def _header(descriptor: int) -> tuple[dict[str, str], int, int]:
-    """Its fields, where it ends, and where the file does."""
+    """The header's fields, the offset of its end, and the size of the file."""
     text = os.pread(descriptor, 4096, 0).decode("latin-1")
     if not (end := re.search(r"^\$End=.*\n", text, re.MULTILINE)):
         raise FileFormatError("truncated or corrupt: its header has no $End")
@@ -92,7 +92,7 @@ def locate(parts: Sequence[str]) -> tuple[int, int, int]:
 
 
 def read_statistics(path: str, rows: list[tuple[int, list[str]]]) -> Iterator[Row]:
-    """Each is named as its file would be, from the folder of the table."""
+    """Each row is named as its file would be, from the folder of the table."""
     return tables.read_records(path, rows, COLUMNS, _row)
 
 

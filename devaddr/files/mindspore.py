@@ -1,4 +1,4 @@
-"""What the names of MindSpore's and msaccucmp's dumps say, and MindSpore's `statistic.csv`."""
+"""Parses the names of MindSpore's and msaccucmp's dumps, and MindSpore's `statistic.csv`."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def dtype_named(name: str | None) -> DType | None:
 
 
 def operator_name(name: str) -> str:
-    """As newer releases spell it in a file name, so that old dumps and tables pair with them."""
+    """The name as newer releases spell it in a file name, so that old dumps and tables pair with them."""
     return re.sub(r"--|[/\\. ]", "_", name)
 
 

@@ -23,7 +23,7 @@ MAGIC, SUFFIXES = b"PK\x03\x04", (".pt", ".pth")
 
 
 class NoPyTorchError(FileFormatError):
-    """The file may be sound, but PyTorch is not there to read it."""
+    """The file may be valid, but PyTorch is not installed."""
 
 
 class NoTensorsError(FileFormatError):

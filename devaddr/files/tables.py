@@ -30,13 +30,13 @@ def read_rows(path: str) -> list[tuple[int, list[str]]]:
 
 
 def _delimiter(text: str) -> str:
-    """What ends the first cell of most lines. Later cells may be prose."""
+    """The delimiter that ends the first cell of most lines. Later cells may be prose."""
     bare = re.sub(r'"[^"]*"|\([^()\n]*\)', "", text[:4096])
     return max(",;\t", key=re.findall(r"^[^,;\t\n]*([,;\t])", bare, re.MULTILINE).count)
 
 
 def read_pairs(path: str) -> dict[str, str]:
-    """From the first column to the second. Further columns, a title and lines that start with # are notes."""
+    """Map the first column to the second. Further columns, a title and lines that start with # are notes."""
     pairs: dict[str, str] = {}
     rows = [(line, cells) for line, cells in read_rows(path) if not cells[0].startswith("#") or len(cells) == 2]
     first = next((index for index, (_, cells) in enumerate(rows) if len(cells) > 1), 0)
@@ -91,5 +91,5 @@ def number(text: str) -> float | None:
 
 
 def sizes(text: str) -> list[int]:
-    """Of a shape such as `(2,3)` or `2x3`."""
+    """Parse a shape such as `(2,3)` or `2x3`."""
     return [int(size) for size in re.sub("[,x]", " ", text.strip("()[]")).split()]

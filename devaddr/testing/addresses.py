@@ -74,7 +74,7 @@ def ordering(rig: Rig) -> None:
 
 def offload(rig: Rig) -> None:
     """An address of several windows comes back unchanged from the host and from a file."""
-    data = rig.noise(5 * MIB + 3)
+    data = rig.random_bytes(5 * MIB + 3)
     address = DeviceAddress.from_host(data, device=rig.device)
     for tier in ("host", "file"):
         address.offload(tier).wait()
@@ -105,7 +105,7 @@ def pools(rig: Rig) -> None:
 
     before = at_rest()
     for nbytes in (300, MIB + 1):
-        DeviceAddress.from_host(rig.noise(nbytes), device=rig.device).free()
+        DeviceAddress.from_host(rig.random_bytes(nbytes), device=rig.device).free()
         with DeviceAddress((nbytes,), "uint8", device=rig.device) as address:
             address.write_bytes(b"\1")
             same(address.read_bytes(), b"\1" + bytes(nbytes - 1), "a new address on recycled memory")

@@ -18,7 +18,7 @@ from devaddr.runtime import registry
 from devaddr.runtime.device import state_of
 from devaddr.testing.rig import MARGIN, TOO_LARGE_TO_CACHE, Broken, NotOffered, Rig, expect_no_leak, require, same
 
-# A compiler may take a while for each pair, so these have each way to store a value on each side once.
+# Each pair may need a compilation, so these few cover each kind of storage once on each side.
 _CASTS = (
     ("float32", "float16"), ("float64", "bfloat16"), ("bfloat16", "float8_e4m3fn"), ("int64", "float32"),
     ("float16", "int4"), ("float4_e2m1fn", "uint64"), ("int32", "uint8"), ("float8_e5m2fnuz", "bool"),
@@ -45,7 +45,7 @@ def pinned(rig: Rig) -> None:
     usable = memory.dtype == np.uint8 and (memory.shape, memory.strides) == ((nbytes,), (1,)) and memory.flags.writeable
     require(usable, f"allocate_pinned({nbytes}) is not a writable, contiguous uint8 array of that size")
     require(engine.pointer(memory) % 64 == 0, "pinned memory is not aligned to 64 bytes")
-    memory[:] = data = rig.noise(nbytes)
+    memory[:] = data = rig.random_bytes(nbytes)
     buffer = rig.allocate(nbytes)
     backend.upload(rig.queue, Position(buffer, 0), memory[:4000])
     backend.download(rig.queue, memory[4000:8000], Position(buffer, 0))
@@ -81,7 +81,7 @@ def peers(rig: Rig) -> None:
         raise NotOffered("it reaches no other device")
     for device in others:
         with Rig(device) as peer:
-            source, data = Position(peer.allocate(8192), 3), peer.noise(4097)
+            source, data = Position(peer.allocate(8192), 3), peer.random_bytes(4097)
             peer.backend.upload(peer.queue, source, data)
             if (event := peer.backend.record(peer.queue)) is not None:
                 backend.wait(rig.queue, event)
@@ -91,7 +91,7 @@ def peers(rig: Rig) -> None:
 def pointers(rig: Rig) -> None:
     """Pointers are aligned to 64 bytes, and `adopt` gives a buffer on the memory that one points to."""
     backend = rig.backend
-    buffer = rig.holding(data := rig.noise(4096))
+    buffer = rig.buffer_with(data := rig.random_bytes(4096))
     if (pointer := backend.pointer(buffer)) is None:
         require(backend.dlpack_type is None, "the device has a dlpack_type, but no pointers")
         raise NotOffered("no pointer")
@@ -126,9 +126,9 @@ def layouts(rig: Rig) -> None:
 
     for shape, name, *formats in _LAYOUTS:
         src, dst = (device_layout(shape, dtypes.resolve(name), format) for format in formats)
-        data, expected, steps = rig.noise(src.nbytes), rig.noise(dst.nbytes), plan(src, dst)
+        data, expected, steps = rig.random_bytes(src.nbytes), rig.random_bytes(dst.nbytes), plan(src, dst)
         engine.run(steps, expected, data)
-        source = Position(rig.holding(np.concatenate([rig.noise(20), data])), 20)
+        source = Position(rig.buffer_with(np.concatenate([rig.random_bytes(20), data])), 20)
         what = f"{name} {shape} from {src.format.name} to {dst.format.name}"
         rig.expect_write(what, 36, expected, convert, source, steps)
 
@@ -146,11 +146,11 @@ def casts(rig: Rig) -> None:
 
 
 def _cast(rig: Rig, data: Array, src: Layout, dst: Layout) -> None:
-    kernel, steps, source = _kernel(rig), plan(src, dst), Position(rig.holding(data), 0)
+    kernel, steps, source = _kernel(rig), plan(src, dst), Position(rig.buffer_with(data), 0)
     for saturate, writes in ((False, True), (True, True), (False, False)):
         what = f"{src.dtype} to {dst.dtype}" + ", saturating" * saturate + ", with no dst" * (not writes)
-        expected, flag = rig.noise(dst.nbytes), Position(rig.holding(np.zeros(8, np.uint8)), 4)
-        target = Position(rig.holding(expected), 0) if writes else None
+        expected, flag = rig.random_bytes(dst.nbytes), Position(rig.buffer_with(np.zeros(8, np.uint8)), 4)
+        target = Position(rig.buffer_with(expected), 0) if writes else None
         overflowed = engine.run(steps, expected, data, saturate)
         kernel(rig.queue, steps, target, source, saturate, flag)
         flagged = bool(rig.read(flag.buffer, 8)[4:].any())
@@ -201,7 +201,7 @@ def _part(dtype: DType) -> DType:
 
 
 def _one_nan(data: Array, dtype: DType) -> Array:
-    """The sign and the payload of a NaN are free, so make them all alike."""
+    """Replace all NaNs by one, since a backend may choose their sign and payload."""
     if not dtype.is_float or dtype.specials == dtypes.Specials.NONE:
         return data
     values = data.copy().view(_part(dtype).numpy)

@@ -29,7 +29,7 @@ _GRACE = 0.5  # seconds in which work that outlives its event is expected to sho
 
 def _keep_busy(rig: Rig, queue: Queue, buffer: Buffer) -> None:
     """Queue enough work on a buffer of 2 MiB that whatever does not wait for it overtakes it."""
-    filler = rig.noise(2 * MIB)
+    filler = rig.random_bytes(2 * MIB)
     for _ in range(16):
         rig.backend.upload(queue, Position(buffer, 0), filler)
 
@@ -38,23 +38,23 @@ def events(rig: Rig) -> None:
     """An event fires only after the work that was queued before it."""
     buffer = rig.allocate(2 * MIB)
     for _ in range(8):
-        data, landing = rig.noise(4096), rig.noise(4096)
+        data, received = rig.random_bytes(4096), rig.random_bytes(4096)
         _keep_busy(rig, rig.queue, buffer)
         rig.backend.upload(rig.queue, Position(buffer, 0), data)
-        rig.backend.download(rig.queue, landing, Position(buffer, 0))
+        rig.backend.download(rig.queue, received, Position(buffer, 0))
         rig.finish(rig.queue)
-        if (seen := landing.tobytes()) != data.tobytes():  # too early, or wrong for good?
+        if (seen := received.tobytes()) != data.tobytes():  # did the event fire early, or is the copy wrong?
             time.sleep(_GRACE)
             rig.finish(rig.queue)
-            require(landing.tobytes() == seen, "a download was still writing after the event behind it had fired")
+            require(received.tobytes() == seen, "a download was still writing after the event behind it had fired")
             return
 
 
 def download(rig: Rig) -> None:
     """`download` fills its whole array, and writes nothing beside it."""
     for offset, nbytes in RANGES:
-        data = rig.noise(offset + nbytes)
-        buffer, around = rig.holding(data), rig.noise(nbytes + 2 * MARGIN)
+        data = rig.random_bytes(offset + nbytes)
+        buffer, around = rig.buffer_with(data), rig.random_bytes(nbytes + 2 * MARGIN)
         expected = around.copy()
         expected[MARGIN:-MARGIN], around[MARGIN:-MARGIN] = data[offset:], ~data[offset:]
         rig.backend.download(rig.queue, around[MARGIN:-MARGIN], Position(buffer, offset))
@@ -67,7 +67,7 @@ def download(rig: Rig) -> None:
 def upload(rig: Rig) -> None:
     """`upload` writes exactly its range, from any host array."""
     for offset, nbytes in RANGES:
-        data = rig.noise(nbytes + 1)[1:]  # not aligned
+        data = rig.random_bytes(nbytes + 1)[1:]  # not aligned
         data.flags.writeable = False
         rig.expect_write("upload", offset, data, rig.backend.upload, data)
 
@@ -75,22 +75,24 @@ def upload(rig: Rig) -> None:
 def distinct_buffers(rig: Rig) -> None:
     """Buffers that are alive together share no byte."""
     sizes = (1, 4096, 100, 2 * MIB, 4096, 4097, 65536, 2 * MIB, 256)
-    buffers = [(rig.allocate(nbytes), rig.noise(nbytes)) for nbytes in sizes]
+    buffers = [(rig.allocate(nbytes), rig.random_bytes(nbytes)) for nbytes in sizes]
     for buffer, data in buffers:
         rig.backend.upload(rig.queue, Position(buffer, 0), data)
     for number, (buffer, data) in enumerate(buffers):
-        rig.backend.download(rig.queue, landing := rig.noise(data.size), Position(buffer, 0))
+        rig.backend.download(rig.queue, received := rig.random_bytes(data.size), Position(buffer, 0))
         rig.finish(rig.queue)
-        same(landing, data, f"buffer {number} of {len(sizes)}, of {data.size} bytes, after the later ones were written")
+        same(
+            received, data, f"buffer {number} of {len(sizes)}, of {data.size} bytes, after the later ones were written"
+        )
 
 
 def copy(rig: Rig) -> None:
     """`copy` writes exactly its range, between two buffers or within one."""
     for (offset, nbytes), (start, _) in zip(RANGES, reversed(RANGES)):
-        data = rig.noise(start + nbytes)
-        source = Position(rig.holding(data), start)
+        data = rig.random_bytes(start + nbytes)
+        source = Position(rig.buffer_with(data), start)
         rig.expect_write("copy", offset, data[start:], rig.backend.copy, source, nbytes)
-    buffer = rig.holding(data := rig.noise(2002))
+    buffer = rig.buffer_with(data := rig.random_bytes(2002))
     rig.backend.copy(rig.queue, Position(buffer, 1001), Position(buffer, 0), 1001)
     same(rig.read(buffer, 2002), np.tile(data[:1001], 2), "copy of one half of a buffer to the other")
 
@@ -105,15 +107,15 @@ def queue_order(rig: Rig) -> None:
     """The work of one queue runs in order."""
     backend, queue = rig.backend, rig.queue
     first, second = (Position(rig.allocate(MIB), 0) for _ in range(2))
-    rounds = [(rig.noise(MIB), rig.noise(MIB)) for _ in range(4)]
-    for data, landing in rounds:
+    rounds = [(rig.random_bytes(MIB), rig.random_bytes(MIB)) for _ in range(4)]
+    for data, received in rounds:
         backend.upload(queue, first, data)
         backend.copy(queue, second, first, MIB)
         backend.zero(queue, first, MIB)
-        backend.download(queue, landing, second)
+        backend.download(queue, received, second)
     rig.finish(queue)
-    for data, landing in rounds:
-        same(landing, data, "upload, copy, zero and download with no wait between them")
+    for data, received in rounds:
+        same(received, data, "upload, copy, zero and download with no wait between them")
 
 
 def wait(rig: Rig) -> None:
@@ -124,14 +126,14 @@ def wait(rig: Rig) -> None:
     require(len({writer, reader}) == 2, "create_queue gave the same queue twice")
     buffer = rig.allocate(2 * MIB)
     for _ in range(8):
-        data, landing = rig.noise(4096), rig.noise(4096)
+        data, received = rig.random_bytes(4096), rig.random_bytes(4096)
         _keep_busy(rig, writer, buffer)
         backend.upload(writer, Position(buffer, 0), data)
         require((event := backend.record(writer)) is not None, "record gave no event, though the device has queues")
         backend.wait(reader, event)
-        backend.download(reader, landing, Position(buffer, 0))
+        backend.download(reader, received, Position(buffer, 0))
         rig.finish(reader)
-        same(landing, data, "download on a queue that waits for an upload on another")
+        same(received, data, "download on a queue that waits for an upload on another")
         backend.synchronize(event)
         backend.wait(reader, event)
         backend.synchronize(event)
@@ -146,14 +148,14 @@ def threads(rig: Rig) -> None:
         with Rig(rig.device) as own:
             part = Position(shared, number * nbytes)
             for _ in range(16):
-                data, landing, buffer = own.noise(nbytes), own.noise(nbytes), backend.allocate(nbytes)
+                data, received, buffer = own.random_bytes(nbytes), own.random_bytes(nbytes), backend.allocate(nbytes)
                 data[::2] = number
                 backend.upload(own.queue, Position(buffer, 0), data)
                 backend.copy(own.queue, part, Position(buffer, 0), nbytes)
-                backend.download(own.queue, landing, part)
+                backend.download(own.queue, received, part)
                 own.finish(own.queue)
                 backend.free(buffer)
-                same(landing, data, "a round trip on one of four threads")
+                same(received, data, "a round trip on one of four threads")
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
@@ -199,15 +201,15 @@ def large(rig: Rig) -> None:
     """A long copy is not cut short, and a far offset does not wrap round."""
     backend, queue = rig.backend, rig.queue
     nbytes = min(16 * MIB, (backend.capacity or 1 << 60) // 8) + 4099
-    data, landing = rig.noise(nbytes), rig.noise(nbytes)
+    data, received = rig.random_bytes(nbytes), rig.random_bytes(nbytes)
     first, second = (Position(rig.allocate(nbytes), 0) for _ in range(2))
     backend.upload(queue, first, data)
     backend.copy(queue, second, first, nbytes)
     backend.zero(queue, first, nbytes)
     for what, place, expected in (("upload, copy", second, data), ("zero", first, np.zeros_like(data))):
-        backend.download(queue, landing, place)
+        backend.download(queue, received, place)
         rig.finish(queue)
-        same(landing, expected, f"{what} and download of {nbytes} bytes")
+        same(received, expected, f"{what} and download of {nbytes} bytes")
     if rig.thorough:
         with contextlib.suppress(MemoryError):
             _past_32_bits(rig, rig.allocate((1 << 32) + MIB))
@@ -216,15 +218,15 @@ def large(rig: Rig) -> None:
 def _past_32_bits(rig: Rig, buffer: Buffer) -> None:
     """An offset that wraps round lands on the start of the buffer."""
     backend, queue, far = rig.backend, rig.queue, 1 << 32
-    near, data, landing = rig.noise(768), rig.noise(768), rig.noise(768)
+    near, data, received = rig.random_bytes(768), rig.random_bytes(768), rig.random_bytes(768)
     backend.upload(queue, Position(buffer, 0), near)
     backend.upload(queue, Position(buffer, far), data)
     backend.copy(queue, Position(buffer, far + 256), Position(buffer, far), 256)
     backend.zero(queue, Position(buffer, far + 512), 256)
     for offset, expected in ((0, near), (far, data[:256].tobytes() * 2 + bytes(256))):
-        backend.download(queue, landing, Position(buffer, offset))
+        backend.download(queue, received, Position(buffer, offset))
         rig.finish(queue)
-        same(landing, expected, f"offset {offset}, after an upload, a copy and a zero at 4 GiB")
+        same(received, expected, f"offset {offset}, after an upload, a copy and a zero at 4 GiB")
 
 
 def out_of_memory(rig: Rig) -> None:
@@ -232,4 +234,4 @@ def out_of_memory(rig: Rig) -> None:
     with contextlib.suppress(MemoryError):
         rig.allocate(1 << 60)
         raise Broken("allocate returned a buffer of 2**60 bytes")
-    same(rig.read(rig.holding(data := rig.noise(256)), 256), data, "a round trip after a refused allocation")
+    same(rig.read(rig.buffer_with(data := rig.random_bytes(256)), 256), data, "a round trip after a refused allocation")

@@ -1,4 +1,4 @@
-"""`Rig`: a backend with the runtime taken off, and the means to see what it did to memory."""
+"""`Rig`: calls a backend directly, without the runtime, and checks what it wrote."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class NotOffered(Exception):
 
 
 class Rig:
-    """Its buffers are freed when the `with` block ends well."""
+    """Its buffers are freed at the end of the `with` block, unless a check failed."""
 
     def __init__(self, device: Device, thorough: bool = False) -> None:
         self.device, self.backend, self.thorough = device, state_of(device).backend, thorough
@@ -70,7 +70,7 @@ class Rig:
         if (event := self.backend.record(queue)) is not None:
             self.backend.synchronize(event)
 
-    def noise(self, nbytes: int) -> Array:
+    def random_bytes(self, nbytes: int) -> Array:
         """Bytes that are never zero, and that live as long as the rig."""
         words = self.random.bit_generator.random_raw(-(-nbytes // 8))
         self._arrays.append(array := np.maximum(words.view(np.uint8)[:nbytes], 1))
@@ -80,9 +80,9 @@ class Rig:
         self._buffers.append(buffer := self.backend.allocate(nbytes))
         return buffer
 
-    def holding(self, data: Array) -> Buffer:
+    def buffer_with(self, data: Array) -> Buffer:
         """A new buffer that starts with `data`."""
-        padded = self.noise(data.size + 2 * MARGIN)
+        padded = self.random_bytes(data.size + 2 * MARGIN)
         padded[: data.size] = data
         buffer = self.allocate(padded.size)
         self.backend.upload(self.queue, Position(buffer, 0), padded)
@@ -90,18 +90,18 @@ class Rig:
         return buffer
 
     def read(self, buffer: Buffer, nbytes: int) -> Array:
-        """The start of a buffer from `holding`."""
-        landing = self.noise(nbytes + MARGIN)
-        self.backend.download(self.queue, landing, Position(buffer, 0))
+        """The start of a buffer from `buffer_with`."""
+        received = self.random_bytes(nbytes + MARGIN)
+        self.backend.download(self.queue, received, Position(buffer, 0))
         self.finish(self.queue)
-        return landing[:nbytes]
+        return received[:nbytes]
 
     def expect_write(self, what: str, offset: int, data: Array, write: Callable[..., object], *rest: object) -> None:
         """`write(queue, dst, *rest)` must put `data` at `dst`, and change nothing else."""
-        expected = self.noise(offset + data.size + MARGIN)
+        expected = self.random_bytes(offset + data.size + MARGIN)
         inside = expected[offset : offset + data.size]
         inside[:] = ~data  # so that every byte that is missed shows
-        buffer = self.holding(expected)
+        buffer = self.buffer_with(expected)
         write(self.queue, Position(buffer, offset), *rest)
         inside[:] = data
         same(self.read(buffer, expected.size), expected, f"{what} of {data.size} bytes at offset {offset}")
@@ -117,7 +117,7 @@ def same(found: Array | bytes, expected: Array | bytes, what: str) -> None:
 
 def expect_no_leak(what: str, cycle: Callable[[], object]) -> None:
     """`cycle` takes up to `TOO_LARGE_TO_CACHE` bytes, touches them and gives them back."""
-    cycle()  # whatever the driver keeps, it has now
+    cycle()  # warm up, so that the driver's own caches do not count
     before = _resident()
     for _ in range(6):
         cycle()

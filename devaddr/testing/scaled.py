@@ -74,21 +74,21 @@ def compare(rig: Rig, scheme: Scheme, geometry: Geometry, is_finite: bool) -> No
     assert plan.values
     memory = Operands(
         _numbers(rig, real, _nbytes(plan.real, shape), is_finite),
-        rig.noise(_nbytes(plan.values, shape)),
-        rig.noise(_nbytes(plan.scales, blocks)),
-        rig.noise(_nbytes(plan.zero_points, blocks)) if plan.zero_points else None,
+        rig.random_bytes(_nbytes(plan.values, shape)),
+        rig.random_bytes(_nbytes(plan.scales, blocks)),
+        rig.random_bytes(_nbytes(plan.zero_points, blocks)) if plan.zero_points else None,
         np.array([0.037], np.float32).view(np.uint8) if plan.tensor_factor else None,
     )
     extents = _rows(Element(dtypes.resolve("float32")), (planes, rows, 3 * columns), 1)
     extents = extents._replace(strides=(*extents.strides[:2], 12))
     measuring = ScaledPlan("measure", shape, block, plan.real, None, extents)
-    _compare(rig, measuring, Operands(memory.real, None, rig.noise(_nbytes(extents, blocks))), gap)
+    _compare(rig, measuring, Operands(memory.real, None, rig.random_bytes(_nbytes(extents, blocks))), gap)
     _compare(rig, plan, memory, gap)
     memory.real[:] = _numbers(rig, real, memory.real.size, is_finite)  # which the scales do not fit
     _compare(rig, plan._replace(rule=None), memory, gap)
     if not is_finite and memory.values is not None:
-        memory.values[::7] = rig.noise(memory.values[::7].size)
-        memory.scales[::5] = rig.noise(memory.scales[::5].size)
+        memory.values[::7] = rig.random_bytes(memory.values[::7].size)
+        memory.scales[::5] = rig.random_bytes(memory.scales[::5].size)
     for saturate in False, True:
         _compare(rig, plan._replace(kernel="dequantize", rule=None, saturate=saturate), memory, gap)
 
@@ -97,10 +97,13 @@ def _compare(rig: Rig, plan: ScaledPlan, memory: Operands[Array], gap: int) -> N
     """Leaves the result in `memory`."""
     leads = dict(zip(Operands._fields, (gap * plan.real.element.step, gap, 4, 1, 4)))  # bytes before each operand
     given = {name: data for name, data in zip(leads, memory) if data is not None}
-    host = {name: np.concatenate([rig.noise(leads[name]), data, rig.noise(MARGIN)]) for name, data in given.items()}
-    positions = {name: Position(rig.holding(data), leads[name]) for name, data in host.items()}
+    host = {
+        name: np.concatenate([rig.random_bytes(leads[name]), data, rig.random_bytes(MARGIN)])
+        for name, data in given.items()
+    }
+    positions = {name: Position(rig.buffer_with(data), leads[name]) for name, data in host.items()}
     pointers = {name: engine.pointer(data) + leads[name] for name, data in host.items()}
-    flag = Position(rig.holding(np.zeros(8, np.uint8)), 4)
+    flag = Position(rig.buffer_with(np.zeros(8, np.uint8)), 4)
     assert rig.backend.convert_scaled
     rig.backend.convert_scaled(rig.queue, plan, _operands(positions), flag)
     overflowed = engine.run_scaled(plan, _operands(pointers))

@@ -21,7 +21,7 @@ Status: TypeAlias = Literal["kept", "broken", "absent", "unchecked"]
 
 TIMEOUT = 600.0
 
-# Each stage relies on those before it. To go on after a failure would blame the innocent, or crash.
+# Each stage relies on those before it. After a failure, later stages would report false faults, or crash.
 _STAGES: tuple[tuple[Promise, ...], ...] = (
     (required.events,),
     (required.download,),
@@ -73,7 +73,7 @@ def results(device: Device, thorough: bool, timeout: float | None) -> Iterator[R
 
 
 def _attempt(promise: Promise, rig: Rig, timeout: float | None) -> Result | None:
-    """On a thread of its own, so that a hang is a result too: None."""
+    """Check a promise on a thread of its own. Return None if it hangs."""
     outcome = []
 
     def run() -> None:

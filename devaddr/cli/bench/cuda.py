@@ -41,8 +41,8 @@ def why_not(options: Options) -> str | None:
 def transform(case: Conversion, packing: bool, options: Options) -> Result:
     logical, packed, expected = operands(case, packing, options)
     with Gpu(options) as gpu:
-        plain = gpu.twin(logical).view(logical.shape, logical.dtype)
-        blocked = gpu.twin(packed).view(logical.shape, packed.dtype, case.format)
+        plain = gpu.mirror(logical).view(logical.shape, logical.dtype)
+        blocked = gpu.mirror(packed).view(logical.shape, packed.dtype, case.format)
         dst, src = map(gpu.enter_context, (blocked, plain) if packing else (plain, blocked))
         ways, absent = _checked(
             gpu,
@@ -60,7 +60,7 @@ def scaled(dtype: str, scaling: Scaling, quantizing: bool, options: Options) -> 
     matrix = np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtypes.resolve("bfloat16").numpy)
     on_host = DeviceAddress.from_host(matrix, dtype, device="cpu", scaling=scaling)
     with Gpu(options) as gpu:
-        plain = gpu.enter_context(gpu.twin(matrix).view(shape, matrix.dtype))
+        plain = gpu.enter_context(gpu.mirror(matrix).view(shape, matrix.dtype))
         stored = gpu.enter_context(on_host.to(gpu.device))
         assert stored.values and on_host.values
         if quantizing:
@@ -77,7 +77,7 @@ def _on_device(
     gpu: Gpu, ways: dict[str, list[Call]], absent: dict[str, str], blocking: Call, nbytes: int, options: Options
 ) -> Result:
     """Times calls that read and write `nbytes` in all, beside a copy that does."""
-    noise = gpu.twin(np.random.default_rng(0).integers(256, size=nbytes // 2, dtype=np.uint8))
+    noise = gpu.mirror(np.random.default_rng(0).integers(256, size=nbytes // 2, dtype=np.uint8))
     ways = ways | {"device copy": [partial(gpu.copy, gpu.empty(noise.nbytes).ptr, noise.ptr, noise.nbytes)]}
     clock, rounds = gpu.clock(), range(1 if options.quick else _ROUNDS)
     laps = [{name: [*map(clock, calls)] for name, calls in ways.items()} for _ in rounds]
@@ -95,7 +95,7 @@ def copy(pinned: bool, upload: bool, options: Options) -> Result:
         locked = gpu.device.pinned_empty(values.shape, values.dtype)
         array = locked if pinned else np.empty_like(values)
         array[:] = locked[:] = values
-        address = gpu.enter_context(gpu.twin(values).view(values.shape, values.dtype))
+        address = gpu.enter_context(gpu.mirror(values).view(values.shape, values.dtype))
 
         def theirs(peer: Peer) -> list[Call]:
             return [partial(peer.upload if upload else peer.download, peer.library.share(values), array)]
@@ -125,7 +125,7 @@ def upload_and_convert(options: Options) -> Result:
     single, packed, expected = operands(case, True, options)
     values = single.astype(np.float64)  # exact in float32, since PyTorch rounds through that
     with Gpu(options) as gpu:
-        address = gpu.enter_context(gpu.twin(packed).view(values.shape, packed.dtype, case.format))
+        address = gpu.enter_context(gpu.mirror(packed).view(values.shape, packed.dtype, case.format))
 
         def theirs(peer: Peer) -> Iterator[Call]:
             """Send float64 as it is, or first cast it on the host into pinned memory."""
@@ -146,7 +146,7 @@ def upload_and_convert(options: Options) -> Result:
 def _checked(
     gpu: Gpu, ours: Call, theirs: Callable[[Peer], list[Call]], verify: Callable[[str, Call], None]
 ) -> tuple[dict[str, list[Call]], dict[str, str]]:
-    """The ways of those who get it right, and why the others do not."""
+    """The calls of each contender whose result is right, and why the others are left out."""
     verify("devaddr", ours)
     ways = {"devaddr": [ours]}
     absent: dict[str, str] = {}

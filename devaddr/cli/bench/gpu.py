@@ -19,19 +19,19 @@ from devaddr.runtime.device import state_of
 
 STREAM = 1  # CUDA's legacy default stream, which is PyTorch's and CuPy's
 _NOT_READY = 600
-_BALLAST = 256 << 20  # bytes: more than any L2 cache
+_FLUSH_BYTES = 256 << 20  # bytes: more than any L2 cache
 _MAX_FILLS = 256
 
 
 class Peer(NamedTuple):
-    library: peers.Library  # it is given host arrays, and works on their twins
+    library: peers.Library  # it is given host arrays, and works on their mirrors
     host: peers.Library  # what its users cast with on the host
     upload: Callable[[Any, Array], object]  # to its tensor, from an array
     download: Callable[[Any, Array], object]
 
 
 class Gpu(ExitStack):
-    """It holds a twin on the device of each host array that it is shown, until it is closed."""
+    """Keeps a mirror on the device of each host array that it is given, until it is closed."""
 
     def __init__(self, options: Options) -> None:
         from devaddr.backends.cuda import driver
@@ -39,12 +39,12 @@ class Gpu(ExitStack):
         super().__init__()
         self.device, self._options = device(options.device), options
         self._cu, self._context = driver.cu, driver.Context(state_of(self.device).backend.index)
-        self._twins: dict[int, tuple[Array, DeviceAddress]] = {}
+        self._mirrors: dict[int, tuple[Array, DeviceAddress]] = {}
 
     def __exit__(self, *error: Any) -> None:
         self.synchronize()  # devaddr does not know of the peers' work on its memory
         super().__exit__(*error)
-        self._twins.clear()
+        self._mirrors.clear()
         self.device.empty_cache()
 
     def call(self, function: str, *args: object) -> Any:
@@ -59,19 +59,19 @@ class Gpu(ExitStack):
     def empty(self, nbytes: int) -> DeviceAddress:
         return self.enter_context(DeviceAddress((nbytes,), "uint8", device=self.device))
 
-    def twin(self, array: Array) -> DeviceAddress:
+    def mirror(self, array: Array) -> DeviceAddress:
         """The bytes on the device that stand for a whole array. They start as a copy of it."""
-        if array.ctypes.data not in self._twins:
+        if array.ctypes.data not in self._mirrors:
             address = self.enter_context(DeviceAddress.from_host(bytes_of(array), device=self.device))
-            self._twins[array.ctypes.data] = array, address
-        return self._twins[array.ctypes.data][1]
+            self._mirrors[array.ctypes.data] = array, address
+        return self._mirrors[array.ctypes.data][1]
 
     def _exported(self, view: Array) -> object:
-        """The same view of the twin, for another library to wrap."""
+        """The same view of the mirror, for another library to wrap."""
         whole = view
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
-        pointer = self.twin(whole).ptr + view.ctypes.data - whole.ctypes.data
+        pointer = self.mirror(whole).ptr + view.ctypes.data - whole.ctypes.data
         interface = {"shape": view.shape, "strides": view.strides, "typestr": view.dtype.str, "version": 3}
         return SimpleNamespace(__cuda_array_interface__=interface | {"data": (pointer, False)})
 
@@ -127,8 +127,8 @@ class Gpu(ExitStack):
         Each call is queued behind fills of a large buffer. They empty the L2 cache, which would hold the smaller
         tensors whole, and they hide the time that Python takes to launch: they are doubled until they outlast it.
         """
-        ballast = self.empty(256 if self._options.quick else _BALLAST)
-        pointer, fills = ballast.ptr, 1
+        flush_buffer = self.empty(256 if self._options.quick else _FLUSH_BYTES)
+        pointer, fills = flush_buffer.ptr, 1
         start, end = (self.call("cuEventCreate", 0) for _ in range(2))
         for event in (start, end):
             self.callback(self.call, "cuEventDestroy", event)
@@ -137,7 +137,7 @@ class Gpu(ExitStack):
             nonlocal fills
             while True:
                 for _ in range(fills):
-                    self.call("cuMemsetD8Async", pointer, 0, ballast.nbytes, STREAM)
+                    self.call("cuMemsetD8Async", pointer, 0, flush_buffer.nbytes, STREAM)
                 self.call("cuEventRecord", start, STREAM)
                 call()
                 self.call("cuEventRecord", end, STREAM)
