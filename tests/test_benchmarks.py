@@ -65,3 +65,11 @@ def test_the_async_suite_runs_the_chosen_cases(run, device):
     assert {name: list(suite["cases"]) for name, suite in suites.items()} == {
         "async": ["batch_to_device", "batch_to_host", "batch_to_host_apart", "hold"]
     }
+
+
+def test_the_sweep_names_its_worst_ten(run):
+    suites = run("sweep shapes --quick")
+    assert len(suites["shapes"]["cases"]) == 24
+    for case in suites["sweep"]["cases"].values():
+        leads = [float(note.partition("x")[0]) for note in case["notes"]]
+        assert len(leads) == 10 and leads == sorted(leads) and case["figures"]["cases"] > 150

@@ -319,14 +319,6 @@ def test_onednn_is_timed_only_where_it_is_right(run, monkeypatch):
     assert "onednn left out: onednn gave a wrong result" in run.stderr
 
 
-def test_the_sweep_names_its_worst_ten(run):
-    suites = run("bench sweep shapes --quick --json")["suites"]
-    assert len(suites["shapes"]["cases"]) == 24
-    for case in suites["sweep"]["cases"].values():
-        leads = [float(note.partition("x")[0]) for note in case["notes"]]
-        assert len(leads) == 10 and leads == sorted(leads) and case["figures"]["cases"] > 150
-
-
 def test_the_scaled_suite_counts_memcpys_and_checks_the_values(run, monkeypatch):
     monkeypatch.setattr(quantizers, "modes", lambda options: {})  # torchao takes seconds to import
     cases = run("bench scaled --quick --json")["suites"]["scaled"]["cases"]

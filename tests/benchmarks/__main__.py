@@ -6,6 +6,8 @@ from devaddr import cli
 from devaddr.cli import bench
 
 SUITES = {
+    "shapes": "shapes",
+    "sweep": "sweep",
     "sharing": "sharing",
     "scaling": "scaling",
     "async": "async_copies",

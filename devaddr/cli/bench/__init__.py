@@ -20,8 +20,6 @@ from devaddr.errors import ArgumentError, Error
 # a reason to skip it. It is imported only to be run.
 SUITES = {
     "engine": "devaddr.cli.bench.engine",
-    "shapes": "devaddr.cli.bench.shapes",
-    "sweep": "devaddr.cli.bench.sweep",
     "scaled": "devaddr.cli.bench.scaled",
     "overhead": "devaddr.cli.bench.overhead",
     "views": "devaddr.cli.bench.views",
@@ -31,7 +29,7 @@ SUITES = {
     "cuda": "devaddr.cli.bench.cuda",
     "distributed": "devaddr.cli.bench.collectives",
 }
-FOR_MAINTAINERS = ("sharing", "scaling", "async", "dumps")  # the suites of tests/benchmarks
+FOR_MAINTAINERS = ("shapes", "sweep", "sharing", "scaling", "async", "dumps")  # the suites of tests/benchmarks
 
 
 def configure(parser: argparse.ArgumentParser, suites: Mapping[str, str] = SUITES) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 
 from devaddr import DeviceAddress, Scaling, device, dtypes
 from devaddr.cli.bench import peers
+from devaddr.cli.bench.awkward import AWKWARD
 from devaddr.cli.bench.engine import CONVERSIONS, Conversion, operands
 from devaddr.cli.bench.gpu import STREAM, Gpu, Peer
 from devaddr.cli.bench.measure import Call, Case, Options, Result, best_of_each, best_times, bytes_of, check, excusing
-from devaddr.cli.bench.shapes import AWKWARD
 from devaddr.dtypes import Array
 from devaddr.runtime.registry import probe
 
