@@ -262,6 +262,14 @@ def test_tensors_of_many_tiles_threads_and_windows_are_exact(device, simulated, 
     check_transfers(device, shape, format, src, dst, seed=seed)
 
 
+@pytest.mark.parametrize("shape", [(2501, 530), (70, 20005)])
+def test_tall_and_wide_matrices_are_exact_though_their_tiles_go_in_bands(shape):
+    values = oracle.noise(shape, "float16")
+    packed = devaddr.pack(values, "FRACTAL_NZ")
+    assert packed.tobytes() == bytes(oracle.image(values, "FRACTAL_NZ"))
+    assert_same(devaddr.unpack(packed, "FRACTAL_NZ", shape), values)
+
+
 @pytest.mark.parametrize("format", ["ND", "HWCN", "FRACTAL_Z"])
 def test_windows_are_cut_right_along_reversed_axes(device, format):
     values = oracle.noise((31, 47, 29, 27), "float32")

@@ -112,7 +112,8 @@ inline u64 check(u64 seed, bool large) {
   });
   scheme.rule = quantizes ? oracle::Rule(random.between(-1, 4)) : oracle::GIVEN;
   scheme.factor_is = decltype(scheme.factor_is)(measures ? 0 : random.pick<int>({0, 0, 1, 2}));
-  scheme.factor = std::ldexp(double(random.of_bits(24, 24)), random.one_in(8) ? -170 : -24);
+  const int factor_exponent = random.one_in(8) ? -170 : -24;
+  scheme.factor = std::ldexp(double(random.of_bits(24, 24)), factor_exponent);
   const bool shifts = !measures && (scheme.rule == oracle::MINMAX || random.one_in(3)), saturate = random.one_in(2);
 
   std::deque<Tensor> tensors;
