@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from devaddr.dumps import load_dump
     from devaddr.weights import load_weights, open_weights, save_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

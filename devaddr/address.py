@@ -631,7 +631,7 @@ class DeviceAddress:
             raise ShapeError(f"fill takes a scalar, not shape {source.layout.shape}; addr[...] = x broadcasts an array")
         _, scalar = host.target(source.layout, None, view.layout.dtype, None)
         copy_now(scalar, source, "warn")
-        return copy_later(view, scalar.part(*views.broadcast(scalar.layout, self._layout.shape)), "ignore", timeline)
+        return copy_later(view, scalar.part(*views.broadcast(scalar.layout, self._layout.shape)), "warn", timeline)
 
     def index_copy(
         self,

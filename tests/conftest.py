@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 import sys
@@ -51,6 +52,11 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("fake_cuda"):
         config.hook.pytest_deselected(items=[item for item in items if "device" not in item.fixturenames])
         items[:] = [item for item in items if "device" in item.fixturenames]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # hundreds of tests collect garbage, and would each walk all that was imported
 
 
 def pytest_generate_tests(metafunc):

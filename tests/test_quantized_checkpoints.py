@@ -404,6 +404,9 @@ def test_the_command_quantizes_to_our_own_files_and_back(tmp_path, capsys):
         ("float4_e2m1fn", MXFP4),
         *[("bfloat16", None)] * 2,
     ]
+    assert (
+        command("inspect", tmp_path / "out") == 0 and "as float4_e2m1fn with Scaling((32,)" in capsys.readouterr().out
+    )
     assert command("diff", tmp_path / "out", folder, "--rtol", 0, "--atol", 0) == 0
     assert command("convert", tmp_path / "out", tmp_path / "a.npy", "--only", "a.weight") == 0
     assert devaddr.load_dump(tmp_path / "a.npy", device="cpu").scaling == MXFP4

@@ -646,3 +646,10 @@ def test_the_debugger_sees_the_real_values(device, tmp_path, capsys, monkeypatch
     assert cli.main(["diff", path, str(tmp_path / "real.npy")]) == 0
     assert cli.main(["convert", path, str(tmp_path / "wide.npy"), "--dtype", "float64"]) == 0
     assert_same(np.load(tmp_path / "wide.npy"), real.astype(np.float64))
+
+
+def test_a_fill_with_infinity_warns_as_any_other_write_does(device):
+    address = DeviceAddress((2, 32), "float8_e4m3fn", device=device, scaling=Scaling((32,)))
+    with pytest.warns(devaddr.CastOverflowWarning, match="not finite"):
+        address.fill(np.inf).wait()
+    assert np.isnan(address).all()

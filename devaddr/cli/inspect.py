@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+from collections import Counter
+from collections.abc import Iterable
 
 from devaddr.cli import output, report, sources
 from devaddr.cli.output import complain, figure, print_csv, print_json, print_table, printable, progress
-from devaddr.debug.runs import GUESSED_ORDER
+from devaddr.debug.runs import GUESSED_ORDER, Item
 from devaddr.debug.text import capped
 from devaddr.errors import Error, FileFormatError, describe
-from devaddr.files.found import Place
+from devaddr.files.found import Found, Place
 
 _COLUMNS = ("dtype", "shape", "format", "device_shape", "min", "max", "mean", "norm", "nan", "inf", "zeros")
 
@@ -33,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
             except (Error, OSError) as error:
                 errors.append(f"{name}: {describe(error)}")
     remarks = source.notes + [GUESSED_ORDER] * (not source.ordered and not source.is_checkpoint)
+    remarks += _schemes(items.values())
     notes = [f"note: {remark}" for remark in remarks]
     notes += capped([f"{name} {items[name].note}" for name in results if items[name].note])
     padded = {name: count for name, stats in results.items() if (count := stats.nonzero_padding)}
@@ -64,3 +67,10 @@ def run(args: argparse.Namespace) -> int:
     if args.html:
         output.write_text(args.html, report.of_run(args.path, items, results, notes + capped(errors)))
     return 2 if errors else 0
+
+
+def _schemes(items: Iterable[Item]) -> list[str]:
+    """The table shows a scaled tensor by its real values, so these lines say how such tensors are stored."""
+    scaled = [item.source.scaled for item in items if isinstance(item.source, Found) and item.source.scaled]
+    counts = Counter(f"{parts.values.layout.dtype} with {scaling}" for scaling, parts in scaled)
+    return [f"tensors stored as {scheme}, and shown by their real values: {count}" for scheme, count in counts.items()]
