@@ -197,6 +197,14 @@ def test_no_limit_moves_an_address_that_is_not_evictable(device, tier):
     assert_holds(kept, np.full(SIZE, 1))
 
 
+def test_an_address_that_can_never_fit_is_named_with_a_way_out(device):
+    device.set_memory_limit(SIZE)
+    swap = DeviceAddress((4, SIZE), "uint8", device=device, name="swap", location="file")
+    with pytest.raises(OutOfMemoryError, match=r"for 'swap'.*copy\(\) fetches a slice"):
+        read_each([swap[0]])
+    read_each([swap[0].copy()])
+
+
 def test_a_string_tensor_keeps_its_settings_through_a_write(device):
     words = DeviceAddress.from_host(["a"], device=device)
     words.evictable, words.name = False, "words"

@@ -198,6 +198,10 @@ class ManagedDevice(DeviceState):
                     return self.memory.allocate(nbytes)
             most = pool.limit if limited else self.backend.capacity
             problem = f"cannot allocate {nbytes} bytes ({nbytes / 2**20:.1f} MiB) of {pool.name} ({cause})"
+            if storage and storage.name:
+                problem += f" for {storage.name!r}"
+            if storage and most is not None and aligned(nbytes) > most:
+                problem += "; an address this large must stay offloaded (location=), where copy() fetches a slice of it"
             if not on_device or (most is not None and aligned(nbytes) > most):
                 raise self._out_of_memory(problem)
             attempts = attempts or self._attempts_to_free("device", patient, to_file=host_is_full)

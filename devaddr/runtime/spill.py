@@ -124,7 +124,7 @@ class SpillFile(OwnedFile, ForkAware):
             OwnedFile.__init__(self, opened, f"the spill file in {directory}")
         self._space = _core.Pool("spill file")
         self._space.grow(_PAGE, None, 0, None, _ENDLESS, True)
-        self._bounce_buffers: deque[Array] = deque(maxlen=8)
+        self._bounce_buffers: deque[Array] = deque(maxlen=4)
         self._set_direct(True)
         ForkAware.__init__(self)
 
