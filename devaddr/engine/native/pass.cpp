@@ -52,6 +52,7 @@ class Pass : Transfer {
     const i64 count = at.shape ? (dim.size - 1) % tiling_.stretch + 1 : tiling_.stretch;
     if (tiling_.zeros) return zero(at.dst, dim.dst, count);
     if (from_.dense(dim.src)) {
+      prefetch_later_row(at, count);
       write(src + at.src, bool(cast_), at.dst, dim.dst, count);
     } else if (!cast_ && dst && to_.dense(dim.dst)) {
       from_.read(kernels, src, at.src, dim.src, count, dst + at.dst);
@@ -63,6 +64,17 @@ class Pass : Transfer {
       }
     }
     if (tiling_.box.pad && at.shape) zero(at.dst + count * dim.dst, dim.dst, tiling_.box.pad);
+  }
+
+  // The processor's own prefetcher needs longer runs than the rows of a slice of columns.
+  // Unless it is inlined, GCC takes a function that only prefetches for one with no effect.
+  [[gnu::always_inline]] void prefetch_later_row(const Cursor& at, i64 count) const {
+    const auto& dims = tiling_.box.dims;
+    if (dims.size() < 2 || count * in_size_ >= CHUNK) return;
+    const i64 rows = ceil_div(CHUNK, count * in_size_);
+    for (i64 i = 0; i < count * in_size_ + LINE - 1; i += LINE) prefetch(src, at.src + rows * dims[1].src + i);
+    if (streams_ || !dst || !to_.dense(dims[0].dst)) return;
+    for (i64 i = 0; i < count * out_size_; i += LINE) prefetch(dst, at.dst + rows * dims[1].dst + i);
   }
 
   void tile(Cursor& at, Carry* carries) {
