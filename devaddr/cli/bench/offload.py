@@ -121,7 +121,7 @@ def _eviction_among(count: int, options: Options) -> float:
                 pass
 
     batch = 1 if options.quick else 100
-    target.set_memory_limit(target.memory_stats().allocated - _SMALL)
+    target.set_memory_limit(target.memory_stats().allocated - _SMALL, policy="lru")
     try:
         seconds = best_times({"use": use_next}, options)["use"]
     finally:
