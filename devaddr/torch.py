@@ -95,19 +95,16 @@ class _Weight(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
-        if operator.is_view and isinstance(first, cls) and not operator.has_kernel_for_dispatch_key(_COMPOSITE):
+        if operator.is_view and isinstance(first, cls):
+            if operator.has_kernel_for_dispatch_key(_COMPOSITE):  # such as `reshape`, which may be a view or a copy
+                return operator.decompose(*args, **kwargs)
             with torch.inference_mode(first.is_inference()):  # a view is an inference tensor only if its base is
                 views = operator(first.geometry, *_tree.tree_map_only(cls, cls.fetch, args[1:]), **kwargs)
                 if all(view.dtype == first.dtype for view in _tree.tree_leaves(views)):
                     return _tree.tree_map(functools.partial(cls, first.address, first.mapped), views)
                 return operator(*_tree.tree_map_only(cls, cls.fetch, args), **kwargs)
-        if operator.is_view and isinstance(
-            first, cls
-        ):  # it may or may not copy, and the operators that it is made of say
-            return operator.decompose(*args, **kwargs)
-        for written in _tree.tree_leaves(
-            (first if operator.__name__.partition(".")[0].endswith("_") else None, kwargs.get("out"))
-        ):
+        is_in_place = operator.__name__.partition(".")[0].endswith("_")
+        for written in _tree.tree_leaves(first if is_in_place else kwargs.get("out")):
             if isinstance(written, cls) and view_of(written.address).storage.read_only:
                 raise _read_only(written, str(operator))
         args, kwargs = _tree.tree_map_only(cls, cls.fetch, (args, kwargs))
@@ -191,9 +188,8 @@ def _tensors_for(state: Mapping[str, Any], listing: Listing, path: str) -> tuple
             raise FileFormatError(f"{path}: {joined.warning}")
     uncast = joined.unscaled | joined.for_activations
     if any(name in state for name in listing.tensors.keys() - joined.tensors.keys()):
-        return listing.tensors, uncast | {
-            name for name, each in listing.tensors.items() if joined.tensors.get(name) is not each
-        }
+        parts = {name for name, each in listing.tensors.items() if joined.tensors.get(name) is not each}
+        return listing.tensors, uncast | parts
     return joined.tensors, uncast
 
 
@@ -241,13 +237,16 @@ def _unsaved_buffers(model: Any, saved: Container[Any], device: DeviceState) -> 
 
 
 def _computed_again(model: Any, module: Any) -> dict[str, Any]:
-    """The buffers that have values, or get them from transformers' `_init_weights`, whatever they held before."""
+    """The buffers that have values, or get them from transformers' `_init_weights`.
+
+    It runs on two copies of the module whose buffers start out different. A buffer that it has set is equal in both.
+    """
     twins = copy.copy(module), copy.copy(module)
     for filler, twin in enumerate(twins):
-        twin._parameters = {
-            name: torch.empty_like(each, device="meta") for name, each in module.named_parameters(recurse=False)
+        twin._parameters = {  # on `meta`, so that the real ones are not initialized
+            name: each if each is None else torch.empty(each.shape, dtype=each.dtype, device="meta")
+            for name, each in module._parameters.items()
         }
-        twin._parameters = module._parameters | twin._parameters
         twin._buffers = {
             name: torch.full(each.shape, filler, dtype=each.dtype) if each is not None and each.is_meta else each
             for name, each in module._buffers.items()

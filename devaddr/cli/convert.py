@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -15,6 +15,7 @@ from devaddr.cli.arguments import SCHEMES, choose, parse_format, parse_scheme, p
 from devaddr.cli.output import complain, print_csv, print_json, printable, progress
 from devaddr.cli.rewriting import FRAMINGS, Rewriter, Tensors
 from devaddr.debug.opening import NOT_THE_MODEL
+from devaddr.debug.runs import Run
 from devaddr.dtypes import STRING, Overflow
 from devaddr.errors import ArgumentError, FileFormatError, naming, some
 from devaddr.files import checkpoints, quantized
@@ -63,30 +64,26 @@ def run(args: argparse.Namespace) -> int:
         found |= _unscaled_in_run(found)
     tensors = _targets(found, source.lone, args)
     with progress(sum(nbytes for _, nbytes in tensors.values())) as bar:
-        _write(
-            rewriter := Rewriter(found, args.overflow, bar.update),
-            found,
-            tensors,
-            _metadata(found.values(), source.lone),
-            args,
-        )
+        rewriter = Rewriter(found, args.overflow, bar.update)
+        _write(rewriter, found, tensors, _metadata(found.values(), source.lone), args)
     _report(args, tensors, rewriter.overflowed)
-    for warning in dict.fromkeys(filter(None, (found[name].warning for name in tensors))):
-        complain("warning", f"{warning}, so they keep their dtypes and are not scaled")
-    for name in tensors:
-        if found[name].note:
-            complain("warning", f"tensor {name!r} {found[name].note}")
-    kept = [name for name, (layout, _) in tensors.items() if isinstance(layout, ScaledLayout) and found[name].scaled]
-    if kept and (args.dtype or args.quantize):
-        complain("warning", f"{some(kept)} are still scaled, in a form that only devaddr reads")
-    for note in source.notes:
-        if note.startswith(NOT_THE_MODEL):
-            complain("warning", note)
-    if (left_out := sum(not isinstance(item.source, Found) for item in source.items)) and not args.only:
-        complain("warning", f"left out {left_out} tensors of which the run has only statistics")
+    for warning in _warnings(source, found, tensors, args):
+        complain("warning", warning)
     for error in source.errors:
         complain("error", error)
     return 2 if source.errors else 0
+
+
+def _warnings(source: Run, found: Mapping[str, Found], tensors: Tensors, args: argparse.Namespace) -> Iterator[str]:
+    for warning in dict.fromkeys(found[name].warning for name in tensors if found[name].warning):
+        yield f"{warning}, so they keep their dtypes and are not scaled"
+    yield from (f"tensor {name!r} {found[name].note}" for name in tensors if found[name].note)
+    kept = [name for name, (layout, _) in tensors.items() if isinstance(layout, ScaledLayout) and found[name].scaled]
+    if kept and (args.dtype or args.quantize):
+        yield f"{some(kept)} are still scaled, in a form that only devaddr reads"
+    yield from (note for note in source.notes if note.startswith(NOT_THE_MODEL))
+    if (left_out := sum(not isinstance(item.source, Found) for item in source.items)) and not args.only:
+        yield f"left out {left_out} tensors of which the run has only statistics"
 
 
 def _unscaled_in_run(found: Mapping[str, Found]) -> dict[str, Found]:
@@ -102,7 +99,8 @@ def _of_the_model(found: dict[str, Found], folder: str, notes: list[str]) -> dic
         return found
     model = os.path.join(folder, MODEL)
     others = sorted({each.path for each in found.values() if not os.path.samefile(each.path, model)})
-    notes += [f"{NOT_THE_MODEL}: {some([os.path.relpath(path, folder) for path in others])}"] * bool(others)
+    if others:
+        notes.append(f"{NOT_THE_MODEL}: {some([os.path.relpath(path, folder) for path in others])}")
     return {name: each for name, each in found.items() if each.path not in others}
 
 
@@ -111,10 +109,7 @@ def _write(
 ) -> None:
     """A directory becomes a model's folder if anything is quantized or sharded, and else a run."""
     suffix, most = Path(args.output).suffix.lower(), args.max_shard_size
-    is_quantized = any(
-        each.in_checkpoint and (each.scaled or each.role or _is_derived(each)) for each in found.values()
-    )
-    is_model = is_quantized or args.quantize or most
+    is_model = any(map(_is_of_quantized_model, found.values())) or args.quantize or most
     if not (args.output.endswith(os.sep) or os.path.isdir(args.output) or (is_model and suffix not in FRAMINGS)):
         if suffix not in FRAMINGS or (most and suffix == ".npy"):
             raise ArgumentError(f"{args.output}: the output's name must end in {', '.join(FRAMINGS)} or {os.sep}")
@@ -134,8 +129,9 @@ def _write(
         model_folder.copy_other_files(args.input, args.output, dtype, is_still_quantized=is_raw)
 
 
-def _is_derived(found: Found) -> bool:
-    return bool(found.region and not found.region.is_verbatim)
+def _is_of_quantized_model(found: Found) -> bool:
+    is_computed = found.region and not found.region.is_verbatim
+    return found.in_checkpoint and bool(found.scaled or found.role or is_computed)
 
 
 def _metadata(tensors: Iterable[Found], lone: bool) -> dict[str, str]:
@@ -175,9 +171,8 @@ def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -
         with naming("tensor", name):
             tensors[name] = _target(name, found[name], lone, args)
     # Scales for activations are of no use once no weight is quantized.
-    if any(each.scaled for each in found.values()) and not any(
-        isinstance(layout, ScaledLayout) for layout, _ in tensors.values()
-    ):
+    stays_scaled = any(isinstance(layout, ScaledLayout) for layout, _ in tensors.values())
+    if any(each.scaled for each in found.values()) and not stays_scaled:
         return {name: tensor for name, tensor in tensors.items() if found[name].role != "for activations"}
     return tensors
 
@@ -186,9 +181,8 @@ def _target(name: str, found: Found, lone: bool, args: argparse.Namespace) -> Pl
     shape, own = found.layout.shape, found.layout.dtype
     # An option with no WHICH passes over a checkpoint's counters and indices, and `--quantize` over its vectors too.
     dtype = None if found.role else choose(args.dtype, name, shape, None, own.kind == "float" or lone)
-    scheme = (
-        None if found.role or own.kind != "float" else choose(args.quantize, name, shape, None, len(shape) > 1 or lone)
-    )
+    is_weight = own.kind == "float" and not found.role
+    scheme = choose(args.quantize, name, shape, None, len(shape) > 1 or lone) if is_weight else None
     if found.scaled and dtype and not dtype.is_float and not scheme:
         raise ArgumentError(f"its real values would be truncated to {dtype}; --quantize stores integers with scales")
     dtypes.check_cast(own, dtype or own)

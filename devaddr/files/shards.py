@@ -67,13 +67,13 @@ def write_sharded(path: str, tensors: Mapping[str, Planned], most: int, write: W
             for shard in shards:
                 _link(os.path.join(staged, shard), os.path.join(folder, shard))
             write_index("")
-            _remove(folder, [name, *(old for old in _shards_on_disk(path) if old not in shards)])
+            _remove(folder, [stem + suffix, *(old for old in _shards_on_disk(path) if old not in shards)])
     _warn_of_other_index(path, own=name + INDEX_SUFFIX)
 
 
 def remove_old_shards(path: str) -> None:
     """`path` has just been written as one file. While an index is in its folder, readers follow that instead."""
-    (folder, name), (index, listed) = os.path.split(path), _index(path)
+    (folder, name), (index, listed) = os.path.split(path), _index(path + INDEX_SUFFIX)
     if listed and name not in listed and isinstance(metadata := index.get("metadata"), dict) and _OURS in metadata:
         with atomic.locked(path):
             _remove(folder, [name + INDEX_SUFFIX, *_shards_on_disk(path)])
@@ -82,16 +82,15 @@ def remove_old_shards(path: str) -> None:
 
 
 def _warn_of_other_index(path: str, own: str | None) -> None:
-    """Only for the file that a folder's readers would look for. Any other may be meant as a shard or as an extra."""
+    """Warn if an index hides the new file: the index of its name, or for `model.safetensors` any in its folder."""
     folder, name = os.path.split(path)
-    indexes = indexes_in(
-        folder or ".", None if name == MODEL else [name + INDEX_SUFFIX] * os.path.exists(path + INDEX_SUFFIX)
-    )
-    if others := [
-        index
-        for index in indexes
-        if index != own and name not in _index(os.path.join(folder, index).removesuffix(INDEX_SUFFIX))[1]
-    ]:
+    others = []
+    if name == MODEL or os.path.exists(path + INDEX_SUFFIX):
+        for index in indexes_in(folder or ".", None if name == MODEL else [name + INDEX_SUFFIX]):
+            _, listed = _index(os.path.join(folder, index))
+            if index != own and name not in listed:
+                others.append(index)
+    if others:
         warn(RuntimeWarning(f"{some(others)} still lists other files, so its folder will not read as {path}"))
 
 
@@ -123,16 +122,16 @@ def _link(staged: str, final: str) -> None:
 
 
 def _index(path: str) -> tuple[Any, set[str]]:
-    """The index of that name, and the shards that it lists."""
+    """The index, and the shards that it lists; nothing if it is missing or damaged."""
     try:
-        index = read_json(path + INDEX_SUFFIX, "an index")
+        index = read_json(path, "an index")
         return index, set(weight_map(index, path).values())
     except (FileNotFoundError, FileFormatError):
         return None, set()
 
 
 def _is_listed(path: str, staged: str) -> bool:
-    return os.path.basename(staged) in map(os.path.dirname, _index(path)[1])
+    return os.path.basename(staged) in map(os.path.dirname, _index(path + INDEX_SUFFIX)[1])
 
 
 def _shards_on_disk(path: str) -> list[str]:

@@ -192,7 +192,8 @@ void bind_device(nb::module_& m) {
       .def_prop_ro("is_forecasting", [](const DeviceState& self) { return self.forecast.is_on(); })
       .def("restart_forecast", [](DeviceState& self, bool on) { self.forecast.restart(on); })
       .def("due_for_fetch", [](const DeviceState& self) { return found(self.due_for_fetch()); })
-      .def("uses_until", [](const DeviceState& self, const Storage& storage) { return self.forecast.uses_until(storage); });
+      .def("uses_until",
+           [](const DeviceState& self, const Storage& storage) { return self.forecast.uses_until(storage); });
 }
 
 // The collector sees the owner and the deleter of foreign memory, which may well refer to its address.

@@ -84,7 +84,8 @@ void Forecast::reconsider(i64 position) {
       period_ = period, confidence_ = before + 1, clashes_ = 0;
       return;
     }
-    if (support > best) period_ = period, confidence_ = best = support, start = is_near && kept ? loop_start_ : position - count;
+    if (support > best)
+      period_ = period, confidence_ = best = support, start = is_near && kept ? loop_start_ : position - count;
     if (support >= CONVINCED) break;  // every multiple of a period is one too
   }
   loop_start_ = start, last_surprise_ = position;

@@ -19,9 +19,9 @@ class Forecast {
   // One storage's part of the history, as positions.
   struct History {
     i64 first = -1, last = -1;
-    i64 next = -1;       // the use whose repetition will be the storage's next one
+    i64 next = -1;                       // the use whose repetition will be the storage's next one
     bool neighbour_was_evicted = false;  // in `by_next_use`, since its last use
-    Link<Storage> link;  // in `by_next_use`
+    Link<Storage> link;                  // in `by_next_use`
 
     explicit History(Storage* storage) : link(storage) {}
   };
@@ -57,10 +57,10 @@ class Forecast {
   void reconsider(i64 position);
 
   std::unique_ptr<Use[]> uses_;  // a ring
-  i64 start_ = 0, end_ = 0;         // the positions since the restart
-  i64 period_ = 0;                  // 0 until a storage is used again
-  i64 last_surprise_ = 0;           // the position of the last use that contradicted the period
-  i64 loop_start_ = 0;              // the position since which about that period has held
+  i64 start_ = 0, end_ = 0;      // the positions since the restart
+  i64 period_ = 0;               // 0 until a storage is used again
+  i64 last_surprise_ = 0;        // the position of the last use that contradicted the period
+  i64 loop_start_ = 0;           // the position since which about that period has held
   int confidence_ = 0, clashes_ = 0;
 };
 

@@ -210,7 +210,8 @@ void Storage::update_lists() {
   State::List list = State::LISTS;
   if (tier == FILE_TIER) list = State::IN_FILE;
   else if (tier == HOST) list = evictable ? State::ON_HOST : State::HELD_ON_HOST;
-  else if (block || (is_foreign && !freed)) list = evictable && !is_immovable() ? State::ON_DEVICE : State::HELD_ON_DEVICE;
+  else if (block || (is_foreign && !freed))
+    list = evictable && !is_immovable() ? State::ON_DEVICE : State::HELD_ON_DEVICE;
   if (list != list_) {
     if (list_ == State::ON_DEVICE && tier != DEVICE) device->forecast.note_eviction(*this);
     if (list_ != State::LISTS) link_.unlink(), history.link.unlink(), device->nbytes[list_] -= nbytes;
