@@ -348,6 +348,27 @@ def test_a_finalizer_at_any_point_can_free_and_copy(device):
     assert settled(device).allocated <= before.allocated
 
 
+def test_a_finalizer_at_any_point_of_a_conversion_can_convert_and_wait_for_another_thread(device):
+    source, other = (DeviceAddress.from_host(values, device=device) for values in (NEW, OLD))
+    target, found = DeviceAddress(NEW.shape, "float64", device=device), []
+
+    def convert():
+        found.append(np.array_equal(other.to(dtype="float64").sync_device_to_host(), OLD))
+
+    def finalizer():
+        convert()
+        background(convert).result(PATIENCE / 6)
+
+    convert()  # so that no step waits for a kernel to compile
+    for step in itertools.count(0, STRIDE // 2):
+        target.fill(0).wait(PATIENCE)
+        reached = background(broken_into, lambda: target.sync_device_to_device(source), step, finalizer)
+        if not reached.result(PATIENCE / 3):
+            break
+        np.testing.assert_array_equal(target.sync_device_to_host(), NEW)
+    assert len(found) > 3 and all(found)
+
+
 def test_a_finalizer_that_waits_for_the_call_it_interrupted_is_refused():
     address, errors = DeviceAddress.from_host(OLD, device="cpu"), set()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -43,18 +42,16 @@ class OpenCLBackend(Backend):
         has_long = device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions.split()
         if device.compiler_available and device.endian_little and has_long:
             self.convert = self.convert_pages = Kernel().launch
-        self._lock = threading.RLock()
-        self._allocation_queue: cl.CommandQueue | None = None
+        self._allocation_queues: list[cl.CommandQueue] = []  # threads may each make one at once; the first is used
         self._copies: deque[cl.Event] = deque()
         self._pinned: dict[int, int] = {}  # sizes, by pointer
 
     @property
     def _own_queue(self) -> cl.CommandQueue:
         """The queue for allocations. It and the device's context are made on first use, so listing devices is cheap."""
-        with self._lock:
-            if self._allocation_queue is None:
-                self._allocation_queue = cl.CommandQueue(cl.Context([self._device]))
-            return self._allocation_queue
+        if not self._allocation_queues:
+            self._allocation_queues.append(cl.CommandQueue(cl.Context([self._device])))
+        return self._allocation_queues[0]
 
     def _buffer(self, nbytes: int, flags: int = 0) -> cl.Buffer:
         if nbytes > self._largest:
@@ -70,8 +67,7 @@ class OpenCLBackend(Backend):
 
     @checked()
     def free(self, buffer: cl.Buffer) -> None:
-        with self._lock:
-            self._forget_finished()
+        self._forget_finished()
         buffer.release()
 
     @checked()
@@ -84,13 +80,16 @@ class OpenCLBackend(Backend):
 
     def _keep(self, copy: cl.Event) -> None:
         """Keep the event of a host copy until it ends: pyopencl waits, with the GIL held, when one is dropped early."""
-        with self._lock:
-            self._copies.append(copy)
-            self._forget_finished()
+        self._copies.append(copy)
+        self._forget_finished()
 
     def _forget_finished(self) -> None:
-        while self._copies and self._copies[0].command_execution_status <= cl.command_execution_status.COMPLETE:
-            self._copies.popleft()
+        """Each event is taken out before it is examined, so threads and finalizers need no lock."""
+        with contextlib.suppress(IndexError):
+            copy = self._copies.popleft()
+            while copy.command_execution_status <= cl.command_execution_status.COMPLETE:
+                copy = self._copies.popleft()
+            self._copies.appendleft(copy)
 
     @checked()
     def copy(self, queue: cl.CommandQueue, dst: Position, src: Position, nbytes: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -32,8 +31,10 @@ class Kernel:
     """The kernel of one context, compiled on first use."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # a kernel's arguments are state that all threads share
-        self._kernel: cl.Kernel | None = None
+        self._program: cl.Program | None = None
+        # A `cl.Kernel` stores its arguments, so each launch takes one of its own. A lock around a shared one would
+        # deadlock a finalizer that converts in the middle of a launch.
+        self._idle: list[cl.Kernel] = []
 
     @checked()
     def launch(
@@ -47,21 +48,25 @@ class Kernel:
         pages: Position | None = None,
         count: int = 1,
     ) -> None:
-        with self._lock:
-            if self._kernel is None:
-                self._kernel = self._build(queue)
-            zeros, copies = plan.compiled(self._stages)
-            places = [field for place in (dst, src, flag, pages) for field in place or (None, 0)]
-            for stage in filter(None, (zeros if dst else None, copies)):
-                # Two items must not update one byte, so low and high nibbles get a launch each.
-                for nibble in range(plan.dst.per_byte if dst else 1):
-                    size = (stage.groups * self._group, count)
-                    self._kernel(queue, size, (self._group, 1), *places, stage.table, saturate, nibble)
+        try:
+            kernel = self._idle.pop()
+        except IndexError:
+            kernel = self._new_kernel(queue)
+        zeros, copies = plan.compiled(self._stages)
+        places = [field for place in (dst, src, flag, pages) for field in place or (None, 0)]
+        for stage in filter(None, (zeros if dst else None, copies)):
+            # Two items must not update one byte, so low and high nibbles get a launch each.
+            for nibble in range(plan.dst.per_byte if dst else 1):
+                size = (stage.groups * self._group, count)
+                kernel(queue, size, (self._group, 1), *places, stage.table, saturate, nibble)
+        self._idle.append(kernel)
 
-    def _build(self, queue: cl.CommandQueue) -> cl.Kernel:
-        self._context = queue.context
-        source = Path(__file__).with_name("transform.cl").read_text()
-        kernel = cl.Kernel(cl.Program(self._context, source).build(["-w", f"-DSTRETCH={_STRETCH}"]), "transform")
+    def _new_kernel(self, queue: cl.CommandQueue) -> cl.Kernel:
+        if self._program is None:
+            self._context = queue.context
+            source = Path(__file__).with_name("transform.cl").read_text()
+            self._program = cl.Program(self._context, source).build(["-w", f"-DSTRETCH={_STRETCH}"])
+        kernel = cl.Kernel(self._program, "transform")
         kernel.set_scalar_arg_dtypes([None, np.int64] * 4 + [None, np.int32, np.int32])
         self._group = min(_GROUP, kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, queue.device))
         return kernel
