@@ -1,6 +1,8 @@
 // devaddr._core: the engine as Python sees it. Arguments are trusted; engine/__init__.py is the caller.
 #include <nanobind/nanobind.h>
 
+#include <unordered_map>
+
 #include "../../layout/native/boxes.h"
 #include "gil.h"
 #include "program.h"
@@ -22,11 +24,23 @@ struct Array {  // the start of PyArrayObject, which NumPy's ABI fixes
 
 PyTypeObject* ndarray;
 
-// NumPy's setter can make an array read-only, but refuses to undo that for most borrowed memory.
-void set_writeable(nb::handle array, bool writeable) {
-  constexpr int WRITEABLE = 0x400;
+// Holds change the flag itself: NumPy's setter refuses to make most borrowed memory writable again.
+constexpr int WRITEABLE = 0x400;
+auto& hold_counts = *new std::unordered_map<PyObject*, size_t>;  // never destroyed, since threads outlive `exit`
+
+// False if the array's owner made it read-only, so that there is nothing to release.
+bool hold_array(nb::handle array) {
   int& flags = reinterpret_cast<Array*>(array.ptr())->flags;
-  flags = writeable ? flags | WRITEABLE : flags & ~WRITEABLE;
+  if (!(flags & WRITEABLE) && !hold_counts.count(array.ptr())) return false;
+  ++hold_counts[array.ptr()];
+  flags &= ~WRITEABLE;
+  return true;
+}
+
+void release_array(nb::handle array) {
+  if (--hold_counts.at(array.ptr())) return;
+  hold_counts.erase(array.ptr());
+  reinterpret_cast<Array*>(array.ptr())->flags |= WRITEABLE;
 }
 
 i64 at(nb::handle tuple, int index) { return nb::cast<i64>(nb::handle(PyTuple_GetItem(tuple.ptr(), index))); }
@@ -121,7 +135,8 @@ NB_MODULE(_core, m) {
     PyObject* bytes = PyBytes_FromStringAndSize(nullptr, size);
     return bytes ? nb::steal(bytes) : throw nb::python_error();
   });
-  m.def("set_writeable", set_writeable);
+  m.def("hold_array", hold_array);
+  m.def("release_array", release_array);
   m.def("set_num_threads", set_num_threads);
   m.def("num_threads", num_threads);
   bind_indexing(m);
