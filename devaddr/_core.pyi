@@ -150,6 +150,9 @@ class Block:
     def split(self, nbytes: int, /) -> Block: ...
     def release(self) -> None: ...
 
+def memory_file() -> int:
+    """The descriptor of a new file in memory. A Python built for an old glibc, as conda's is, has no `memfd_create`."""
+
 class Descriptor:
     number: int
     def __init__(self, number: int, /) -> None: ...

@@ -158,6 +158,11 @@ def copy_kernel(stream, dst, src, nbytes):
         ctypes.memmove(dst, src, nbytes)
 
 
+needs_writable_from_dlpack = pytest.mark.skipif(
+    not np.from_dlpack(np.zeros(1)).flags.writeable, reason="this NumPy's from_dlpack gives only read-only arrays"
+)
+
+
 def background(function, *args, **options):
     """Call `function` on a new thread, and return its future."""
     future = Future()

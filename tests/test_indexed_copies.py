@@ -19,6 +19,7 @@ from support import (
     libcuda,
     need_kernels,
     need_simulator,
+    needs_writable_from_dlpack,
     places,
     ramp,
     settled,
@@ -297,6 +298,7 @@ def test_a_batch_that_fails_leaves_a_file_as_it_was(any_device, monkeypatch):
     assert_holds(pool[1:], 1)
 
 
+@needs_writable_from_dlpack
 def test_a_batch_reads_first_also_where_two_storages_are_the_same_memory():
     address = DeviceAddress.from_host([[0, 1], [2, 3]], device="cpu")
     array = np.from_dlpack(address)

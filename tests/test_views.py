@@ -19,6 +19,7 @@ from support import (
     need_kernels,
     need_pointers,
     need_simulator,
+    needs_writable_from_dlpack,
     places,
     ramp,
     settled,
@@ -368,6 +369,7 @@ def test_what_is_stored_of_a_view_holds_its_values_only(device, tmp_path, format
         assert_same(np.asarray(devaddr.load_dump(next(run.rglob("*.npy")))), expected)
 
 
+@needs_writable_from_dlpack
 def test_dlpack_carries_strides_both_ways():
     array = ramp((6, 8))
     for view in array[::2, 1:5], array[::-1, ::-3], array.T[2:]:

@@ -86,7 +86,7 @@ def _hook_multiprocessing() -> None:
 
 @cache
 def _start_exit_thread(process: int) -> None:
-    """Run `_at_exit` in a child once its other threads have ended, since they outlive its finalizers.
+    """Run `_at_exit` in a child once its other threads have ended, since they may outlive its finalizers.
 
     `process` is the cache key, so that each process starts one thread.
     """
@@ -97,11 +97,12 @@ def _start_exit_thread(process: int) -> None:
             others[0].join()
         _at_exit()
 
-    if sys.modules["multiprocessing"].parent_process():
-        try:
-            threading.Thread(target=exit_after_other_threads, name="devaddr exit", daemon=False).start()
-        except RuntimeError:
-            _at_exit()
+    if not sys.modules["multiprocessing"].parent_process():
+        return
+    if threading.main_thread().is_alive():  # newer Pythons join the threads first, and would not join this one
+        with contextlib.suppress(RuntimeError):
+            return threading.Thread(target=exit_after_other_threads, name="devaddr exit", daemon=False).start()
+    _at_exit()
 
 
 @signals.uninterrupted

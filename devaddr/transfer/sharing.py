@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from devaddr import engine
+from devaddr import _core, engine
 from devaddr._core import Descriptor, Storage
 from devaddr.errors import ArgumentError, DeviceError, OutOfMemoryError, StateError
 from devaddr.layout import views
@@ -67,7 +67,7 @@ def new_view(layout: Layout, device: DeviceLike, location: str) -> View:
     require_numeric(layout, "be shared")
     if layout.nbytes > (registry.state("cpu").backend.capacity or layout.nbytes):
         raise OutOfMemoryError(f"cannot share {layout.nbytes} bytes, which is more than the host's memory")
-    descriptor = Descriptor(os.memfd_create("devaddr"))
+    descriptor = Descriptor(_core.memory_file())
     os.ftruncate(descriptor.number, max(layout.nbytes, 1))
     return View(Segment(descriptor, layout.nbytes, mmap.MAP_POPULATE).storage(), 0, layout)
 

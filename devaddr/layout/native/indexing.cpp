@@ -28,11 +28,13 @@ nb::object to_tuple(const i64* numbers, int count) {
   return tuple;
 }
 
-// A bool is a mask. A PyTorch tensor of one element has `__index__`, even if it is a list of indices or a mask.
+// A bool is a mask. A PyTorch tensor of one element has `__index__`, even if it is a list of indices or a mask, and so
+// has the bool of an older NumPy.
 bool is_list_or_mask(nb::handle item) {
   if (PyLong_Check(item.ptr())) return PyBool_Check(item.ptr());
   const nb::object rank = nb::getattr(item, "ndim", nb::none()), dtype = nb::getattr(item, "dtype", nb::none());
-  return PyObject_IsTrue(rank.ptr()) || nb::str(nb::handle(dtype)).equal(nb::str("torch.bool"));
+  const nb::str name{nb::handle(dtype)};
+  return PyObject_IsTrue(rank.ptr()) || name.equal(nb::str("torch.bool")) || name.equal(nb::str("bool"));
 }
 
 i64 to_integer(nb::handle item) {

@@ -1,6 +1,7 @@
 // The runtime's core as Python sees it. _core.pyi documents each name. Arguments are trusted.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -130,6 +131,15 @@ void bind_pool(nb::module_& m) {
       .def("release", [](HeldBlock& self) { self.block.release(); }, flushed);
 
   nb::class_<Descriptor>(m, "Descriptor").def(nb::init<int>()).def_ro("number", &Descriptor::number);
+#ifdef __linux__
+  m.def("memory_file", [] {
+    constexpr unsigned CLOSE_ON_EXEC = 1;  // MFD_CLOEXEC, which the headers of an old glibc lack
+    const long number = syscall(SYS_memfd_create, "devaddr", CLOSE_ON_EXEC);
+    if (number >= 0) return number;
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  });
+#endif
 
   nb::class_<Pool>(m, "Pool")
       .def("__init__", [](Pool* self, nb::handle name) { new (self) Pool(Ref(name)); })
