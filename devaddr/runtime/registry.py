@@ -110,6 +110,7 @@ def _open(spelling: str, source: str) -> Device:
         if index >= count:
             reason = reason or f"the last one is {kind}:{count - 1}"
             raise DeviceError(f"device {name}{source} is not available: {reason}")
+        discovery.load("cpu")  # now: operations on any device may need it, and they must not import
         with discovery.blamed_on(f"opening {name}{source}"):
             _devices[name] = Device(name, discovery.load(kind)(index), device)
     return _devices[name]
