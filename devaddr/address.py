@@ -311,7 +311,7 @@ class DeviceAddress:
     def scaling(self) -> Scaling | None:
         """How its values share scales, or None. That of a view has the view's axes, unless the view cuts blocks."""
         view = self._view
-        return (view.alone[0] if view.alone else view.scaling) if isinstance(view, ScaledView) else None
+        return (view.standalone[0] if view.standalone else view.scaling) if isinstance(view, ScaledView) else None
 
     @property
     def values(self) -> DeviceAddress | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from devaddr import dtypes
-from devaddr.address import DeviceAddress, layout_of, use, view_of
+from devaddr.address import DeviceAddress, layout_of, real_layout, use, view_of
 from devaddr.dtypes import DType, DTypeLike
 from devaddr.errors import ArgumentError, DeviceError, DTypeError, FileFormatError, ShapeError, StateError, naming, some
 from devaddr.files import quantized
@@ -54,8 +54,9 @@ def load_model(model: Any, path: PathLike, *, device: DeviceLike = None, dtype: 
     sources = _match(model, state, in_file(tensors, target), os.fsdecode(path))
     replacements = _unsaved_buffers(model, sources, target)
     for tensor, address in sources.items():
-        with naming("tensor", address.name), torch.inference_mode(False):
-            replacements[tensor] = _stand_in(tensor, address, None if address.name in uncast else wanted)
+        with naming("tensor", name := str(address.name)), torch.inference_mode(False):
+            default = dtypes.resolve(tensor.dtype) if tensors[name].is_quantized else None
+            replacements[tensor] = _stand_in(tensor, address, None if name in uncast else wanted or default)
     for module in model.modules():
         _bind(module, replacements)
     return model
@@ -258,9 +259,7 @@ def _computed_again(model: Any, module: Any) -> dict[str, Any]:
 
 
 def _stand_in(old: Any, address: DeviceAddress, dtype: DType | None) -> _Weight:
-    if address.scaling:
-        dtype = dtype or dtypes.resolve(old.dtype)
-    elif not dtype or layout_of(address).dtype.kind != "float":
+    if not dtype or real_layout(address).dtype.kind != "float":
         dtype = layout_of(address).dtype
     if (dtype.bits % 8 and dtype.kind != "bool") or not isinstance(getattr(torch, dtype.name, None), torch.dtype):
         raise DTypeError(f"PyTorch has no {dtype}; pass dtype=")

@@ -96,6 +96,11 @@ def conventions():
             tensors,
             (q - spread(z, 32, shape=shape)) * spread(half, 32, shape=shape),
         )
+    config = compressed("int-quantized", strategy="group", group_size=32, symmetric=False)
+    symmetric = compressed("", ["Embedding"], strategy="group", group_size=32)["config_groups"]["group_0"]
+    config["config_groups"] = {"a": symmetric, **config["config_groups"]}
+    tensors = {"weight": signed, "weight_scale": half, "weight_zero_point": zeros.astype("int8")}
+    yield "groups by class", config, tensors, (signed - spread(zeros, 32)) * spread(half, 32)
     config = compressed("mxfp4-pack-quantized", strategy="group", group_size=32)
     yield "mxfp4", config, {"weight_packed": pairs, "weight_scale": powers.astype("uint8")}, e2m1(codes) * mx
     config = compressed("mxfp8-quantized", strategy="group", group_size=32)
@@ -103,6 +108,8 @@ def conventions():
     config = compressed("nvfp4-pack-quantized", strategy="tensor_group", group_size=16)
     tensors = {"weight_packed": pairs, "weight_scale": small, "weight_global_scale": np.float32([one])}
     yield "nvfp4 divides", config, tensors, e2m1(codes) * (spread(small, 16) / one)
+    tensors = tensors | {"weight_scale": small.view("uint8")}
+    yield "nvfp4 with scales as bytes", config, tensors, e2m1(codes) * (spread(small, 16) / one)
     tensors = {"weight": pairs, "weight_scale": small, "weight_scale_2": np.array(one)}
     yield (
         "nvfp4 multiplies",
@@ -239,7 +246,29 @@ def test_the_config_is_found_where_its_tool_puts_it(tmp_path, name, file, conten
 
 FP8, GPTQ = CONVENTIONS["fp8"][1], CONVENTIONS["gptq"][1]
 BITSANDBYTES = {"proj.weight": np.ones((8, 1), "uint8"), "proj.weight.absmax": np.float32([2e-8])}
+PACKED, TINY = CONVENTIONS["packed 4 (24, 96)"][1], np.float32([2e-8])
+GROUPS = {size: compressed("pack-quantized", strategy="group", group_size=size, num_bits=4) for size in (32, 40)}
 UNKNOWN = [
+    (None, {"e.up.values": FP8["proj.weight"], "e.up.scales": TINY}, "no config.json"),
+    (None, {"w1": np.ones((N, K), "int8"), "w1.scale": TINY}, "no config.json"),
+    (None, {"proj.W_q": np.ones((N, K), "uint8"), "proj.scale": TINY}, "no config.json"),
+    ({"quant_method": "exl3"}, {"proj.trellis": np.ones((2, 2), "int32"), "proj.suh": TINY}, "quant_method 'exl3'"),
+    (compressed("dense"), {"proj.compressed": TINY, "proj.bitmask": np.ones((1, 1), "uint8")}, "does not describe"),
+    (
+        CONVENTIONS["gptq"][0] | {"desc_act": True},
+        {name: part for name, part in GPTQ.items() if name != "proj.g_idx"},
+        "'proj.g_idx' is missing",
+    ),
+    (
+        compressed("pack-quantized", strategy="group", group_size=32, num_bits=4, actorder="group"),
+        PACKED,
+        "'proj.weight_g_idx' is missing",
+    ),
+    (
+        GROUPS[32] | {"config_groups": {size: each["config_groups"]["group_0"] for size, each in GROUPS.items()}},
+        PACKED,
+        "several config groups fit",
+    ),
     (None, FP8, "no config.json"),
     (None, GPTQ, "no config.json"),
     (None, {"w": FP8["proj.weight"], "w_scale": np.float32([2e-8])}, "no config.json"),
@@ -265,6 +294,9 @@ def test_weights_that_cannot_be_scaled_are_not_cast_and_the_user_is_told(tmp_pat
     assert cause in capsys.readouterr().err and written["norm.weight"][0] == "F16"
     assert all(written[name][2] == each.tobytes() for name, each in tensors.items())
     assert command("inspect", folder) == 0 and cause in capsys.readouterr().out
+    if config:
+        assert command("convert", folder, tmp_path / "out", "--dtype", "float16") == 0
+        assert "quantization_config" in (tmp_path / "out" / "config.json").read_text()
 
 
 def test_parts_that_were_separated_from_their_config_are_not_cast_in_silence(tmp_path, capsys):
@@ -279,8 +311,28 @@ def test_parts_that_were_separated_from_their_config_are_not_cast_in_silence(tmp
         "not scaled" in capsys.readouterr().err
         and read_file(tmp_path / "out.safetensors")["proj.weight"][0] == "F8_E4M3"
     )
+    for only, warns in ("proj.weight", True), ("proj.*", False), ("norm.*", False):
+        assert command("convert", folder, tmp_path / "out.safetensors", "--only", only) == 0
+        assert ("leaves out the other parts of proj.weight" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("name", ["fp8", "gptq permuted"])
+def test_real_values_are_not_truncated_to_integers(tmp_path, capsys, name):
+    folder = model(tmp_path / "model", *CONVENTIONS[name][:2])
+    with pytest.raises(devaddr.DTypeError, match=r"'proj.weight'.*truncated to int8; scaling="):
+        load_weights(folder, device="cpu", dtype="int8")
     assert command("convert", folder, tmp_path / "out.safetensors", "--dtype", "int8") == 2
     assert "--quantize" in capsys.readouterr().err
+
+
+def test_a_model_takes_a_weight_with_permuted_groups_in_its_own_dtype(tmp_path):
+    torch = pytest.importorskip("torch")
+    from devaddr.torch import load_model
+
+    config, tensors, real = CONVENTIONS["gptq permuted"]
+    net = torch.nn.ModuleDict({"proj": torch.nn.Linear(K, N, False, "meta", torch.float16)})
+    load_model(net, model(tmp_path / "model", config, tensors), device="cpu")
+    assert_same(net.proj.weight.numpy(), real.astype("float16"))
 
 
 def test_scales_for_activations_and_a_weight_that_keeps_its_dtype_are_left_alone(tmp_path):
@@ -318,6 +370,7 @@ def test_a_plain_model_with_scales_of_its_own_is_cast_without_a_warning(tmp_path
     [
         ("fp8", {"weight_block_size": [128, 128]}, {}, r"scales has shape \(2, 2\), expected \(1, 1\)"),
         ("fp8", {"weight_block_size": ["a"]}, {}, "size of a block"),
+        ("gptq", {"group_size": float("inf")}, {}, "size of a block"),
         ("gptq", {}, {"proj.g_idx": np.full(K, 3, "int32")}, "past its scales"),
         ("awq", {}, {"proj.qzeros": np.zeros((3, 2), "int32")}, "cannot hold"),
     ],

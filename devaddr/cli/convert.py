@@ -80,7 +80,10 @@ def _warnings(source: Run, found: Mapping[str, Found], tensors: Tensors, args: a
     yield from (f"tensor {name!r} {found[name].note}" for name in tensors if found[name].note)
     kept = [name for name, (layout, _) in tensors.items() if isinstance(layout, ScaledLayout) and found[name].scaled]
     if kept and (args.dtype or args.quantize):
-        yield f"{some(kept)} are still scaled, in a form that only devaddr reads"
+        yield f"no --dtype applies to the real values of {some(kept)}; only devaddr reads tensors that stay scaled"
+    parts = quantized.unscaled({name: each.layout for name, each in found.items()}) & tensors.keys()
+    if separated := parts - quantized.unscaled({name: found[name].layout for name in tensors}):
+        yield f"--only leaves out the other parts of {some(sorted(separated))}; --dtype writes a weight's real values"
     yield from (note for note in source.notes if note.startswith(NOT_THE_MODEL))
     if (left_out := sum(not isinstance(item.source, Found) for item in source.items)) and not args.only:
         yield f"left out {left_out} tensors of which the run has only statistics"
@@ -125,13 +128,13 @@ def _write(
     rewriter.to_file(os.path.join(args.output, MODEL), tensors, metadata, most or DEFAULT_SHARD)
     if from_folder and all(each.in_checkpoint for each in found.values()):
         dtype = next((rule.value for rule in reversed(args.dtype) if rule.selector is None), None)
-        is_raw = not (args.dtype or args.quantize) or any(each.role == "unscaled" for each in found.values())
+        is_joined = any(each.is_quantized for each in found.values())
+        is_raw = not is_joined or any(each.role == "unscaled" for each in found.values())
         model_folder.copy_other_files(args.input, args.output, dtype, is_still_quantized=is_raw)
 
 
 def _is_of_quantized_model(found: Found) -> bool:
-    is_computed = found.region and not found.region.is_verbatim
-    return found.in_checkpoint and bool(found.scaled or found.role or is_computed)
+    return found.in_checkpoint and bool(found.is_quantized or found.role)
 
 
 def _metadata(tensors: Iterable[Found], lone: bool) -> dict[str, str]:
@@ -172,7 +175,7 @@ def _targets(found: Mapping[str, Found], lone: bool, args: argparse.Namespace) -
             tensors[name] = _target(name, found[name], lone, args)
     # Scales for activations are of no use once no weight is quantized.
     stays_scaled = any(isinstance(layout, ScaledLayout) for layout, _ in tensors.values())
-    if any(each.scaled for each in found.values()) and not stays_scaled:
+    if any(each.is_quantized for each in found.values()) and not stays_scaled:
         return {name: tensor for name, tensor in tensors.items() if found[name].role != "for activations"}
     return tensors
 
@@ -183,7 +186,7 @@ def _target(name: str, found: Found, lone: bool, args: argparse.Namespace) -> Pl
     dtype = None if found.role else choose(args.dtype, name, shape, None, own.kind == "float" or lone)
     is_weight = own.kind == "float" and not found.role
     scheme = choose(args.quantize, name, shape, None, len(shape) > 1 or lone) if is_weight else None
-    if found.scaled and dtype and not dtype.is_float and not scheme:
+    if found.is_quantized and dtype and not dtype.is_float and not scheme:
         raise ArgumentError(f"its real values would be truncated to {dtype}; --quantize stores integers with scales")
     dtypes.check_cast(own, dtype or own)
     format = found.layout.format if own is STRING else choose(args.format, name, shape, PLAIN)

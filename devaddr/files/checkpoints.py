@@ -29,10 +29,19 @@ class Stored(NamedTuple):
     layout: Layout
     region: Region
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it is the real values of a quantized weight that no `Scaling` describes."""
+        return not self.region.is_verbatim
+
 
 class Scaled(NamedTuple):
     scaling: Scaling
     parts: Parts[Stored]
+
+    @property
+    def is_quantized(self) -> bool:
+        return True
 
     @property
     def layout(self) -> ScaledLayout:

@@ -72,6 +72,11 @@ class Found:
     scaled: tuple[Scaling, Parts[Found]] | None = None  # then `layout` is its real values, which only these give
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether its values are computed from stored values and scales."""
+        return bool(self.scaled or (self.region and not self.region.is_verbatim))
+
+    @property
     def note(self) -> str:
         return self.blocked and f"lies in {self.blocked} with no logical shape, so it keeps its padding; give --shape"
 

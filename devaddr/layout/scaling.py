@@ -179,7 +179,7 @@ def check_parts(scaling: Scaling, parts: Parts[Layout]) -> None:
 
 def _check_values(dtype: DType) -> None:
     if dtype.bits > 8 or not (dtype.kind == "int" or (dtype.kind == "float" and dtype.signed)):
-        raise DTypeError(f"the dtype of scaled values is an integer or a signed float of at most 8 bits, not {dtype}")
+        raise DTypeError(f"scaled values need as dtype= an integer or a signed float of at most 8 bits, not {dtype}")
 
 
 def check_rule(scaling: Scaling, dtype: DType, has_zero_points: bool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from devaddr import dtypes
 from devaddr.address import DeviceAddress, address_of
 from devaddr.dtypes import STRING, Array, DTypeLike
-from devaddr.errors import CastOverflowWarning, naming, warn
+from devaddr.errors import CastOverflowWarning, DTypeError, naming, warn
 from devaddr.files import quantized
 from devaddr.files.atomic import PathLike
 from devaddr.files.checkpoints import Scaled, Stored, read_checkpoint
@@ -99,6 +99,8 @@ def _choose_layouts(
             laid_out = format_of(name, old) if old.dtype is not STRING else None
             new = device_layout(old.shape, to or old.dtype, laid_out or old.format)
             dtypes.check_cast(old.dtype, new.dtype)
+            if tensor.is_quantized and not (into or new.dtype is old.dtype or new.dtype.is_float):
+                raise DTypeError(f"its real values would be truncated to {to}; scaling= stores integers with scales")
             layouts[name] = (
                 layout_for(_source(tensor), new, into, keeps_scaling=new.dtype is old.dtype)
                 if into or is_scaled

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from devaddr.errors import Error, FileFormatError, naming, some
@@ -19,7 +18,7 @@ from devaddr.layout.scaling import Parts
 Tensor: TypeAlias = Stored | Scaled
 
 _SCALE = re.compile(r"scale|a(bs)?max|SCB|zero_point|zeros|g_idx|weight_shape", re.IGNORECASE)
-_VALUES = re.compile(r"weight|blocks|packed|kernel", re.IGNORECASE)
+_VALUES = re.compile(r"weight|blocks|packed|kernel|^values$|^W_q$", re.IGNORECASE)
 _FOR_ACTIVATIONS = re.compile(
     r"((^|\.)([kvq]|kv|prob)|(^|[._])(input|output|act|activation)(_global)?)_(scale|zero_point)$"
 )
@@ -68,7 +67,12 @@ def join(listing: Listing, foreign: bool = True) -> Joined:
     tensors = _replaced(tensors, joined)
     left = {name: layout for name, layout in layouts.items() if name in tensors and name not in joined}
     for_activations = {name for name in left if (config or is_narrow) and _FOR_ACTIVATIONS.search(name)}
-    names = unscaled(left, one_part_is_enough=bool(config) or _is_one_shard_of_several(listing)) - for_activations
+    names = unscaled(left)
+    if config or _is_one_shard_of_several(listing):
+        names |= _lone_parts(left)
+    if config and not joined:
+        names |= _narrow_modules(left)
+    names -= for_activations
     return Joined(tensors, for_activations, names, unscaled_warning(names, cause))
 
 
@@ -99,21 +103,46 @@ def _may_be_quantized(layout: Layout) -> bool:
     return dtype.kind == "int" and dtype.bits <= 32 and rank >= (1 if dtype.bits <= 8 else 2)
 
 
-def unscaled(tensors: Mapping[str, Layout], one_part_is_enough: bool = False) -> set[str]:
-    """Narrow values and the scales beside them, by their names and dtypes."""
-    modules, found = defaultdict(list), set()
-    for name in tensors:  # bitsandbytes has `weight.absmax`, and ModelOpt `weight_quantizer._amax`
-        modules[re.sub(r"(^|\.)(weight(_quantizer)?\..*|[^.]*)$", "", name)].append(name)
-    for module, names in modules.items():
-        leaves = {name: name.removeprefix(module).lstrip(".") for name in names}
-        scales = [name for name in names if _SCALE.search(leaves[name])]
-        if one_part_is_enough:
-            found |= {name for name in scales if _VALUES.search(leaves[name]) or name.endswith("_scale_inv")}
-        for name in names:
+def _modules(names: Iterable[str]) -> list[dict[str, str]]:
+    """The tensors of each module, with what follows the module's name: `a.b.weight_scale` has `weight_scale`."""
+    # bitsandbytes has `weight.absmax`, and ModelOpt `weight_quantizer._amax`.
+    parents = {name: re.sub(r"(^|\.)(weight(_quantizer)?\..*|[^.]*)$", "", name) for name in names}
+    modules: dict[str, dict[str, str]] = {parent: {} for parent in parents.values()}
+    for name, parent in parents.items():
+        module = name if name in modules else parent  # `w` belongs with `w.scale`
+        modules[module][name] = name.removeprefix(module).lstrip(".")
+    return list(modules.values())
+
+
+def unscaled(tensors: Mapping[str, Layout]) -> set[str]:
+    """Narrow values with scales beside them: `weight` with any scale of its module, or `w` with `w_scale`."""
+    found = set()
+    for leaves in _modules(tensors):
+        scales = [name for name, leaf in leaves.items() if _SCALE.search(leaf)]
+        for name, leaf in leaves.items():
             if name in scales or not _may_be_quantized(tensors[name]):
                 continue
-            is_weight = bool(_VALUES.search(leaves[name]))
-            own = [scale for scale in scales if is_weight or one_part_is_enough or leaves[name] in leaves[scale]]
-            if own or (one_part_is_enough and (is_weight or tensors[name].dtype.is_float)):
+            if own := [scale for scale in scales if _is_values(leaf, tensors[name]) or leaf in leaves[scale]]:
                 found |= {name, *own}
     return found
+
+
+def _is_values(leaf: str, layout: Layout) -> bool:
+    """Narrow integers may also be a mask or a table, so those need the name of a weight."""
+    return _may_be_quantized(layout) and (layout.dtype.is_float or bool(_VALUES.search(leaf)))
+
+
+def _lone_parts(tensors: Mapping[str, Layout]) -> set[str]:
+    """Values, and scales of weights, whether or not the other is there."""
+    return {
+        name
+        for leaves in _modules(tensors)
+        for name, leaf in leaves.items()
+        if _is_values(leaf, tensors[name]) or (_SCALE.search(leaf) and _VALUES.search(leaf)) or "_scale_inv" in leaf
+    }
+
+
+def _narrow_modules(tensors: Mapping[str, Layout]) -> set[str]:
+    """All but the bias of each module that has a narrow tensor. An unknown scheme may call its parts anything."""
+    modules = ([name for name, leaf in leaves.items() if leaf != "bias"] for leaves in _modules(tensors))
+    return {name for names in modules if any(_may_be_quantized(tensors[each]) for each in names) for name in names}

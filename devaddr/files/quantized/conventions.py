@@ -22,12 +22,12 @@ from devaddr.layout.format import PLAIN, from_record
 from devaddr.layout.layout import device_layout
 from devaddr.layout.pattern import Index
 from devaddr.layout.scaled_plan import Rule
-from devaddr.layout.scaling import Parts, Scaling
+from devaddr.layout.scaling import Parts, Scaling, block_of
 
 Block: TypeAlias = tuple[int | None, ...]
 Reader: TypeAlias = Callable[["Module"], Stored | Scaled]
 
-_E2M1, _E8M0 = dtypes.resolve("float4_e2m1fn"), dtypes.resolve("float8_e8m0fnu")
+_E2M1, _E4M3, _E8M0 = map(dtypes.resolve, ("float4_e2m1fn", "float8_e4m3fn", "float8_e8m0fnu"))
 
 
 class UnknownSchemeError(FileFormatError):
@@ -41,15 +41,21 @@ class Module:
         self._tensors, self.prefix, self.path = tensors, prefix, path
         self.taken: list[str] = []
 
-    def get(self, suffix: str) -> Stored | None:
-        if stored := self._tensors.get(self.prefix + suffix):
-            self.taken.append(self.prefix + suffix)
-        return stored
+    def __contains__(self, suffix: str) -> bool:
+        return self.prefix + suffix in self._tensors
 
     def __getitem__(self, suffix: str) -> Stored:
-        if not (stored := self.get(suffix)):
+        if suffix not in self:
             raise UnknownSchemeError(f"{self.prefix + suffix!r} is missing")
-        return stored
+        self.taken.append(self.prefix + suffix)
+        return self._tensors[self.prefix + suffix]
+
+    def get(self, suffix: str, required: bool = False) -> Stored | None:
+        return self[suffix] if required or suffix in self else None
+
+    def drop(self, suffix: str) -> None:
+        """Take a part that adds nothing to the weight, if it is there."""
+        self.get(suffix)
 
 
 def weights_of(tensors: Mapping[str, Stored], config: Config) -> Iterator[tuple[str, Module, Reader]]:
@@ -109,14 +115,26 @@ def _mxfp4(config: Config, module: Module) -> Scaled:
 def _compressed_tensors(config: Config, module: Module) -> Stored | Scaled:
     if config.get("transform_config"):
         raise UnknownSchemeError("devaddr does not know the transform_config of compressed-tensors")
-    failures = []
-    for group in _groups_for(module.prefix.rstrip("."), config):
+    name = module.prefix.rstrip(".")
+    if not (groups := _groups_for(name, config)):
+        raise UnknownSchemeError(f"no config group targets {name!r}")
+    # A checkpoint does not say a module's class, so the parts have to tell which of these groups is meant.
+    matching = [group for group in groups if _is_symmetric(group) != ("weight_zero_point" in module)]
+    fits, failures = [], []
+    for group in matching or groups:
         try:
-            module.taken.clear()
-            return _of_group(group.get("format") or config.get("format"), _section(group, "weights"), module)
-        except FileFormatError as error:  # a checkpoint does not say a module's class, so another group may be meant
+            fits.append(_of_group(group, group.get("format") or config.get("format"), module))
+        except FileFormatError as error:
             failures.append(error)
-    raise failures[0] if failures else UnknownSchemeError(f"no config group targets {module.prefix.rstrip('.')!r}")
+    if not fits:
+        raise failures[0]
+    if len({block_of(fit.scaling, fit.parts.values.layout.shape) for fit in fits if isinstance(fit, Scaled)}) > 1:
+        raise UnknownSchemeError(f"several config groups fit {name!r}, each with another size of block")
+    return fits[0]
+
+
+def _is_symmetric(group: Config) -> bool:
+    return bool(_section(group, "weights").get("symmetric", True))
 
 
 def _groups_for(name: str, config: Config) -> list[Config]:
@@ -127,10 +145,13 @@ def _groups_for(name: str, config: Config) -> list[Config]:
         lambda target: target.startswith("re:") and _matches(target[3:], name),
         lambda target: target.isidentifier() and not target.islower(),
     ]
-    found = (
-        [group for group in groups if any(test(str(each)) for each in group.get("targets") or ())] for test in tests
-    )
+    found = ([group for group in groups if any(map(test, _targets(group)))] for test in tests)
     return next(filter(None, found), [])
+
+
+def _targets(group: Config) -> list[str]:
+    targets = group.get("targets") or []
+    return [str(target) for target in (targets if isinstance(targets, list) else [targets])]
 
 
 def _matches(pattern: str, name: str) -> bool:
@@ -140,11 +161,9 @@ def _matches(pattern: str, name: str) -> bool:
         raise FileFormatError(f"the target {pattern!r} is not a regular expression: {error}") from None
 
 
-def _of_group(format: object, weights: Config, module: Module) -> Stored | Scaled:
-    scales, strategy = (
-        module["weight_scale"],
-        weights.get("strategy") or ("group" if weights.get("group_size") else "tensor"),
-    )
+def _of_group(group: Config, format: object, module: Module) -> Stored | Scaled:
+    weights, scales = _section(group, "weights"), module["weight_scale"]
+    strategy = weights.get("strategy") or ("group" if weights.get("group_size") else "tensor")
     blocks = {
         "tensor": [None, None],
         "channel": [None],
@@ -154,15 +173,14 @@ def _of_group(format: object, weights: Config, module: Module) -> Stored | Scale
     }
     if not isinstance(strategy, str) or strategy not in blocks:
         raise UnknownSchemeError(f"devaddr does not know the strategy {strategy!r} of compressed-tensors")
-    block, zero_points = _sizes(blocks[strategy]), module.get("weight_zero_point")
-    if weights.get("symmetric", True):
-        zero_points = None
-    elif not zero_points:
-        zero_points = module["weight_zero_point"]
+    block, is_reordered = _sizes(blocks[strategy]), weights.get("actorder") in (True, "group", "dynamic")
+    zero_points = None if _is_symmetric(group) else module["weight_zero_point"]
+    groups = module.get("weight_g_idx", required=is_reordered and strategy == "group")
+    module.drop("weight_zero_point")  # older versions save zeros for a symmetric weight
     match format:
         case "float-quantized" | "int-quantized" | "naive-quantized" | "mxfp8-quantized":
-            module.get("weight_shape")
-            return _grouped(module.get("weight_g_idx"), module["weight"], block, scales, zero_points)
+            module.drop("weight_shape")
+            return _grouped(groups, module["weight"], block, scales, zero_points)
         case "mxfp4-pack-quantized":
             return _scaled(_in_pairs(module["weight_packed"]), block, scales)
         case "nvfp4-pack-quantized":
@@ -180,7 +198,7 @@ def _of_group(format: object, weights: Config, module: Module) -> Stored | Scale
             else:
                 half = np.full(256, 0x88 if dtype.bits == 4 else 0x80, np.uint8)
                 zero_points = translated(scales, half, device_layout(scales.layout.shape, dtype, PLAIN))
-            return _grouped(module.get("weight_g_idx"), values, block, scales, zero_points)
+            return _grouped(groups, values, block, scales, zero_points)
     raise UnknownSchemeError(f"devaddr does not know the format {format!r} of compressed-tensors")
 
 
@@ -196,7 +214,9 @@ def _gptq(config: Config, module: Module) -> Stored | Scaled:
         byte = np.arange(256)
         table = (byte + 1 & 0x0F) | (byte + 0x10 & 0xF0) if dtype.bits == 4 else byte + 1
         zero_points = translated(zero_points, table.astype(np.uint8), zero_points.layout)
-    return _grouped(module.get("g_idx"), values, _sizes([config.get("group_size")]), scales, zero_points)
+    is_reordered = config.get("desc_act") and not config.get("static_groups") and scales.layout.shape[1] > 1
+    groups = module.get("g_idx", required=bool(is_reordered))
+    return _grouped(groups, values, _sizes([config.get("group_size")]), scales, zero_points)
 
 
 def _awq(config: Config, module: Module) -> Scaled:
@@ -226,13 +246,13 @@ def _scaled(
     values: Stored, block: Block, scales: Stored, zero_points: Stored | None = None, **factor: Stored
 ) -> Scaled:
     """With the rule that is usual for such parts, in case the weight is written."""
-    if scales.layout.dtype is BYTE:
-        scales = _viewed(scales, scales.layout.shape, _E8M0)
+    if scales.layout.dtype is BYTE and values.layout.dtype.is_float:  # the bits of the scheme's own type of scale
+        scales = _viewed(scales, scales.layout.shape, _E4M3 if factor else _E8M0)
     if block[-1] is None and scales.layout.shape == values.layout.shape[:-1]:  # with no axis for its one block
         scales = _viewed(scales, (*scales.layout.shape, 1), scales.layout.dtype)
-    rule: Rule = (
-        "nvfp4" if factor else "minmax" if zero_points else "floor" if scales.layout.dtype is _E8M0 else "absmax"
-    )
+    rule: Rule = "floor" if scales.layout.dtype is _E8M0 else "absmax"
+    if factor or zero_points:
+        rule = "nvfp4" if factor else "minmax"
     scaling = Scaling(block, scales.layout.dtype, rule, format=scales.layout.format)
     return Scaled(scaling, Parts(values, scales, zero_points, **factor)).checked()
 
@@ -286,7 +306,7 @@ def _sizes(block: Any) -> Block:
     try:
         if sizes:
             return tuple(None if size in (None, -1) else int(size) for size in sizes)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise FileFormatError(f"its config gives {block!r} as the size of a block")
 

@@ -89,7 +89,7 @@ class Conversion:
         repeats = len(dst.layout.shape) - len(src.region)
         steps = dst.layout.steps[repeats:] if isinstance(dst.memory, FileMemory) else None
         is_one_piece = not (repeats or src.window.wanted)
-        most = _most(self._site, src.touched, src.window.block, dst) if is_one_piece else WINDOW
+        most = _most(self._site, src.touched_parts, src.window.block, dst) if is_one_piece else WINDOW
         for window in windows(src.region, src.block, most, steps=steps):
             target = take(dst, whole(dst.layout.shape[:repeats]) + window.part)
             parts, real = cropped(src.parts, window), target
@@ -112,7 +112,7 @@ class Conversion:
                 self._run("quantize", window.block, real, own, rule, in_place=True)
 
     def measure(self, src: View, block: Index) -> Array:
-        """The three numbers that the kernel "measure" gives, for each block."""
+        """For each block: its least and its greatest finite value, with 0 among them, and NaN if it has others."""
         signs = np.array([-1, 1, 1], np.float32)  # so that the greatest is wanted of each
         found = np.zeros((*count_blocks(src.layout.shape, block), 3), np.float32)
         for window in windows(whole(src.layout.shape), block, WINDOW):

@@ -39,9 +39,9 @@ def new_layout(values: Layout, scaling: object) -> ScaledLayout:
 
 def layout_of_parts(view: View) -> ScaledLayout | None:
     """Of a new tensor that takes the parts of `view` as they are. None if it is plain, or a slice that cuts blocks."""
-    if not isinstance(view, ScaledView) or not view.alone:
+    if not isinstance(view, ScaledView) or not view.standalone:
         return None
-    scaling, parts = view.alone
+    scaling, parts = view.standalone
     layouts = parts.map(lambda part: part.layout if part.layout.in_c_order else part.layout.plain)
     return ScaledLayout(scaling, layouts.map(lambda part: device_layout(part.shape, part.dtype, part.format)))
 
@@ -66,9 +66,9 @@ def layout_for(view: View, values: Layout, scaling: object = None, keeps_scaling
 
 def lies_as(view: View, layout: Layout | ScaledLayout) -> bool:
     """Whether it is a scaled tensor with just this layout."""
-    if not (isinstance(view, ScaledView) and view.alone and isinstance(layout, ScaledLayout)):
+    if not (isinstance(view, ScaledView) and view.standalone and isinstance(layout, ScaledLayout)):
         return False
-    (scaling, parts), wanted = view.alone, layout.parts
+    (scaling, parts), wanted = view.standalone, layout.parts
     have = [(part.layout.in_c_order, part.layout.dtype, part.layout.format) for part in parts[:2] if part]
     return scaling == layout.scaling and have == [(True, part.dtype, part.format) for part in wanted[:2] if part]
 

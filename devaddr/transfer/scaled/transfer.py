@@ -34,9 +34,9 @@ def part_pairs(dst: View, src: View, is_whole: bool) -> list[Pair] | None:
 
     Unless the write `is_whole`, the tensor's other values need its tensor scale as it is.
     """
-    if not (isinstance(dst, ScaledView) and isinstance(src, ScaledView) and dst.alone and src.alone):
+    if not (isinstance(dst, ScaledView) and isinstance(src, ScaledView) and dst.standalone and src.standalone):
         return None
-    (ours, written), (theirs, read) = dst.alone, src.alone
+    (ours, written), (theirs, read) = dst.standalone, src.standalone
     if (
         dst.cut_block()
         or ours.rule != theirs.rule
@@ -124,7 +124,7 @@ class ScaledTransfer(Operation):
             return False
         if not isinstance(dst, ScaledView) or not (rule := dst.scaling.rule):
             return True
-        return rule != "nvfp4" and finds_scales_at_once(dst.touched, dst.window.block, dst.match(src))
+        return rule != "nvfp4" and finds_scales_at_once(dst.touched_parts, dst.window.block, dst.match(src))
 
     def _rewritten(self, written: Sequence[View]) -> list[bool]:
         """For each source, whether a destination lies within the range of one of its parts."""
@@ -140,7 +140,7 @@ class ScaledTransfer(Operation):
         conversion = Conversion(pipeline, [end.memory for end in ends], self._overflow == "saturate")
         for at, is_rewritten in enumerate(self._rewritten(list(targets.values()))):
             sources[at] = conversion.aside(sources[at]) if is_rewritten else sources[at]
-        factors = [self._look(pipeline, conversion, dst, src) for (dst, _), src in zip(self._pairs, sources)]
+        factors = [self._measure_source(pipeline, conversion, dst, src) for (dst, _), src in zip(self._pairs, sources)]
         parts = {view: targets.get(view) or view.values() for view, _ in self._accesses}
         for view in targets:
             pipeline.begin_write(view.storage, replaces_all=view.is_whole)
@@ -150,15 +150,15 @@ class ScaledTransfer(Operation):
                     conversion.prepare(parts[dst])
                 conversion.read(parts[dst], src, in_place=True)
                 continue
-            own = dst.touched.map(parts.__getitem__)
+            own = dst.touched_parts.map(parts.__getitem__)
             for part in (part for part, mode in _accesses(dst) if mode == "w"):
                 conversion.prepare(parts[part])
             if factor is not None and own.factor:
                 conversion.read(restrided(own.factor, (), ()), on_host(factor), in_place=True)
             conversion.quantize(own, dst.window.block, dst.scaling.rule, dst.match(src))
 
-    def _look(self, pipeline: Pipeline, conversion: Conversion, dst: View, src: View) -> Array | None:
-        """What has to be known before anything is written. Returns the new tensor scale or divisor, if there is one."""
+    def _measure_source(self, pipeline: Pipeline, conversion: Conversion, dst: View, src: View) -> Array | None:
+        """Read the source before any write: to raise on overflow, and to return NVFP4's tensor scale or divisor."""
         raises = self._overflow == "raise"
         if not isinstance(dst, ScaledView):
             if raises and dtypes.can_overflow(src.layout.dtype, dst.layout.dtype):
@@ -219,7 +219,7 @@ def _checked(dst: View, src: View) -> list[Pair]:
 
 
 def _sources(src: View) -> list[View]:
-    return list(src.touched.named().values()) if isinstance(src, ScaledView) else [src]
+    return list(src.touched_parts.named().values()) if isinstance(src, ScaledView) else [src]
 
 
 def _accesses(dst: View) -> Iterator[tuple[View, Mode]]:
@@ -227,7 +227,7 @@ def _accesses(dst: View) -> Iterator[tuple[View, Mode]]:
     if not isinstance(dst, ScaledView):
         yield dst, "w"
         return
-    parts, rule = dst.touched, dst.scaling.rule
+    parts, rule = dst.touched_parts, dst.scaling.rule
     yield parts.values, "w"
     for part in filter(None, (parts.scales, parts.zero_points)):
         yield part, "w" if rule else "r"

@@ -170,12 +170,12 @@ class ScaledView(View):
         return cover(self.region, self.block)
 
     @cached_property
-    def touched(self) -> Parts[View]:
+    def touched_parts(self) -> Parts[View]:
         """What it needs of each part, with the tensor's own axes."""
         return cropped(self.parts, self.window) if self.layout.nbytes else self.parts
 
     @cached_property
-    def alone(self) -> tuple[Scaling, Parts[View]] | None:
+    def standalone(self) -> tuple[Scaling, Parts[View]] | None:
         """Its own scaling and parts, with its own axes; None if it cuts blocks so that there are none."""
         if self.is_tensor:
             return self.scaling, self.parts
@@ -186,7 +186,8 @@ class ScaledView(View):
         own, counts = self.scaling, count_blocks(shape, block)
         is_alike = len(own.block) <= len(shape) and block_of(own, shape) == block
         values, scales, zero_points = (
-            part and self._with_own_axes(part, sizes) for part, sizes in zip(self.touched, (shape, counts, counts))
+            part and self._with_own_axes(part, sizes)
+            for part, sizes in zip(self.touched_parts, (shape, counts, counts))
         )
         assert values and scales
         scaling = in_format(own, PLAIN) if is_alike else Scaling(block, own.dtype, own.rule)
@@ -195,8 +196,8 @@ class ScaledView(View):
     def part_named(self, name: str) -> View | None:
         """One of its own parts."""
         whole_part: View | None = getattr(self.parts, name)
-        if self.alone:
-            return self.alone[1].named().get(name)
+        if self.standalone:
+            return self.standalone[1].named().get(name)
         if whole_part and name in ("scales", "zero_points"):
             raise ShapeError(
                 f"this view cuts blocks of {self.block}, so it has no {name} of its own; slice along blocks"
