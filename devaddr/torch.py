@@ -14,18 +14,15 @@ import torch
 from devaddr import dtypes
 from devaddr.address import DeviceAddress, layout_of, real_layout, use, view_of
 from devaddr.dtypes import DType, DTypeLike
-from devaddr.errors import ArgumentError, DeviceError, DTypeError, FileFormatError, ShapeError, StateError, naming, some
-from devaddr.files import quantized
+from devaddr.errors import ArgumentError, DeviceError, DTypeError, StateError, naming, some
 from devaddr.files.atomic import PathLike
-from devaddr.files.checkpoints import Listing, read_checkpoint
-from devaddr.files.quantized import Tensor
 from devaddr.layout.format import PLAIN
 from devaddr.public import publish as _publish
 from devaddr.runtime import registry
 from devaddr.runtime.checkpoint import Checkpoint, Region
 from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.state import DeviceState
-from devaddr.weights.opening import in_file
+from devaddr.weights.matching import match, owner_of
 
 __all__ = ["load_model"]
 
@@ -39,7 +36,8 @@ def load_model(model: Any, path: PathLike, *, device: DeviceLike = None, dtype: 
 
     A submodule's weights are on the device while it runs, and the device's limit decides which stay there. `dtype`
     applies to float tensors; by default they keep the file's, and quantized weights take the model's. Tied weights stay
-    tied, and parameters are read-only. A call that is refused leaves the model as it was.
+    tied, unless the checkpoint has different values for them. Parameters are read-only. Tensors that the model has no
+    place for are a `RuntimeWarning`. A call that is refused leaves the model as it was.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -49,14 +47,16 @@ def load_model(model: Any, path: PathLike, *, device: DeviceLike = None, dtype: 
     wanted = None if dtype is None else dtypes.resolve(dtype)
     if wanted and wanted.kind != "float":
         raise DTypeError(f"dtype={wanted} is not a floating-point type")
-    listing, state = read_checkpoint(os.fsdecode(path)), model.state_dict(keep_vars=True)
-    tensors, uncast = _tensors_for(state, listing, os.fsdecode(path))
-    sources = _match(model, state, in_file(tensors, target), os.fsdecode(path))
-    replacements = _unsaved_buffers(model, sources, target)
-    for tensor, address in sources.items():
-        with naming("tensor", name := str(address.name)), torch.inference_mode(False):
-            default = dtypes.resolve(tensor.dtype) if tensors[name].is_quantized else None
-            replacements[tensor] = _stand_in(tensor, address, None if name in uncast else wanted or default)
+    state = {name: each for name, each in model.state_dict(keep_vars=True).items() if isinstance(each, torch.Tensor)}
+    sources = match(model, state, os.fsdecode(path), target)
+    replacements = _unsaved_buffers(model, set(state.values()), target)
+    for source in sources:
+        tensor = state[source.names[0]]
+        cast_to = wanted or (dtypes.resolve(tensor.dtype) if source.is_quantized else None)
+        with naming("tensor", source.address.name), torch.inference_mode(False):
+            weight = _stand_in(tensor, source.address, None if source.keeps_dtype else cast_to)
+        if replacements.setdefault(tensor, weight) is not weight:  # the checkpoint unties it
+            replacements |= {owner_of(model, name): weight for name in source.names}
     for module in model.modules():
         _bind(module, replacements)
     return model
@@ -181,47 +181,6 @@ def _check(weights: list[Any]) -> None:
             raise _read_only(weight, "its module")
 
 
-def _tensors_for(state: Mapping[str, Any], listing: Listing, path: str) -> tuple[Mapping[str, Tensor], set[str]]:
-    """Quantized weights joined, unless the model has their parts itself; and the names that no cast applies to."""
-    joined = quantized.join(listing)
-    for name in joined.unscaled:
-        if name not in state or dtypes.resolve(state[name].dtype) is not listing.tensors[name].layout.dtype:
-            raise FileFormatError(f"{path}: {joined.warning}")
-    uncast = joined.unscaled | joined.for_activations
-    if any(name in state for name in listing.tensors.keys() - joined.tensors.keys()):
-        parts = {name for name, each in listing.tensors.items() if joined.tensors.get(name) is not each}
-        return listing.tensors, uncast | parts
-    return joined.tensors, uncast
-
-
-def _match(
-    model: Any, state: Mapping[str, Any], weights: Mapping[str, DeviceAddress], path: str
-) -> dict[Any, DeviceAddress]:
-    """The address for each tensor of the model's state. A tied tensor may be in the file under any of its names."""
-    aliases: dict[Any, list[str]] = {}
-    for name, tensor in state.items():
-        if isinstance(tensor, torch.Tensor):
-            aliases.setdefault(tensor, []).append(name)
-    # In transformers, a model with a head and one without share their checkpoints.
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    sources, missing = {}, []
-    for tensor, names in aliases.items():
-        spellings = *names, *(name.removeprefix(prefix) for name in names), *(prefix + name for name in names)
-        if (address := next((weights[name] for name in spellings if name in weights), None)) is None:
-            missing.append(names[0])
-        elif address.shape != tensor.shape:
-            shapes = f"{address.shape}, but the model's {names[0]} has {tuple(tensor.shape)}"
-            raise ShapeError(f"{path}: tensor {address.name!r} has shape {shapes}")
-        else:
-            sources[tensor] = address
-    if missing:
-        used = set(sources.values())
-        others = [name for name, address in weights.items() if address not in used]
-        hint = f"; it has {some(others)}, so they may have been saved under other names" if others else ""
-        raise FileFormatError(f"{path} lacks {len(missing)} of the model's tensors: {some(missing)}{hint}")
-    return sources
-
-
 def _unsaved_buffers(model: Any, saved: Container[Any], device: DeviceState) -> dict[Any, Any]:
     """The buffers that are in no checkpoint, such as rotary frequencies, as plain tensors on the device."""
     buffers: dict[Any, Any] = {}
@@ -276,12 +235,13 @@ def _stand_in(old: Any, address: DeviceAddress, dtype: DType | None) -> _Weight:
 
 
 def _bind(module: Any, replacements: Mapping[Any, Any]) -> None:
+    """The keys of `replacements` are tensors, or a module and the name of one of its tensors."""
     own = [
         *module.named_parameters(recurse=False, remove_duplicate=False),
         *module.named_buffers(recurse=False, remove_duplicate=False),
     ]
     for name, tensor in own:
-        setattr(module, name, replacements.get(tensor, tensor))
+        setattr(module, name, replacements.get((module, name), replacements.get(tensor, tensor)))
     if any(type(getattr(module, name)) is _Weight for name, _ in own) and not isinstance(module.forward, _Forward):
         module.forward = _Forward(module)
 

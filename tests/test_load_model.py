@@ -185,6 +185,33 @@ def test_a_checkpoint_that_does_not_fit_the_model_is_refused_and_changes_nothing
         assert model.embed.weight.is_meta
 
 
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_tied_weights_are_untied_if_the_checkpoint_has_different_values_for_them(device, tmp_path, plain, is_tied):
+    plain.head.weight = nn.Parameter(plain.head.weight.detach().clone())
+    plain.head.weight.data[-1, -1] += not is_tied
+    save_file(plain.state_dict(), tmp_path / "model.safetensors")
+    model, tokens = load_model(on_meta(), tmp_path, device=device), TOKENS.to(str(device))
+    with torch.no_grad():
+        assert (model.head.weight is model.embed.weight) == is_tied and torch.equal(model(tokens), plain(tokens))
+
+
+def test_a_shared_module_cannot_take_two_values(tmp_path):
+    save_file({"0.weight": torch.ones(1, 1), "1.weight": torch.zeros(1, 1)}, tmp_path / "model.safetensors")
+    with pytest.raises(devaddr.FileFormatError, match=r"different values for 0\.weight, 1\.weight"):
+        load_model(nn.Sequential(*[nn.Linear(1, 1, bias=False)] * 2), tmp_path, device="cpu")
+
+
+def test_tensors_that_the_model_has_no_place_for_are_a_warning_and_old_names_are_found(tmp_path):
+    names = "LayerNorm.gamma", "LayerNorm.beta", "layer.inv_freq", "pooler.weight", "extra.weight"
+    save_file({name: torch.full((2,), float(n)) for n, name in enumerate(names)}, tmp_path / "model.safetensors")
+    model = nn.ModuleDict({"LayerNorm": nn.LayerNorm(2)})
+    model.register_buffer("inv_freq", torch.ones(2), persistent=False)
+    model._keys_to_ignore_on_load_unexpected = ["pooler"]
+    with pytest.warns(RuntimeWarning, match=r"no place for 1 tensors .*: extra\.weight$"):
+        load_model(model, tmp_path, device="cpu")
+    assert [each.tolist() for each in model.parameters()] == [[0, 0], [1, 1]]
+
+
 def test_a_model_of_transformers_is_built_on_meta_and_generates(device, tmp_path, plain):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 2}
@@ -214,7 +241,7 @@ def test_a_quantized_checkpoint_is_dequantized_to_the_dtype_of_the_model(device,
 
     takes_parts = nn.Module()
     takes_parts.register_buffer("weight", values), takes_parts.register_buffer("weight_scale", scale)
-    save_file({"weight": values, "weight_scale": torch.tensor(2e-8), "unused": scale}, tmp_path / "model.safetensors")
+    save_file({"weight": values, "weight_scale": torch.tensor(2e-8)}, tmp_path / "model.safetensors")
     load_model(takes_parts, tmp_path, device=device, dtype="float16")
     assert (takes_parts.weight.dtype, takes_parts.weight_scale.cpu()) == (values.dtype, torch.tensor(2e-8))
 

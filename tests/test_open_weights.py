@@ -225,6 +225,8 @@ BAD_FOLDERS = [
     ({"config.json": b"{}", "model.safetensors": A, "model.fp16.safetensors": A}, "ambiguous"),
     ({FIRST: A, INDEX: {"a": FIRST}, "model.safetensors.index.fp16.json": {"a": FIRST}}, "several indexes.*fp16"),
     ({FIRST: A}, f"incomplete: it lacks {SECOND}"),
+    ({"model-00001-of-000002.safetensors": A}, "incomplete: it lacks model-00002-of-000002"),
+    ({"model-0-of-3.safetensors": A}, "incomplete: it lacks model-1-of-3.safetensors, model-2-of-3"),
     ({INDEX: {"a": FIRST, "b": SECOND}}, f"incomplete: it lacks {FIRST}, {SECOND}"),
 ]
 
@@ -318,3 +320,19 @@ def test_a_npy_header_is_read_as_numpy_reads_it(tmp_path):
     header = b"{'descr': u'<f8', 'fortran_order': False, 'shape': (2L,), }".ljust(69) + b"\n"
     (tmp_path / "old.npy").write_bytes(b"\x93NUMPY\1\0F\0" + header + np.ones(2).tobytes())
     assert_holds(devaddr.load_dump(tmp_path / "old.npy", device="cpu"), [1, 1])
+
+
+def test_metadata_with_the_keys_of_a_run_survives_one(tmp_path):
+    metadata = {"format": "pt", "name": "my model", "step": "700"}
+    devaddr.save_weights(source := tmp_path / "m.safetensors", {"a": np.ones(1), "b": np.ones(1)}, metadata=metadata)
+    assert cli.main(["convert", str(source), f"{tmp_path}/run/"]) == 0
+    assert cli.main(["convert", f"{tmp_path}/run", str(back := tmp_path / "back.safetensors")]) == 0
+    assert (list(open_weights(back)), open_weights(back).metadata) == (["a", "b"], metadata)
+
+
+def test_shards_with_no_index_are_the_model_beside_a_config(tmp_path):
+    for name, key in ("model-1-of-2", "a"), ("model-2-of-2", "b"), ("optimizer", "momentum"):
+        devaddr.save_weights(tmp_path / f"{name}.safetensors", {key: np.ones(1)})
+    (tmp_path / "config.json").write_text("{}")
+    assert cli.main(["convert", str(tmp_path), str(merged := tmp_path / ".merged.safetensors")]) == 0
+    assert list(open_weights(tmp_path)) == list(open_weights(merged)) == ["a", "b"]

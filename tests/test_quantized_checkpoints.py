@@ -215,12 +215,13 @@ def test_the_commands_and_a_save_keep_the_real_values(tmp_path, capsys, name):
 def test_a_folder_is_dequantized_to_a_folder_with_its_other_files(tmp_path):
     config, tensors, real = CONVENTIONS["fp8"]
     folder = model(tmp_path / "model", config, tensors | {"proj.input_scale": np.float32([1e-9])})
-    for name in ("tokenizer.json", "hf_quant_config.json", "pytorch_model.bin"):
-        (folder / name).write_text("{}")
+    kept = ["1_Pooling/config.json", "tokenizer.bin", "tokenizer.json"]
+    for name in (*kept, "hf_quant_config.json", "pytorch_model.bin", "original/params.json", "original/weights.pth"):
+        (folder / name).parent.mkdir(exist_ok=True), (folder / name).write_text("{}")
     assert np.asarray(load_weights(folder, device="cpu", dtype="float16")["proj.input_scale"]) == np.float32(1e-9)
     out = tmp_path / "out"
     assert command("convert", folder, out, "--dtype", "bf16") == 0
-    assert sorted(path.name for path in out.iterdir()) == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert {str(path.relative_to(out)) for path in out.rglob("*.*")} == {"config.json", "model.safetensors", *kept}
     assert json.loads((out / "config.json").read_text()) == {"dtype": "bfloat16"}
     written = read_file(out / "model.safetensors")
     assert written.pop("proj.weight") == ("BF16", [N, K], real.astype(BF16).tobytes()) and list(written) == list(NORM)
@@ -331,6 +332,7 @@ def test_a_model_takes_a_weight_with_permuted_groups_in_its_own_dtype(tmp_path):
 
     config, tensors, real = CONVENTIONS["gptq permuted"]
     net = torch.nn.ModuleDict({"proj": torch.nn.Linear(K, N, False, "meta", torch.float16)})
+    net["norm"] = torch.nn.RMSNorm(2)
     load_model(net, model(tmp_path / "model", config, tensors), device="cpu")
     assert_same(net.proj.weight.numpy(), real.astype("float16"))
 

@@ -160,14 +160,14 @@ def test_the_shards_of_another_writer_are_kept_and_the_user_is_told(path):
     assert len(names_in(path.parent)) == 3
 
 
-@pytest.mark.parametrize("most", [None, 100])
-def test_a_save_that_is_killed_at_any_step_leaves_one_whole_checkpoint_and_the_next_leaves_no_litter(tmp_path, most):
+@pytest.mark.parametrize(("old", "most"), [(None, None), (100, 100), (100, None), (None, 100)])
+def test_a_killed_save_leaves_one_whole_checkpoint_and_the_next_leaves_no_litter(tmp_path, old, most):
     script = f"""
         import itertools, os, shutil
 
         def save(folder, number):
             tensors = {{f"w{{n}}": np.full(25, number, "float32") for n in range(3)}}
-            devaddr.save_weights(folder + "/", tensors, max_shard_bytes={most})
+            devaddr.save_weights(folder + "/", tensors, max_shard_bytes={most} if number else {old})
 
         os.fsync = lambda descriptor: None
         for step in itertools.count():
@@ -187,6 +187,8 @@ def test_a_save_that_is_killed_at_any_step_leaves_one_whole_checkpoint_and_the_n
     assert done.returncode == 0, done.stderr
     survivors = [{array[0] for array in as_others_read(folder).values()} for folder in tmp_path.glob("*-killed")]
     assert len(survivors) > 3 and all(found in ({0}, {1}) for found in survivors) and {0} in survivors
+    ours = [load_weights(folder, device="cpu").values() for folder in tmp_path.glob("*-killed")]
+    assert [{np.asarray(each)[0] for each in addresses} for addresses in ours] == survivors
     assert {len(names_in(folder)) for folder in tmp_path.glob("*[0-9]")} == {4 if most else 1}
 
 
@@ -212,6 +214,16 @@ def test_a_failed_write_names_its_file_and_keeps_the_old_checkpoint(path, monkey
         save_weights(path, generation(1), max_shard_bytes=most)
     assert (caught.value.filename, names_in(path.parent)) == (str(path.with_name(file)), before)
     assert as_others_read(path.parent)["w2"][0] == 0
+
+
+@pytest.mark.parametrize("most", [100, 200])
+def test_a_sharded_save_into_a_folder_of_links_leaves_the_linked_checkpoint_whole(tmp_path, most):
+    save_weights(store := tmp_path / "store", generation(0), max_shard_bytes=100)
+    (work := tmp_path / "work").mkdir()
+    for file in store.iterdir():
+        (work / file.name).symlink_to(file)
+    save_weights(work, generation(1), max_shard_bytes=most)
+    assert [as_others_read(folder)["w2"][0] for folder in (store, work)] == [0, 1]
 
 
 def test_a_blob_of_the_hugging_face_cache_is_never_overwritten_and_other_links_are_followed(tmp_path):

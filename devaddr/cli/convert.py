@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -13,19 +13,20 @@ from devaddr import dtypes
 from devaddr.cli import model_folder, sources
 from devaddr.cli.arguments import SCHEMES, choose, parse_format, parse_scheme, parse_size, rule_of, selects, typed
 from devaddr.cli.output import complain, print_csv, print_json, printable, progress
-from devaddr.cli.rewriting import FRAMINGS, Rewriter, Tensors
+from devaddr.cli.rewriting import FRAMINGS, Rewriter, Tensors, merged_metadata
 from devaddr.debug.opening import NOT_THE_MODEL
 from devaddr.debug.runs import Run
 from devaddr.dtypes import STRING, Overflow
 from devaddr.errors import ArgumentError, FileFormatError, naming, some
 from devaddr.files import checkpoints, quantized
-from devaddr.files.checkpoints import CONFIG, MODEL
-from devaddr.files.found import Found, Place
+from devaddr.files.checkpoints import MODEL
+from devaddr.files.found import Found
 from devaddr.files.safetensors import Planned
 from devaddr.files.shards import DEFAULT_SHARD
 from devaddr.layout.format import PLAIN
 from devaddr.layout.layout import Layout, device_layout
 from devaddr.layout.record import ScaledLayout
+from devaddr.transfer import overflow
 from devaddr.transfer.entries import opened
 from devaddr.transfer.scaled.parts import layout_for
 
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         for name, item in source.labelled().items()
         if isinstance(item.source, Found)
     }
-    if from_folder and {MODEL, CONFIG} <= set(os.listdir(args.input)):
+    if from_folder:
         found = _of_the_model(found, args.input, source.notes)
     if not found and (source.errors or source.items or from_folder):
         raise FileFormatError(next(iter(source.errors), f"{args.input} holds the values of no tensor"))
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     tensors = _targets(found, source.lone, args)
     with progress(sum(nbytes for _, nbytes in tensors.values())) as bar:
         rewriter = Rewriter(found, args.overflow, bar.update)
-        _write(rewriter, found, tensors, _metadata(found.values(), source.lone), args)
+        _write(rewriter, found, tensors, merged_metadata(found.values(), source.lone), args)
     _report(args, tensors, rewriter.overflowed)
     for warning in _warnings(source, found, tensors, args):
         complain("warning", warning)
@@ -98,10 +99,10 @@ def _unscaled_in_run(found: Mapping[str, Found]) -> dict[str, Found]:
 
 def _of_the_model(found: dict[str, Found], folder: str, notes: list[str]) -> dict[str, Found]:
     """Without the tensors in a model's subfolders, such as a trainer's earlier checkpoints."""
-    if checkpoints.indexes_in(folder):
+    own = {os.path.realpath(os.path.join(folder, name)) for name in checkpoints.model_files(os.listdir(folder))}
+    if not own or checkpoints.indexes_in(folder):
         return found
-    model = os.path.join(folder, MODEL)
-    others = sorted({each.path for each in found.values() if not os.path.samefile(each.path, model)})
+    others = sorted(path for path in {each.path for each in found.values()} if os.path.realpath(path) not in own)
     if others:
         notes.append(f"{NOT_THE_MODEL}: {some([os.path.relpath(path, folder) for path in others])}")
     return {name: each for name, each in found.items() if each.path not in others}
@@ -111,12 +112,12 @@ def _write(
     rewriter: Rewriter, found: Mapping[str, Found], tensors: Tensors, metadata: dict[str, str], args: argparse.Namespace
 ) -> None:
     """A directory becomes a model's folder if anything is quantized or sharded, and else a run."""
-    suffix, most = Path(args.output).suffix.lower(), args.max_shard_size
-    is_model = any(map(_is_of_quantized_model, found.values())) or args.quantize or most
+    suffix, max_bytes = Path(args.output).suffix.lower(), args.max_shard_size
+    is_model = any(map(_is_of_quantized_model, found.values())) or args.quantize or max_bytes
     if not (args.output.endswith(os.sep) or os.path.isdir(args.output) or (is_model and suffix not in FRAMINGS)):
-        if suffix not in FRAMINGS or (most and suffix == ".npy"):
+        if suffix not in FRAMINGS or (max_bytes and suffix == ".npy"):
             raise ArgumentError(f"{args.output}: the output's name must end in {', '.join(FRAMINGS)} or {os.sep}")
-        rewriter.to_file(args.output, tensors, metadata, most)
+        rewriter.to_file(args.output, tensors, metadata, max_bytes)
         return
     from_folder = os.path.isdir(args.input)
     if from_folder and Path(args.output).resolve().is_relative_to(Path(args.input).resolve()):
@@ -125,7 +126,7 @@ def _write(
         rewriter.to_run(args.output, tensors)
         return
     os.makedirs(args.output, exist_ok=True)
-    rewriter.to_file(os.path.join(args.output, MODEL), tensors, metadata, most or DEFAULT_SHARD)
+    rewriter.to_file(os.path.join(args.output, MODEL), tensors, metadata, max_bytes or DEFAULT_SHARD)
     if from_folder and all(each.in_checkpoint for each in found.values()):
         dtype = next((rule.value for rule in reversed(args.dtype) if rule.selector is None), None)
         is_joined = any(each.is_quantized for each in found.values())
@@ -137,20 +138,9 @@ def _is_of_quantized_model(found: Found) -> bool:
     return found.in_checkpoint and bool(found.is_quantized or found.role)
 
 
-def _metadata(tensors: Iterable[Found], lone: bool) -> dict[str, str]:
-    """That of all their files, but for what places one tensor in a run. Where they differ, the first wins."""
-    merged: dict[str, str] = {}
-    for found in tensors:
-        for key, value in found.metadata.items():
-            if lone or found.in_checkpoint or key not in (*Place._fields, "order"):
-                merged.setdefault(key, value)
-    return merged
-
-
 def _report(args: argparse.Namespace, tensors: Tensors, overflowed: list[str]) -> None:
     if overflowed:
-        others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
-        complain("warning", f"overflow in the cast of tensor {overflowed[0]!r}{others}; see --overflow")
+        complain("warning", f"{overflow.in_tensors(overflowed)}; see --overflow")
     rows = [{"name": name, **_describe(*tensor)} for name, tensor in tensors.items()]
     if args.json:
         print_json({"output": args.output, "tensors": rows, "overflowed": overflowed})

@@ -1,7 +1,7 @@
 """Writing a file so that it appears whole or not at all.
 
-It is written under a temporary name beside its target, and locked meanwhile. The names of a target's temporaries are
-known, so the next write finds those that a killed process has left, and no other: they are not locked.
+It is written under a temporary name beside its target, and locked meanwhile. A target's temporaries have predictable
+names, so the next write finds them. It removes those that are not locked, which killed processes have left.
 """
 
 from __future__ import annotations

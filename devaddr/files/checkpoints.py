@@ -6,7 +6,7 @@ import errno
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from devaddr.errors import Error, FileFormatError, MissingFileError, naming_file, some
@@ -19,7 +19,7 @@ from devaddr.layout.scaling import Parts, Scaling, check_parts
 from devaddr.runtime.checkpoint import Checkpoint, Region
 
 MODEL, INDEX_SUFFIX, CONFIG = "model.safetensors", ".index.json", "config.json"
-SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>(\..*)?)")
+SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})(?P<suffix>(\..*)?)")
 
 _INDEX = re.compile(r"(.*)\.index(\.[^.]+)?\.json", re.IGNORECASE)
 _LARGEST_JSON = 100_000_000
@@ -100,27 +100,39 @@ def read_folder(folder: str, names: list[str], on_damage: Callable[[Exception], 
         return _read_shards(os.path.join(folder, indexes[0]))
     if not files:
         raise FileFormatError(f"{folder} has no safetensors file and no index{_what_it_has(folder)}")
-    is_model = {MODEL, CONFIG} <= set(names)
-    if is_model:  # its variants, such as model.fp16.safetensors, are read only to see whether they clash with it
+    if own := model_files(names):  # variants, such as model.fp16.safetensors, are read only to see whether they clash
         files = [name for name in files if re.match("model[.-]", name)]
-    _require(folder, folder, (shard for name in files for shard in _siblings(name)))
-    listings = []
+    _require(folder, folder, (*files, *_missing_shards(files)))
+    listings = {}
     for name in files:
         try:
-            listings.append(_read_file(os.path.join(folder, name)))
+            listings[name] = _read_file(os.path.join(folder, name))
         except (FileFormatError, OSError) as error:
-            if not on_damage or SHARD.fullmatch(name):
+            if not on_damage or name in own or SHARD.fullmatch(name):
                 raise
             on_damage(error)
     tensors: dict[str, Stored] = {}
-    for listing in listings:
+    for listing in listings.values():
         for name, stored in listing.tensors.items():
             if (first := tensors.setdefault(name, stored)) is not stored:
                 both = " and ".join(os.path.basename(each.region.name) for each in (first, stored))
                 raise FileFormatError(f"{folder} is ambiguous: {both} both hold tensor {name!r}, so name one file")
-    return (
-        _read_file(os.path.join(folder, MODEL)) if is_model and len(files) > 1 else _merged(tensors, listings, folder)
-    )
+    chosen = [listings[name] for name in own or listings]
+    return _merged({name: each for listing in chosen for name, each in listing.tensors.items()}, chosen, folder)
+
+
+def model_files(names: Collection[str]) -> list[str]:
+    """Among a folder's files, model.safetensors or its shards, if a config.json makes them the model."""
+    return [name for name in names if name == MODEL or is_shard_of(name, MODEL)] if CONFIG in names else []
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The stem and the suffix that the shards of a checkpoint have, given its name as one file."""
+    return os.path.splitext(name) if is_safetensors(name) else (name, ".safetensors")
+
+
+def is_shard_of(name: str, whole: str) -> bool:
+    return bool((shard := SHARD.fullmatch(name)) and (shard["stem"], shard["suffix"]) == split_name(whole))
 
 
 def _read_file(path: str) -> Listing:
@@ -164,10 +176,9 @@ def read_json(path: str, what: str) -> Any:
                 raise ValueError("it is too large")
             return json.load(file)
         except (ValueError, RecursionError) as error:
-            is_no_json = not isinstance(error, json.JSONDecodeError) or not error.doc[: error.pos].strip()
-            raise FileFormatError(
-                f"{path} is not {what}: {(is_no_json and other_kind(file.fileno(), path)) or error}"
-            ) from None
+            starts_as_json = isinstance(error, json.JSONDecodeError) and error.doc[: error.pos].strip()
+            kind = None if starts_as_json else other_kind(file.fileno(), path)
+            raise FileFormatError(f"{path} is not {what}: {kind or error}") from None
 
 
 def weight_map(index: object, path: str) -> dict[str, str]:
@@ -181,16 +192,17 @@ def weight_map(index: object, path: str) -> dict[str, str]:
     return shards
 
 
-def _siblings(name: str) -> list[str]:
-    """All the shards that its name says there are."""
-    if not (shard := SHARD.fullmatch(name)):
-        return [name]
-    count = int(shard["count"])
-    return [shard_name(shard["stem"], number, count, shard["suffix"]) for number in range(1, count + 1)]
-
-
-def shard_name(stem: str, number: int, count: int, suffix: str) -> str:
-    return f"{stem}-{number:05}-of-{count:05}{suffix}"
+def _missing_shards(names: Iterable[str]) -> Iterator[str]:
+    """Those that the names of the others count. Writers differ in the number of digits, and some count from 0."""
+    sets: dict[tuple[str, str, str], list[str]] = {}
+    for shard in filter(None, map(SHARD.fullmatch, names)):
+        sets.setdefault((shard["stem"], shard["count"], shard["suffix"]), []).append(shard["number"])
+    for (stem, count, suffix), numbers in sets.items():
+        present, digits = set(map(int, numbers)), min(map(len, numbers))
+        first = 0 if 0 in present else 1
+        for number in range(first, first + int(count)):
+            if number not in present:
+                yield f"{stem}-{number:0{digits}}-of-{count}{suffix}"
 
 
 def _require(checkpoint: str, folder: str, shards: Iterable[str]) -> None:

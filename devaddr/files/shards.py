@@ -10,7 +10,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from devaddr.errors import FileFormatError, some, warn
@@ -18,11 +18,11 @@ from devaddr.files import atomic
 from devaddr.files.checkpoints import (
     INDEX_SUFFIX,
     MODEL,
-    SHARD,
     indexes_in,
-    is_safetensors,
+    is_shard_of,
+    read_checkpoint,
     read_json,
-    shard_name,
+    split_name,
     weight_map,
 )
 from devaddr.files.safetensors import Planned, stored_tensors
@@ -34,51 +34,59 @@ DEFAULT_SHARD = 5_000_000_000  # bytes
 _OURS = "devaddr"  # in the metadata of an index that we wrote
 
 
-def write_sharded(path: str, tensors: Mapping[str, Planned], most: int, write: Write) -> None:
-    """`path` is what the checkpoint would be called as one file. A tensor over `most` bytes has its own shard."""
+def write_sharded(path: str, tensors: Mapping[str, Planned], max_bytes: int, write: Write) -> None:
+    """`path` is what the checkpoint would be called as one file. A tensor over `max_bytes` has its own shard."""
     sizes, stored = {name: tensor.nbytes for name, tensor in tensors.items()}, stored_tensors(tensors)
-    (folder, name), groups = os.path.split(path), _groups(sizes, most)
-    stem, suffix = _split(name)
-    shards = {shard_name(stem, number, len(groups), suffix): names for number, names in enumerate(groups, 1)}
-
-    def write_index(within: str) -> None:
-        places = {
-            name: os.path.join(within, shard)
-            for shard, names in shards.items()
-            for name in stored_tensors({each: tensors[each] for each in names})
-        }
-        index = {
-            "metadata": {"total_size": sum(nbytes for _, nbytes in stored.values()), _OURS: 1},
-            "weight_map": places,
-        }
-        with atomic.replacing(path + INDEX_SUFFIX) as descriptor, open(descriptor, "w", closefd=False) as file:
-            json.dump(index, file, indent=2)
-
-    with atomic.staging(path, lambda staged: _is_listed(path, staged)) as staged:
+    (folder, name), groups = os.path.split(path), _groups(sizes, max_bytes)
+    stem, suffix = split_name(name)
+    shards = {f"{stem}-{number:05}-of-{len(groups):05}{suffix}": names for number, names in enumerate(groups, 1)}
+    shard_of = {
+        part: shard for shard, names in shards.items() for part in stored_tensors({n: tensors[n] for n in names})
+    }
+    total_size = sum(nbytes for _, nbytes in stored.values())
+    with _staging(path) as staged:
         for shard, names in shards.items():
-            try:
-                write(os.path.join(staged, shard), names)
-            except OSError as error:
-                if error.filename == os.path.join(staged, shard):
-                    error.filename = os.path.join(folder, shard)
-                raise
+            write(os.path.join(staged, shard), names)
         with atomic.locked(path):
-            write_index(os.path.basename(staged))
+            within = os.path.basename(staged)
+            _write_index(path, staged, {part: f"{within}/{shard}" for part, shard in shard_of.items()}, total_size)
             for shard in shards:
                 _link(os.path.join(staged, shard), os.path.join(folder, shard))
-            write_index("")
+            _write_index(path, staged, shard_of, total_size)
             _remove(folder, [stem + suffix, *(old for old in _shards_on_disk(path) if old not in shards)])
     _warn_of_other_index(path, own=name + INDEX_SUFFIX)
 
 
 def remove_old_shards(path: str) -> None:
-    """`path` has just been written as one file. While an index is in its folder, readers follow that instead."""
-    (folder, name), (index, listed) = os.path.split(path), _index(path + INDEX_SUFFIX)
-    if listed and name not in listed and isinstance(metadata := index.get("metadata"), dict) and _OURS in metadata:
-        with atomic.locked(path):
-            _remove(folder, [name + INDEX_SUFFIX, *_shards_on_disk(path)])
+    """`path` has just been written as one file. An index of ours lists that until its old shards are gone."""
+    (folder, name), (index, _) = os.path.split(path), _index(path + INDEX_SUFFIX)
+    if index and isinstance(metadata := index.get("metadata"), dict) and _OURS in metadata:
+        tensors = read_checkpoint(path).tensors
+        with _staging(path) as staged, atomic.locked(path):
+            _write_index(path, staged, dict.fromkeys(tensors, name), sum(x.region.nbytes for x in tensors.values()))
+            _remove(folder, [*_shards_on_disk(path), name + INDEX_SUFFIX])
     atomic.sweep_folders(path, lambda staged: _is_listed(path, staged))
     _warn_of_other_index(path, own=None)
+
+
+@contextlib.contextmanager
+def _staging(path: str) -> Iterator[str]:
+    """A temporary folder for the files of a checkpoint. An error names the place that a file is meant for."""
+    with atomic.staging(path, lambda staged: _is_listed(path, staged)) as staged:
+        try:
+            yield staged
+        except OSError as error:
+            if isinstance(error.filename, str) and os.path.dirname(error.filename) == staged:
+                error.filename = os.path.join(os.path.dirname(path), os.path.basename(error.filename))
+            raise
+
+
+def _write_index(path: str, staged: str, shard_of: Mapping[str, str], total_size: int) -> None:
+    """It replaces a link, as the shards do: the folder that the link leads to has other shards."""
+    draft = os.path.join(staged, os.path.basename(path) + INDEX_SUFFIX)
+    with atomic.replacing(draft) as descriptor, open(descriptor, "w", closefd=False) as file:
+        json.dump({"metadata": {"total_size": total_size, _OURS: 1}, "weight_map": shard_of}, file, indent=2)
+    _link(draft, path + INDEX_SUFFIX)
 
 
 def _warn_of_other_index(path: str, own: str | None) -> None:
@@ -94,23 +102,19 @@ def _warn_of_other_index(path: str, own: str | None) -> None:
         warn(RuntimeWarning(f"{some(others)} still lists other files, so its folder will not read as {path}"))
 
 
-def _split(name: str) -> tuple[str, str]:
-    return os.path.splitext(name) if is_safetensors(name) else (name, ".safetensors")
-
-
-def _groups(sizes: Mapping[str, int], most: int) -> list[list[str]]:
-    groups, room = [list[str]()], most
+def _groups(sizes: Mapping[str, int], max_bytes: int) -> list[list[str]]:
+    groups, room = [list[str]()], max_bytes
     for name, nbytes in sizes.items():
         if groups[-1] and nbytes > room:
             groups.append([])
-            room = most
+            room = max_bytes
         groups[-1].append(name)
         room -= nbytes
     return groups
 
 
 def _link(staged: str, final: str) -> None:
-    """Give a shard its final name as well. It keeps the staged one, which the index lists at this point."""
+    """Give a file its final name as well. A shard needs the staged one too, which the index lists at this point."""
     with contextlib.suppress(FileNotFoundError):
         shutil.copymode(final, staged)
     twin = staged + ".twin"
@@ -136,8 +140,7 @@ def _is_listed(path: str, staged: str) -> bool:
 
 def _shards_on_disk(path: str) -> list[str]:
     folder, name = os.path.split(path)
-    found = filter(None, map(SHARD.fullmatch, os.listdir(folder or ".")))
-    return [shard[0] for shard in found if (shard["stem"], shard["suffix"]) == _split(name)]
+    return [other for other in os.listdir(folder or ".") if is_shard_of(other, name)]
 
 
 def _remove(folder: str, names: list[str]) -> None:

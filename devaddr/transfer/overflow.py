@@ -25,6 +25,11 @@ def warning(src: DType, dst: DType) -> CastOverflowWarning:
     return CastOverflowWarning(f"overflow in a cast from {src} to {dst}; the copy methods take overflow=")
 
 
+def in_tensors(names: list[str]) -> CastOverflowWarning:
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return CastOverflowWarning(f"overflow in the cast of tensor {names[0]!r}{others}")
+
+
 def refuse(pipeline: Pipeline, src: View, dtype: DType, origin: Index | None = None) -> None:
     """Raise `CastOverflowError` if a value of `src` does not fit `dtype`. A window of a tensor starts at `origin`."""
     shape = src.layout.shape

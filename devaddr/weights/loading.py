@@ -11,7 +11,7 @@ import numpy as np
 from devaddr import dtypes
 from devaddr.address import DeviceAddress, address_of
 from devaddr.dtypes import STRING, Array, DTypeLike
-from devaddr.errors import CastOverflowWarning, DTypeError, naming, warn
+from devaddr.errors import DTypeError, naming, warn
 from devaddr.files import quantized
 from devaddr.files.atomic import PathLike
 from devaddr.files.checkpoints import Scaled, Stored, read_checkpoint
@@ -27,7 +27,7 @@ from devaddr.runtime.registry import DeviceLike
 from devaddr.runtime.residency import ManagedDevice
 from devaddr.runtime.signals import allow_interrupt, uninterrupted
 from devaddr.runtime.storage import View, in_slabs
-from devaddr.transfer import raw
+from devaddr.transfer import overflow, raw
 from devaddr.transfer.copying import copy_silently
 from devaddr.transfer.entries import file_view
 from devaddr.transfer.scaled.parts import layout_for, new_view
@@ -75,8 +75,7 @@ def load_weights(
         warn(RuntimeWarning(f"{joined.warning}, so they keep their dtypes and are not scaled"))
     addresses, overflowed = _load_all(tensors, layouts, target)
     if overflowed:
-        others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
-        warn(CastOverflowWarning(f"overflow in the cast of tensor {overflowed[0]!r}{others}"))
+        warn(overflow.in_tensors(overflowed))
     (loaded := Loaded(addresses)).metadata = listing.metadata
     return loaded
 

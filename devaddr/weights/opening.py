@@ -49,7 +49,11 @@ def open_weights(path: PathLike, *, device: DeviceLike = None, raw: bool = False
     target, listing = registry.state(device), read_checkpoint(os.fsdecode(path))
     joined = None if raw else quantized.join(listing)
     if joined and joined.warning:
-        warn(RuntimeWarning(f"{joined.warning}, so they are not scaled; raw=True says that this is meant"))
+        warn(
+            RuntimeWarning(
+                f"{joined.warning}, so they are not scaled; pass raw=True to open them as stored, with no warning"
+            )
+        )
     return Weights(in_file(joined.tensors if joined else listing.tensors, target), listing.metadata)
 
 
