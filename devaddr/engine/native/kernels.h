@@ -109,8 +109,8 @@ struct Kernels {
 
 // These are static, so that each level has its own. A prefetched line need not exist.
 static inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
-static inline void prefetch(const char* base, i64 offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset));
+template <int CACHE_LEVEL = 1> static inline void prefetch(const char* base, i64 offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset), 0, 4 - CACHE_LEVEL);
 }
 static inline void flush(const Carry& carry) {
   if (const i64 bytes = std::uintptr_t(carry.end) % LINE) __builtin_memcpy(carry.end - bytes, carry.line, bytes);

@@ -148,14 +148,16 @@ class Pass : Transfer {
     return tile.fetch_regroups && copies;
   }
 
-  // Reads runs of any kind. Between them it prefetches those of the next tile, a line of each in turn.
+  // Reads runs of any kind. Between them it prefetches those of the next tile into L2, a line of each in turn.
   void gather(const Runs& reads, i64 source, i64 next, char* out) {
     const bool close = conversion.prefetches() && !from_.packed && std::abs(reads.stride) <= LINE;
     const i64 span = close ? reads.length * std::abs(reads.stride) + LINE : 0, sign = reads.stride < 0 ? -1 : 1;
     const i64 runs = reads.offsets.size();
-    for (i64 run = 0, at = 0; run < runs; run++, out += reads.length * in_size_) {
-      for (; at * runs < span * (run + 1); at += LINE)
-        for (i64 offset : reads.offsets) prefetch(src, next + offset + sign * at);
+    for (i64 run = 0, turn = 0, at = 0; run < runs; run++, out += reads.length * in_size_) {
+      for (i64 fetched = 0; fetched < span; fetched += LINE) {
+        prefetch<2>(src, next + reads.offsets[turn] + sign * at);
+        if (++turn == runs) turn = 0, at += LINE;
+      }
       from_.read(kernels, src, source + reads.offsets[run], reads.stride, reads.length, out);
     }
   }

@@ -139,14 +139,24 @@ Box read_forwards(Box box, const Conversion& conversion) {
   return box;
 }
 
+// AMD's processors with AVX-512. Zen 4 reads one dense run faster than several; Xeons and Zen 3 do the opposite.
+bool prefers_one_run() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
 // Whether the time would go into reading one sequence of lines from memory. Only tiles prefetch a source
 // that is not dense.
 bool starves(const Tiling& tiling, const Conversion& conversion) {
   const i64 from = conversion.from.size(), to = conversion.to.size();
+  const bool splits_help = conversion.uncached() && !prefers_one_run();
   if (const i64 stride = tiling.box.dims[0].src; tiling.shapes.empty())
-    return conversion.from.dense(stride) ? conversion.uncached() && from >= to : stride && conversion.streams();
+    return conversion.from.dense(stride) ? splits_help && from >= to : stride && conversion.streams();
   const Runs &reads = tiling.shapes[0].reads, &writes = tiling.shapes[0].writes;
-  return conversion.uncached() && reads.offsets.size() == 1 &&
+  return splits_help && reads.offsets.size() == 1 &&
          reads.length * std::abs(reads.stride) >= 2 * writes.elements() * to;
 }
 
