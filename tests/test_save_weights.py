@@ -1,10 +1,13 @@
 """`save_weights` for other readers: arrays, metadata and shards; and saves that are killed, fail or meet links."""
 
 import copy
+import errno
+import fcntl
 import json
 import os
 import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -150,6 +153,49 @@ def test_concurrent_saves_and_reads_see_whole_checkpoints(tmp_path, monkeypatch)
         seen.append({np.asarray(each)[0] for each in load_weights(tmp_path, device="cpu").values()})
     assert [writer.result() for writer in writers] == [None, None] and set(map(len, seen)) == {1}
     assert len(names_in(tmp_path)) == 7
+
+
+def test_a_save_survives_another_that_runs_as_it_makes_its_temporary_folder(tmp_path, monkeypatch):
+    def mkdir_then_save(name, *args, mkdir=os.mkdir):
+        mkdir(name, *args)
+        monkeypatch.undo()
+        save_weights(tmp_path, generation(1), max_shard_bytes=100)
+
+    monkeypatch.setattr(os, "mkdir", mkdir_then_save)
+    save_weights(tmp_path, generation(2), max_shard_bytes=100)
+    assert {each[0] for each in as_others_read(tmp_path).values()} == {2}
+    assert len(names_in(tmp_path)) == 4
+
+
+def test_a_save_keeps_the_shards_of_another_that_fails_just_after_listing_them(tmp_path, monkeypatch):
+    writing, go_on = threading.Event(), threading.Event()
+
+    def fsync(descriptor):
+        if threading.current_thread() is threading.main_thread():
+            raise OSError(errno.ENOSPC, "the second save fails")
+        writing.set()
+        go_on.wait()
+
+    def replace(source, target, replace=os.replace):
+        if Path(target).parent == tmp_path and Path(target).suffix == ".safetensors":
+            raise OSError(errno.EIO, "the first save fails")
+        replace(source, target)
+
+    def flock(descriptor, how, flock=fcntl.flock):
+        if how & fcntl.LOCK_NB and threading.current_thread() is threading.main_thread():
+            go_on.set()
+            first.exception()
+        flock(descriptor, how)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(fcntl, "flock", flock)
+    first = background(save_weights, tmp_path, generation(1), max_shard_bytes=100)
+    writing.wait()
+    with pytest.raises(OSError, match="the second save fails"):
+        save_weights(tmp_path, generation(2), max_shard_bytes=100)
+    assert "the first save fails" in str(first.exception())
+    assert [np.asarray(each)[0] for each in load_weights(tmp_path, device="cpu").values()] == [1, 1, 1]
 
 
 def test_the_shards_of_another_writer_are_kept_and_the_user_is_told(path):

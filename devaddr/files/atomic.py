@@ -95,8 +95,10 @@ def _new_file(name: str) -> int:
 
 
 def _new_folder(name: str) -> int:
-    os.mkdir(name)
-    return os.open(name, os.O_RDONLY)
+    while True:
+        os.mkdir(name)
+        with contextlib.suppress(FileNotFoundError):  # another writer has swept the folder, which is not locked yet
+            return os.open(name, os.O_RDONLY)
 
 
 @contextlib.contextmanager
@@ -124,14 +126,13 @@ def _temporary(
 
 
 def _sweep(target: str, own: int, is_litter: Callable[[str], bool]) -> None:
-    for name in filter(
-        is_litter, (_name(target, each) for each in range(_LOCK, own + 1 + _SWEPT_AHEAD) if each != own)
-    ):
-        with contextlib.suppress(OSError):  # its writer lives, or has just finished
-            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW)
+    """`is_litter` is asked under the temporary's lock, since its writer could change the answer until then."""
+    for name in (_name(target, each) for each in range(_LOCK, own + 1 + _SWEPT_AHEAD) if each != own):
+        with contextlib.suppress(OSError):  # there is no such temporary, or its writer lives
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if _still_has(name, descriptor):
+                if _still_has(name, descriptor) and is_litter(name):
                     _remove(name)
             finally:
                 os.close(descriptor)
